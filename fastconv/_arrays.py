@@ -1,0 +1,67 @@
+"""What comes in as an array, and how results are allocated."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._parallel import bytes_to_cache_line
+
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+_ALIGNED_FROM_BYTES = 1 << 14
+
+
+def is_dask_array(value: object) -> bool:
+    dask_array = sys.modules.get("dask.array")
+    return dask_array is not None and isinstance(value, dask_array.Array)
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """Convert to an ndarray, without a copy where possible, and without losing anything."""
+    if type(value) is np.ndarray:
+        return value
+    if is_dask_array(value):
+        raise TypeError(f"{name} is a Dask array, which would be loaded whole here; call .compute() on it first")
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked cells, and the mask would be lost; fill them first with .filled(value)")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def check_real(dtype: np.dtype, name: str) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"{name} is {dtype}, and its imaginary part would be lost; pass .real and .imag separately")
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise TypeError(f"{name} must hold booleans, integers or floats of up to 64 bits, got dtype {dtype}")
+
+
+def working_dtype(**dtypes: np.dtype) -> np.dtype:
+    """float32 or float64, whichever holds all the named arguments' dtypes."""
+    for name, dtype in dtypes.items():
+        check_real(dtype, name)
+    return np.result_type(*dtypes.values(), FLOAT32)
+
+
+def as_native(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The array as kernels read it: of `dtype`, in native byte order and aligned, with any strides."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return array.astype(dtype)
+
+
+def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but a large array starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    if size >= sys.maxsize - 64:
+        raise ValueError(f"a result of shape {tuple(shape)} is too large for any array")
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, bytes_to_cache_line(memory))

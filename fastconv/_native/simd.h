@@ -1,0 +1,176 @@
+/* The only code that knows the instruction set. The build defines REAL_BYTES as 4 or 8. */
+#ifndef FASTCONV_SIMD_H
+#define FASTCONV_SIMD_H
+
+#include <stdint.h>
+
+#define PRIMITIVE static inline __attribute__((always_inline))
+
+/* What the thread pool needs from the compiler. */
+#define fetch_and_increment(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+#if defined(__x86_64__)
+#define CPU_HAS(feature) __builtin_cpu_supports(feature)
+#else
+#define CPU_HAS(feature) 0
+#endif
+#define CPU_HAS_AVX2 (CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi") && CPU_HAS("bmi2"))
+#define CPU_HAS_AVX512 (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))
+#ifdef _OPENMP
+#include <omp.h>
+#define HAS_OPENMP 1
+#else
+#define HAS_OPENMP 0
+#define omp_get_max_threads() 1
+#define omp_get_num_procs() 1
+#endif
+#if _OPENMP >= 201511 && (defined(__clang__) || __GNUC__ >= 9)
+#define release_openmp_threads() omp_pause_resource_all(omp_pause_soft)
+#else
+#define release_openmp_threads() 0
+#endif
+
+#ifdef REAL_BYTES
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define TILE_VECTORS 4
+#define WIDE(name) _mm512_##name
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#define TILE_VECTORS 2
+#define WIDE(name) _mm256_##name
+#else
+#define VECTOR_BYTES 16
+#define TILE_VECTORS 2
+#define WIDE(name) _mm_##name
+#endif
+#define TILE_ROWS 6
+#define LANES (VECTOR_BYTES / REAL_BYTES)
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#if REAL_BYTES == 4
+typedef float real;
+typedef int32_t lane_integer;
+#define INTRINSIC(name) WIDE(name##_ps)
+#else
+typedef double real;
+typedef int64_t lane_integer;
+#define INTRINSIC(name) WIDE(name##_pd)
+#endif
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
+typedef lane_integer ivec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
+
+#define EACH_2(f, x, i) f(x, i), f(x, i + 1)
+#define EACH_4(f, x, i) EACH_2(f, x, i), EACH_2(f, x, i + 2)
+#define EACH_8(f, x, i) EACH_4(f, x, i), EACH_4(f, x, i + 4)
+#if LANES == 16
+#define EACH_LANE(f, x) EACH_8(f, x, 0), EACH_8(f, x, 8)
+#elif LANES == 8
+#define EACH_LANE(f, x) EACH_8(f, x, 0)
+#elif LANES == 4
+#define EACH_LANE(f, x) EACH_4(f, x, 0)
+#else
+#define EACH_LANE(f, x) EACH_2(f, x, 0)
+#endif
+#define LANE_NUMBER(unused, i) (i)
+#define LANE_NUMBERS ((ivec){EACH_LANE(LANE_NUMBER, 0)})
+
+#define prefetch(address) __builtin_prefetch(address, 0, 3)
+#define prefetch_far(address) __builtin_prefetch(address, 0, 2)
+
+PRIMITIVE vec splat(real value) { return value - (vec){0}; }
+PRIMITIVE vec load(const real *source) { return *(const vec *)source; }
+PRIMITIVE void store(real *target, vec value) { *(vec *)target = value; }
+PRIMITIVE real lane(vec value, int index) { return value[index]; }
+PRIMITIVE vec absolute(vec value) { return (vec)((ivec)value & ~(ivec)splat(-0.0)); }
+
+PRIMITIVE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+PRIMITIVE vec if_greater(vec left, vec right, vec yes, vec no) { return blend((ivec)(left > right), yes, no); }
+PRIMITIVE vec if_equal(vec left, vec right, vec yes, vec no) { return blend((ivec)(left == right), yes, no); }
+PRIMITIVE vec keep_first(vec value, int count) { return (vec)((ivec)value & (ivec)(LANE_NUMBERS < count)); }
+
+/* Both give `right` where either is NaN. */
+#if defined(__SSE2__)
+PRIMITIVE vec maximum(vec left, vec right) { return INTRINSIC(max)(left, right); }
+PRIMITIVE vec minimum(vec left, vec right) { return INTRINSIC(min)(left, right); }
+#else
+PRIMITIVE vec maximum(vec left, vec right) { return if_greater(left, right, left, right); }
+PRIMITIVE vec minimum(vec left, vec right) { return if_greater(right, left, left, right); }
+#endif
+
+/* Compares magnitudes as integers, so NaN beats infinity. `largest` must have no sign bit. */
+PRIMITIVE vec larger_magnitude(vec largest, vec value) {
+#if defined(__AVX512F__) && REAL_BYTES == 4
+    return (vec)_mm512_max_epi32((__m512i)largest, (__m512i)absolute(value));
+#elif defined(__AVX512F__)
+    return (vec)_mm512_max_epi64((__m512i)largest, (__m512i)absolute(value));
+#elif defined(__AVX2__) && REAL_BYTES == 4
+    return (vec)_mm256_max_epi32((__m256i)largest, (__m256i)absolute(value));
+#else
+    return if_equal(value, value, maximum(absolute(value), largest), absolute(value));
+#endif
+}
+
+/* Bit i is set where lane i of `left` is at least that of `right`. */
+PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
+#if defined(__AVX512F__) && REAL_BYTES == 4
+    return _mm512_cmp_ps_mask(left, right, _CMP_GE_OQ);
+#elif defined(__AVX512F__)
+    return _mm512_cmp_pd_mask(left, right, _CMP_GE_OQ);
+#elif defined(__SSE2__)
+    return INTRINSIC(movemask)((vec)(left >= right));
+#else
+    unsigned bits = 0;
+    for (int i = 0; i < LANES; i++) bits |= (unsigned)(left[i] >= right[i]) << i;
+    return bits;
+#endif
+}
+
+/* These touch only the first `count` lanes of memory, 0 to LANES. The other lanes load as zero. */
+#if defined(__AVX512F__)
+PRIMITIVE vec load_part(const real *source, int count) { return INTRINSIC(maskz_loadu)((1u << count) - 1, source); }
+PRIMITIVE void store_part(real *target, vec value, int count) { INTRINSIC(mask_storeu)(target, (1u << count) - 1, value); }
+#else
+PRIMITIVE vec load_part(const real *source, int count) {
+#if defined(__AVX2__)
+    return INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count));
+#else
+    if (count == LANES) return load(source);
+    vec value = {0};
+    for (int i = 0; i < LANES - 1; i++) if (i < count) value[i] = source[i];
+    return value;
+#endif
+}
+PRIMITIVE void store_part(real *target, vec value, int count) {
+    if (count == LANES) store(target, value);
+    else for (int i = 0; i < LANES - 1; i++) if (i < count) target[i] = value[i];
+}
+#endif
+
+#if defined(__clang__)
+#define SHUFFLE(left, right, ...) __builtin_shufflevector(left, right, __VA_ARGS__)
+PRIMITIVE vec permute(vec value, const lane_integer *order) {
+    vec result;
+    for (int i = 0; i < LANES; i++) result[i] = value[(*(const ivec *)order)[i]];
+    return result;
+}
+#else
+#define SHUFFLE(left, right, ...) __builtin_shuffle(left, right, (ivec){__VA_ARGS__})
+PRIMITIVE vec permute(vec value, const lane_integer *order) { return __builtin_shuffle(value, *(const ivec *)order); }
+#endif
+
+/* Cut both vectors into blocks of `size` lanes, a constant power of two, and interleave the even or the odd blocks. */
+#define EVEN_BLOCKS(size, i) ((i) & (size) ? LANES + (i) - (size) : (i))
+#define ODD_BLOCKS(size, i) ((i) & (size) ? LANES + (i) : (i) + (size))
+#define BY_SIZE(pick) \
+    (size == 1 ? SHUFFLE(left, right, EACH_LANE(pick, 1)) : size == 2 ? SHUFFLE(left, right, EACH_LANE(pick, 2 % LANES)) \
+     : size == 4 ? SHUFFLE(left, right, EACH_LANE(pick, 4 % LANES)) : SHUFFLE(left, right, EACH_LANE(pick, 8 % LANES)))
+PRIMITIVE vec even_blocks(vec left, vec right, int size) { return BY_SIZE(EVEN_BLOCKS); }
+PRIMITIVE vec odd_blocks(vec left, vec right, int size) { return BY_SIZE(ODD_BLOCKS); }
+
+#endif
+#endif

@@ -1,0 +1,55 @@
+cdef extern from "simd.h" nogil:
+    # Cython is told that both are plain numbers, so it emits + - * / unchanged. Compare vectors with `if_greater`.
+    ctypedef double real
+    ctypedef double vec
+    ctypedef long lane_integer
+    enum:
+        LANES
+        TILE_ROWS
+        TILE_VECTORS
+
+    void prefetch(const void* address)
+    void prefetch_far(const void* address)
+    vec splat(real value)
+    vec load(const real* source)
+    vec load_part(const real* source, int count)
+    void store(real* target, vec value)
+    void store_part(real* target, vec value, int count)
+    real lane(vec value, int index)
+    vec absolute(vec value)
+    vec maximum(vec left, vec right)
+    vec minimum(vec left, vec right)
+    vec larger_magnitude(vec largest, vec value)
+    vec if_greater(vec left, vec right, vec yes, vec no)
+    vec if_equal(vec left, vec right, vec yes, vec no)
+    vec keep_first(vec value, int count)
+    unsigned lanes_at_least(vec left, vec right)
+    vec permute(vec value, const lane_integer* order)
+    vec even_blocks(vec left, vec right, int size)
+    vec odd_blocks(vec left, vec right, int size)
+
+
+cdef inline Py_ssize_t divide_up(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+    return (count + size - 1) // size
+
+
+cdef inline Py_ssize_t whole_vectors(Py_ssize_t count) noexcept nogil:
+    """Round a count of numbers up to fill its last vector."""
+    return divide_up(count, LANES) * LANES
+
+
+cdef inline real lane_sum(vec value) noexcept nogil:
+    cdef int level
+    for level in range(4):
+        if (8 >> level) < LANES:
+            value = even_blocks(value, value, 8 >> level) + odd_blocks(value, value, 8 >> level)
+    return lane(value, 0)
+
+
+cdef inline real largest_lane(vec magnitudes) noexcept nogil:
+    """Reduce what `larger_magnitude` gathered."""
+    cdef int level
+    for level in range(4):
+        if (8 >> level) < LANES:
+            magnitudes = larger_magnitude(magnitudes, odd_blocks(magnitudes, magnitudes, 8 >> level))
+    return lane(magnitudes, 0)

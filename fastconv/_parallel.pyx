@@ -1,0 +1,189 @@
+"""The one parallel loop that every kernel runs on, with its scratch memory, and what the CPU offers."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cython.parallel cimport prange, threadid
+from libc.stdlib cimport free
+from libc.string cimport memset
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+
+cdef extern from "simd.h" nogil:
+    bint CPU_HAS_AVX2, CPU_HAS_AVX512, HAS_OPENMP
+    Py_ssize_t fetch_and_increment(Py_ssize_t* counter)
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int release_openmp_threads()
+
+cdef extern from "Python.h":
+    # Declared without `except`, so that an error waits until the threads have stopped.
+    int PyErr_CheckSignals()
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned pthread_key_t
+    int pthread_key_create(pthread_key_t* key, void (*destructor)(void*) noexcept nogil)
+    void* pthread_getspecific(pthread_key_t key)
+    int pthread_setspecific(pthread_key_t key, const void* value)
+
+cdef enum:
+    CACHE_LINE = 64
+    MOST_THREADS = 512
+    MOST_KEPT_BYTES = 48 << 20
+
+cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
+
+cdef enum Outcome:
+    RUNNING, OUT_OF_MEMORY, INTERRUPTED
+
+ctypedef struct Share:
+    Py_ssize_t next
+    Py_ssize_t stop
+    char own_cache_line[2 * CACHE_LINE - 16]
+
+ctypedef struct Loop:
+    Task task
+    const void* job
+    size_t scratch_bytes
+    int threads
+    Outcome outcome
+    Share* shares
+
+cdef pthread_key_t private_key, shared_key
+cdef bint poisoning = False
+if pthread_key_create(&private_key, free) or pthread_key_create(&shared_key, free):
+    raise MemoryError("no thread-local storage is left for fastconv")
+
+
+cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
+    """Take the block that this thread kept, or a larger one. Its size stands in the cache line before it."""
+    cdef void* block = pthread_getspecific(key)
+    pthread_setspecific(key, NULL)
+    if block == NULL or (<size_t*>block)[0] < size or poisoning:
+        free(block)
+        if posix_memalign(&block, CACHE_LINE, size + CACHE_LINE):
+            return NULL
+        (<size_t*>block)[0] = size
+    if poisoning:
+        memset(<char*>block + CACHE_LINE, 0xFF, size)
+    return <char*>block + CACHE_LINE
+
+
+cdef void give_back(pthread_key_t key, char* memory) noexcept nogil:
+    cdef void* block = memory - CACHE_LINE
+    if (<size_t*>block)[0] > MOST_KEPT_BYTES or pthread_getspecific(key) or pthread_setspecific(key, block):
+        free(block)
+
+
+cdef char* borrow_shared(size_t size) except NULL nogil:
+    """Memory for all the threads of one call, such as packed weights. Kept between calls to spare page faults."""
+    cdef char* memory = borrow(shared_key, size)
+    if memory == NULL:
+        with gil:
+            raise MemoryError(f"cannot allocate {size} bytes of working memory")
+    return memory
+
+
+cdef void return_shared(char* memory) noexcept nogil:
+    give_back(shared_key, memory)
+
+
+cdef double seconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + 1e-9 * now.tv_nsec
+
+
+cdef bint is_interrupted() noexcept with gil:
+    return PyErr_CheckSignals() < 0
+
+
+cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
+    """Run one share of the tasks in order, so that neighbours meet in one cache, and then help with the others."""
+    cdef Worker worker
+    cdef double checked = seconds() if is_caller else 0
+    cdef Share* share
+    cdef Py_ssize_t index
+    cdef int turn
+    worker.scratch = borrow(private_key, loop.scratch_bytes)
+    worker.holds = -1
+    if worker.scratch == NULL:
+        loop.outcome = OUT_OF_MEMORY
+        return
+    for turn in range(loop.threads):
+        share = &loop.shares[(first_share + turn) % loop.threads]
+        while loop.outcome == RUNNING:
+            index = fetch_and_increment(&share.next)
+            if index >= share.stop:
+                break
+            loop.task(loop.job, index, &worker)
+            if is_caller and seconds() - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
+                if is_interrupted():
+                    loop.outcome = INTERRUPTED
+                checked = seconds()
+    give_back(private_key, worker.scratch)
+
+
+cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
+    """Call `task(job, index, worker)` for every index below `count`, on up to `threads` threads."""
+    cdef Share shares[MOST_THREADS]
+    cdef Loop loop
+    cdef int share
+    if count <= 0:
+        return 0
+    threads = max(1, min(threads, count, <int>MOST_THREADS))
+    loop.task, loop.job, loop.scratch_bytes = task, job, scratch_bytes
+    loop.threads, loop.outcome, loop.shares = threads, RUNNING, shares
+    for share in range(threads):
+        shares[share].next = count * share // threads
+        shares[share].stop = count * (share + 1) // threads
+    if threads == 1:
+        work(&loop, 0, True)
+    else:
+        for share in prange(threads, num_threads=threads, schedule="static", chunksize=1):
+            work(&loop, share, threadid() == 0)
+    if loop.outcome == INTERRUPTED:
+        return -1
+    if loop.outcome == OUT_OF_MEMORY:
+        with gil:
+            raise MemoryError(f"cannot allocate {scratch_bytes} bytes of scratch memory for each of {threads} threads")
+    return 0
+
+
+def instruction_sets():
+    """Those that the CPU and the operating system support, best first."""
+    return ["avx512"] * (CPU_HAS_AVX512 and CPU_HAS_AVX2) + ["avx2"] * CPU_HAS_AVX2 + ["baseline"]
+
+
+def has_openmp():
+    return HAS_OPENMP
+
+
+def openmp_limit():
+    """What OMP_NUM_THREADS and threadpoolctl allow this thread."""
+    return omp_get_max_threads()
+
+
+def allowed_processors():
+    """What this thread's CPU affinity allows."""
+    return omp_get_num_procs()
+
+
+def release_threads():
+    """End this thread's OpenMP workers. The next parallel loop starts new ones."""
+    with nogil:
+        release_openmp_threads()
+
+
+def poison_scratch(bint enabled):
+    """For tests: hand out scratch memory of the exact size, filled with NaN."""
+    global poisoning
+    poisoning = enabled
+
+
+def bytes_to_cache_line(buffer):
+    """How far into a contiguous buffer its first whole cache line starts."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
+    cdef size_t address = <size_t>view.buf
+    PyBuffer_Release(&view)
+    return (CACHE_LINE - address % CACHE_LINE) % CACHE_LINE

@@ -1,0 +1,165 @@
+"""Which compiled kernels run, and on how many threads."""
+
+import contextlib
+import functools
+import importlib
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+try:
+    import fastconv._parallel as _parallel
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"fastconv was imported from the source folder {os.path.dirname(__file__)}, which is not built. "
+        "Start Python in another folder to use the installed package, or build this one with `pip install -e .`"
+    ) from error
+
+MOST_THREADS = 512
+_OPENMP_LIMIT_AT_IMPORT = _parallel.openmp_limit()
+_forget_callbacks: list[Callable[[], None]] = []
+_chosen_threads = 0
+
+
+class _ThisThread(threading.local):
+    threads = 0
+
+
+_this_thread = _ThisThread()
+
+# GNU OpenMP would wait in the child for workers that only the parent has.
+os.register_at_fork(before=_parallel.release_threads)
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this CPU supports and this build has, best first."""
+    built = {folder.split("_")[0] for folder in os.listdir(os.path.join(os.path.dirname(__file__), "_targets"))}
+    return [name for name in _parallel.instruction_sets() if name in built]
+
+
+def _checked_instruction_set(name: str) -> str:
+    available = instruction_sets()
+    chosen = name.strip().lower() or available[0]
+    if chosen not in available:
+        raise ValueError(f"FASTCONV_ISA is {name!r}, but this CPU and build offer only {', '.join(available)}")
+    return chosen
+
+
+_instruction_set = _checked_instruction_set(os.environ.get("FASTCONV_ISA", ""))
+
+
+def instruction_set() -> str:
+    """The instruction set in use."""
+    return _instruction_set
+
+
+def use_instruction_set(name: str) -> None:
+    """For tests: switch kernels. Objects that were prepared before keep theirs."""
+    global _instruction_set
+    _instruction_set = _checked_instruction_set(name)
+    for forget in _forget_callbacks:
+        forget()
+
+
+def per_instruction_set(function: Callable[..., Any]) -> Any:
+    """Cache a function whose result holds compiled kernels. Results must be small: only their number is capped."""
+    cached = functools.lru_cache(maxsize=1024, typed=True)(function)
+    _forget_callbacks.append(cached.cache_clear)
+    return cached
+
+
+@per_instruction_set
+def kernels(dtype: np.dtype, module: str = "_kernels") -> Any:
+    """A compiled module, as built for float32 or float64 and the instruction set in use."""
+    return importlib.import_module(f"fastconv._targets.{_instruction_set}_{np.dtype(dtype).name}.{module}")
+
+
+@functools.cache
+def _default_threads() -> int:
+    if os.environ.get("OMP_NUM_THREADS"):
+        return min(_OPENMP_LIMIT_AT_IMPORT, MOST_THREADS)
+    import loky
+
+    return min(loky.cpu_count(only_physical_cores=True), MOST_THREADS)
+
+
+def _checked_threads(count: int) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"the number of threads must be an int, got {count!r}")
+    if not 1 <= count <= MOST_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, got {count}")
+    return operator.index(count)
+
+
+def get_num_threads() -> int:
+    """Return how many threads a large call from this Python thread uses.
+
+    The default is ``OMP_NUM_THREADS`` if it is set, and otherwise the number of physical cores within the CPU
+    affinity and the cgroup quota. `set_num_threads` and `threads` replace it. A threadpoolctl limit caps all three.
+    """
+    count = _this_thread.threads or _chosen_threads
+    if not count:
+        count = min(_default_threads(), _parallel.allowed_processors())
+    limit = _parallel.openmp_limit()
+    if limit != _OPENMP_LIMIT_AT_IMPORT or not _parallel.has_openmp():
+        return min(count, limit)
+    return count
+
+
+def set_num_threads(n: int) -> None:
+    """Use `n` threads for large calls, in the whole process. Results do not depend on `n`."""
+    global _chosen_threads
+    _chosen_threads = _checked_threads(n)
+
+
+@contextlib.contextmanager
+def threads(n: int) -> Iterator[None]:
+    """Use `n` threads inside a ``with`` block, for calls from this Python thread only.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> with fc.threads(1):
+    ...     fc.get_num_threads()
+    1
+    """
+    previous = _this_thread.threads
+    _this_thread.threads = _checked_threads(n)
+    try:
+        yield
+    finally:
+        _this_thread.threads = previous
+
+
+def threads_for(cycles: float) -> int:
+    """How many threads are worth waking for a job that takes one core about this many cycles."""
+    most = int(cycles / 25_000)
+    return min(most, get_num_threads()) if most > 1 else 1
+
+
+def config() -> dict[str, Any]:
+    """What `show_config` prints."""
+    import importlib.metadata
+    import platform
+
+    return {
+        "version": importlib.metadata.version("fastconv"),
+        "instruction set": _instruction_set,
+        "available instruction sets": ", ".join(instruction_sets()),
+        "OpenMP": "yes" if _parallel.has_openmp() else "no: this build runs on one thread",
+        "threads": get_num_threads(),
+        "NumPy": np.__version__,
+        "Python": sys.version.split()[0],
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def show_config() -> None:
+    """Print the version, the instruction set in use, and the number of threads."""
+    for name, value in config().items():
+        print(f"{name}: {value}")

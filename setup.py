@@ -1,0 +1,140 @@
+"""Build each kernel source once per instruction set and precision.
+
+Switches for developers, as environment variables:
+
+FASTCONV_TARGETS   builds only these, such as ``avx512_float32`` or ``avx2,baseline``
+FASTCONV_MODULES   builds only these sources, such as ``_kernels``
+FASTCONV_CHECKED   ``1`` adds bounds checks; ``address`` adds AddressSanitizer to them
+FASTCONV_OPENMP    ``0`` builds without OpenMP
+"""
+
+import copy
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "baseline": []}
+PRECISIONS = {"float32": "4", "float64": "8"}
+OPENMP_SPELLINGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
+CHECKED = os.environ.get("FASTCONV_CHECKED", "")
+
+
+def is_wanted(variable: str, name: str) -> bool:
+    return any(name.startswith(prefix) for prefix in os.environ.get(variable, "").split(","))
+
+
+def is_kernel_source(name: str) -> bool:
+    return name.endswith("_kernels")
+
+
+class BuildTargets(build_ext):
+    def finalize_options(self) -> None:
+        self.distribution.ext_modules = [
+            variant for extension in self.distribution.ext_modules for variant in variants(extension)
+        ]
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
+    def build_extensions(self) -> None:
+        compile_flags, link_flags = self.openmp_flags()
+        for extension in self.extensions:
+            if extension.name == "fastconv._parallel":
+                extension.extra_compile_args += compile_flags
+                extension.extra_link_args += link_flags
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # Variants share a C file, so each needs an object folder of its own.
+        builder = copy.copy(self)
+        builder.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(builder, extension)
+
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
+        if os.environ.get("FASTCONV_OPENMP") == "0":
+            return [], []
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
+            for compile_flags, link_flags in OPENMP_SPELLINGS:
+                try:
+                    objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
+                    self.compiler.link_executable(objects, "probe", folder, extra_postargs=link_flags)
+                except (CompileError, LinkError):
+                    continue
+                return compile_flags, link_flags
+        self.warn("this compiler has no OpenMP: fastconv will run on one thread")
+        return [], []
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    compiler = os.environ.get("CC", "cc")
+    machine = subprocess.run(f"{compiler} -dumpmachine", shell=True, capture_output=True, text=True).stdout
+    return X86_FLAGS if machine.startswith(("x86_64", "amd64")) else {"baseline": []}
+
+
+def variants(extension: Extension) -> list[Extension]:
+    leaf = extension.name.removeprefix("fastconv.")
+    if not is_kernel_source(leaf) or "." in leaf:
+        return [extension]
+    found = []
+    for instruction_set, flags in instruction_sets().items():
+        for precision, size in PRECISIONS.items():
+            if is_wanted("FASTCONV_TARGETS", f"{instruction_set}_{precision}"):
+                variant = copy.deepcopy(extension)
+                variant.name = f"fastconv._targets.{instruction_set}_{precision}.{leaf}"
+                variant.extra_compile_args += [
+                    *flags,
+                    f"-DREAL_BYTES={size}",
+                    # `cdef inline` must inline, or loops with constant bounds would not unroll into registers.
+                    "-DCYTHON_INLINE=inline __attribute__((always_inline))",
+                ]
+                Path(*variant.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
+                found.append(variant)
+    return found
+
+
+def extensions() -> list[Extension]:
+    sanitizers = "undefined,address" if CHECKED == "address" else "undefined"
+    checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if CHECKED else []
+    flags = ["-O1", "-g1", *checks] if CHECKED else ["-O3", "-g0"]
+    sources = [source for source in sorted(Path("fastconv").glob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)]
+    return cythonize(
+        [
+            Extension(
+                name,
+                [path],
+                include_dirs=["fastconv/_native"],
+                depends=["fastconv/_native/simd.h"],
+                extra_compile_args=[*flags, "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-w"],
+                extra_link_args=list(checks),
+            )
+            for name, path in [
+                *((f"fastconv.{source.stem}", str(source)) for source in sources),
+                ("fastconv._memoryviews", "build/_memoryviews.c"),
+            ]
+        ],
+        build_dir="build/checked" if CHECKED else "build/cython",
+        shared_utility_qualified_name="fastconv._memoryviews",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": bool(CHECKED),
+            "initializedcheck": bool(CHECKED),
+            "wraparound": False,
+            "cdivision": True,
+            "binding": False,
+            "auto_pickle": False,
+        },
+    )
+
+
+setup(
+    ext_modules=extensions(),
+    cmdclass={"build_ext": BuildTargets},
+    options={"build": {"build_base": f"build/checked-{CHECKED}" if CHECKED else "build"}},
+)
