@@ -93,6 +93,7 @@ def variants(extension: Extension) -> list[Extension]:
                     f"-DREAL_BYTES={size}",
                     # `cdef inline` must inline, or loops with constant bounds would not unroll into registers.
                     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
+                    "--param=max-completely-peeled-insns=2000",
                 ]
                 Path(*variant.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
                 found.append(variant)

@@ -8,9 +8,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+from fastconv._geometry import hashable
 
 try:
     import fastconv._parallel as _parallel
@@ -20,7 +22,11 @@ except ModuleNotFoundError as error:
         "Start Python in another folder to use the installed package, or build this one with `pip install -e .`"
     ) from error
 
+_Plan = TypeVar("_Plan")
+
 MOST_THREADS = 512
+# Waking a thread costs about as much as a few thousand cycles of work.
+CYCLES_PER_THREAD = 25_000
 _OPENMP_LIMIT_AT_IMPORT = _parallel.openmp_limit()
 _forget_callbacks: list[Callable[[], None]] = []
 _chosen_threads = 0
@@ -71,6 +77,24 @@ def per_instruction_set(function: Callable[..., Any]) -> Any:
     cached = functools.lru_cache(maxsize=1024, typed=True)(function)
     _forget_callbacks.append(cached.cache_clear)
     return cached
+
+
+def planned(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
+    """Like `per_instruction_set`, for users' arguments, which may be lists or arrays."""
+    cached = per_instruction_set(plan)
+
+    def lookup(*arguments: Any) -> _Plan:
+        try:
+            return cached(*arguments)
+        except TypeError:
+            arguments = hashable(arguments)
+        try:
+            hash(arguments)
+        except TypeError:
+            return plan(*arguments)
+        return cached(*arguments)
+
+    return lookup
 
 
 @per_instruction_set
@@ -138,7 +162,7 @@ def threads(n: int) -> Iterator[None]:
 
 def threads_for(cycles: float) -> int:
     """How many threads are worth waking for a job that takes one core about this many cycles."""
-    most = int(cycles / 25_000)
+    most = int(cycles / CYCLES_PER_THREAD)
     return min(most, get_num_threads()) if most > 1 else 1
 
 

@@ -91,6 +91,8 @@ PRIMITIVE vec absolute(vec value) { return (vec)((ivec)value & ~(ivec)splat(-0.0
 PRIMITIVE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 PRIMITIVE vec if_greater(vec left, vec right, vec yes, vec no) { return blend((ivec)(left > right), yes, no); }
 PRIMITIVE vec if_equal(vec left, vec right, vec yes, vec no) { return blend((ivec)(left == right), yes, no); }
+PRIMITIVE vec splat_bits(lane_integer bits) { return (vec)(bits + (ivec){0}); }
+PRIMITIVE vec if_same_bits(vec left, vec right, vec yes, vec no) { return blend((ivec)left == (ivec)right, yes, no); }
 PRIMITIVE vec keep_first(vec value, int count) { return (vec)((ivec)value & (ivec)(LANE_NUMBERS < count)); }
 
 /* Both give `right` where either is NaN. */
@@ -135,19 +137,28 @@ PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
 PRIMITIVE vec load_part(const real *source, int count) { return INTRINSIC(maskz_loadu)((1u << count) - 1, source); }
 PRIMITIVE void store_part(real *target, vec value, int count) { INTRINSIC(mask_storeu)(target, (1u << count) - 1, value); }
 #else
+static __attribute__((noinline, cold)) vec load_lanes(const real *source, int count) {
+    vec value = {0};
+    for (int i = 0; i < count; i++) value[i] = source[i];
+    return value;
+}
+static __attribute__((noinline, cold)) void store_lanes(real *target, vec value, int count) {
+    for (int i = 0; i < count; i++) target[i] = value[i];
+}
 PRIMITIVE vec load_part(const real *source, int count) {
 #if defined(__AVX2__)
     return INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count));
 #else
-    if (count == LANES) return load(source);
-    vec value = {0};
-    for (int i = 0; i < LANES - 1; i++) if (i < count) value[i] = source[i];
-    return value;
+    return count == LANES ? load(source) : load_lanes(source, count);
 #endif
 }
 PRIMITIVE void store_part(real *target, vec value, int count) {
     if (count == LANES) store(target, value);
-    else for (int i = 0; i < LANES - 1; i++) if (i < count) target[i] = value[i];
+#if defined(__AVX2__)
+    else INTRINSIC(maskstore)(target, (__m256i)(LANE_NUMBERS < count), value);
+#else
+    else store_lanes(target, value, count);
+#endif
 }
 #endif
 

@@ -22,6 +22,8 @@ cdef extern from "simd.h" nogil:
     vec larger_magnitude(vec largest, vec value)
     vec if_greater(vec left, vec right, vec yes, vec no)
     vec if_equal(vec left, vec right, vec yes, vec no)
+    vec splat_bits(lane_integer bits)
+    vec if_same_bits(vec left, vec right, vec yes, vec no)
     vec keep_first(vec value, int count)
     unsigned lanes_at_least(vec left, vec right)
     vec permute(vec value, const lane_integer* order)

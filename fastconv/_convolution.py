@@ -1,0 +1,148 @@
+"""A convolution that owns its weights and packs them once."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array
+from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, plan_call
+from fastconv._geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
+from fastconv._routes import Route
+
+# Prepared weights beyond one route's are dropped, oldest first, above this many times the weights' size.
+_MOST_PREPARED_RATIO = 12
+
+
+class Explanation(NamedTuple):
+    """How a `Convolution` would run."""
+
+    algorithm: str
+    scratch_bytes: int  #: for each thread
+    flops: int  #: of the direct sum, whatever the algorithm
+    tasks: int  #: that the threads share
+    detail: str
+    cycles: int  #: that the cost model expects of one core
+
+
+class Convolution:
+    """A convolution of any rank whose weights are copied and packed once, for many calls.
+
+    The arguments are those of `conv2d`, and the rank is that of `weight`. Later changes to `weight` or `bias` have no
+    effect. Inputs may differ in size from call to call, and several threads may call at once.
+
+    Parameters
+    ----------
+    transposed, output_padding
+        Run `conv_transpose2d` or its like, with weights of shape (in, out / groups, *kernel).
+    cached : bool
+        Pass False if other work pushes the weights out of the CPU's caches between calls, as in a large network. The
+        planner then prefers algorithms that read fewer bytes of weights.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> conv = fc.Convolution(np.ones((8, 3, 3, 3), np.float32), padding="same", activation="relu")
+    >>> conv(np.ones((3, 32, 32), np.float32)).shape
+    (8, 32, 32)
+    """
+
+    def __init__(
+        self,
+        weight: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        padding_mode: str = "zeros",
+        activation: ActivationArgument = None,
+        data_format: str = "channels_first",
+        algorithm: str = "auto",
+        transposed: bool = False,
+        output_padding: Sizes = 0,
+        cached: bool = True,
+    ) -> None:
+        self._weight = as_array(weight, "weight").copy()
+        if not 3 <= self._weight.ndim <= 5:
+            raise ValueError(
+                f"weight must have two axes of channels and 1 to 3 of taps, got shape {self._weight.shape}"
+            )
+        if transposed and padding_mode != "zeros":
+            raise ValueError(f'padding_mode must be "zeros" in a transposed convolution, got {padding_mode!r}')
+        if not transposed and np.any(output_padding):
+            raise ValueError(f"output_padding={output_padding!r} needs transposed=True")
+        self.rank = self._weight.ndim - 2
+        extra = (output_padding,) if transposed else None
+        arguments = (stride, padding, extra, dilation, groups, padding_mode, activation, data_format, algorithm)
+        self._arguments, self._cold = tuple(map(hashable, arguments)), not cached
+        self._forget()
+        # Planning for a huge input checks every argument now, and not at the first call.
+        channels = len(self._weight) if transposed else self._weight.shape[1] * whole_number(groups, "groups", 1)
+        size = [LARGEST_ARGUMENT] * self.rank
+        shape = (*size, channels) if data_format == "channels_last" else (channels, *size)
+        outputs = self._plan(shape, None, self._weight.dtype).channels
+        self._bias = None if bias is None else checked_bias(bias, outputs, FLOAT64).copy()
+
+    def _forget(self) -> None:
+        self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
+        self._prepared: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_converted": {}, "_prepared": {}}
+
+    def _plan(self, shape: Shape, strides: Shape | None, dtype: np.dtype) -> Call:
+        weight = self._weight
+        return plan_call(
+            self.rank, shape, strides, dtype, weight.shape, weight.dtype, *self._arguments, True, self._cold
+        )
+
+    def _parameters(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
+        if dtype not in self._converted:
+            bias = None if self._bias is None else self._bias.astype(dtype)
+            self._converted[dtype] = self._weight.astype(dtype, copy=False), bias
+        return self._converted[dtype]
+
+    def _prepare(self, route: Route) -> list[np.ndarray]:
+        # Other threads may be here too, so the dictionary is replaced and never changed.
+        kept = self._prepared
+        found = [kept.get(name) for name in route.weight_formats]
+        if not any(prepared is None for prepared in found):
+            return found  # type: ignore[return-value]
+        weight = self._parameters(route.options.dtype)[0][:, :, *[None] * (3 - self.rank)]
+        fresh = [empty([step.kernel.prepared_size()], weight.dtype) for step in route.steps]
+        for step, prepared in zip(route.steps, fresh, strict=True):
+            step.kernel.prepare(weight, prepared, step.threads)
+        older = list(kept.items())
+        while sum(prepared.nbytes for _, prepared in older) > _MOST_PREPARED_RATIO * weight.nbytes + (1 << 16):
+            del older[0]
+        self._prepared = dict([*older, *zip(route.weight_formats, fresh, strict=True)])
+        return fresh
+
+    def __call__(
+        self, input: ArrayLike, out: np.ndarray | None = None, *, residual: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Convolve `input`. A `residual` of the result's shape is added before the activation."""
+        if type(input) is not np.ndarray:
+            if is_dask_array(input) and residual is None:
+                return convolve(self.rank, input, self._weight, self._bias, out, *self._arguments)
+            input = as_array(input, "input")
+        call = self._plan(input.shape, input.strides, input.dtype)
+        weight, bias = self._parameters(call.dtype)
+        return call.run(
+            input, weight, bias, out, self._prepare, None if residual is None else as_array(residual, "residual")
+        )
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        """The shape of the result for an input of this shape."""
+        return self._plan(checked_shape(input_shape, "input_shape"), None, self._weight.dtype).shape
+
+    def explain(self, input_shape: Shape, dtype: DTypeLike = np.float32) -> Explanation:
+        """Say how an input of this shape and dtype would be convolved, without running anything."""
+        call = self._plan(checked_shape(input_shape, "input_shape"), None, np.dtype(dtype))
+        route = call.route()
+        tasks, scratch_bytes, detail = route.describe()
+        return Explanation(
+            route.algorithm, scratch_bytes, 2 * call.layer.multiplications, tasks, detail, int(route.cycles)
+        )

@@ -1,0 +1,225 @@
+"""The bodies of convolution, transposed convolution and their gradients, for every rank."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._arrays import as_array, as_native, check_real, empty, is_dask_array, working_dtype
+from fastconv._frame import Frame, check_gradient_shape, delivered
+from fastconv._geometry import Layer, Shape, adjoint_layer, convolution_layer, one_of
+from fastconv._planner import ALGORITHMS
+from fastconv._pooling import channel_sums
+from fastconv._routes import Activation, Options, Route, is_small, route_for
+from fastconv._slabs import converted_slabs, fold_border, slabs
+
+ActivationArgument = str | tuple[str, float] | Activation | None
+_ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
+
+
+class Gradients(NamedTuple):
+    """The gradients of a convolution's arguments. One that was not needed is None."""
+
+    input: Any
+    weight: Any
+    bias: Any
+
+
+class Call:
+    """All that follows from a call's shapes, dtypes and arguments. `transposed` is None or ``(output_padding,)``."""
+
+    def __init__(
+        self,
+        rank: int,
+        shape: Shape,
+        strides: Shape | None,
+        input_dtype: np.dtype,
+        weight_shape: Shape,
+        weight_dtype: np.dtype,
+        stride: Any,
+        padding: Any,
+        transposed: tuple[Any] | None,
+        dilation: Any,
+        groups: Any,
+        padding_mode: Any,
+        activation: Any,
+        data_format: Any,
+        algorithm: Any,
+        reused: bool = False,
+        cold: bool = False,
+    ) -> None:
+        self.dtype = working_dtype(input=input_dtype, weight=weight_dtype)
+        self.frame = frame = Frame(rank, shape, strides, data_format)
+        if len(weight_shape) != rank + 2:
+            raise ValueError(f"weight must have two axes of channels and {rank} of taps, got shape {weight_shape}")
+        if transposed is None:
+            self.kind = "forward"
+            self.layer = convolution_layer(frame.shape, weight_shape, stride, padding, dilation, groups, padding_mode)
+        else:
+            self.kind = "transposed"
+            self.layer = adjoint_layer(frame.shape, weight_shape, stride, padding, *transposed, groups, dilation)
+        result = self.layer.output_shape if transposed is None else self.layer.input_shape
+        self.channels, self.shape = result[1], frame.outer_shape(result)
+        self.weight_index = (slice(None), slice(None), *[None] * (3 - rank))
+        algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
+        self.options = Options(self.dtype, algorithm, frame.interleaved, parse_activation(activation), reused, cold)
+        self._small_route: Route | None = None
+
+    def route(self) -> Route:
+        if self._small_route:
+            return self._small_route
+        route = route_for(self.layer, self.kind, self.options)
+        if is_small(self.layer):
+            self._small_route = route
+        return route
+
+    def run(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        out: Any,
+        prepare: Callable[[Route], list[np.ndarray]] | None = None,
+        residual: np.ndarray | None = None,
+    ) -> np.ndarray:
+        frame, dtype = self.frame, self.dtype
+        if out is None:
+            result = frame.allocate(self.shape, dtype)
+        else:
+            result = frame.destination(out, self.shape, dtype, input, weight, bias, residual)
+        route, source, target = self.route(), frame.view(input), frame.view(result)
+        weight = as_native(weight, dtype)[self.weight_index]
+        if residual is not None:
+            residual = frame.view(_laid_out_like(residual, result))
+        if self.kind == "transposed":
+            source = as_native(source, dtype)
+        if source.dtype == dtype and source.flags.aligned:
+            route.run(source, weight, bias, target, prepare and prepare(route), residual)
+        else:
+            for layer, part, index in converted_slabs(self.layer, source, dtype):
+                route = route_for(layer, self.kind, self.options)
+                extra = None if residual is None else residual[index]
+                route.run(part, weight, bias, target[index], prepare and prepare(route), extra)
+        return result if out is None else delivered(result, out)
+
+
+plan_call = _runtime.planned(Call)
+
+
+def parse_activation(activation: Any) -> Activation:
+    if activation is None or isinstance(activation, Activation):
+        return activation or Activation()
+    match activation:
+        case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
+            return Activation(float(slope))
+    return _ACTIVATIONS[one_of(activation, 'activation, if it is not ("leaky_relu", slope),', tuple(_ACTIVATIONS))]
+
+
+def checked_bias(bias: Any, channels: int, dtype: np.dtype) -> np.ndarray:
+    bias = as_array(bias, "bias")
+    if bias.shape != (channels,):
+        raise ValueError(f"bias must have shape ({channels},), one value for each output channel; got {bias.shape}")
+    if bias.dtype == dtype and bias.flags.carray:
+        return bias
+    check_real(bias.dtype, "bias")
+    return bias.astype(dtype)
+
+
+def _laid_out_like(residual: np.ndarray, result: np.ndarray) -> np.ndarray:
+    if residual.shape != result.shape:
+        raise ValueError(f"residual must have the result's shape {result.shape}, got shape {residual.shape}")
+    steps = zip(residual.strides, result.strides, result.shape, strict=True)
+    if residual.dtype == result.dtype and residual.flags.aligned and all(a == b or n == 1 for a, b, n in steps):
+        return residual
+    check_real(residual.dtype, "residual")
+    low, high = np.lib.array_utils.byte_bounds(result)
+    copy = np.ndarray(
+        result.shape, result.dtype, np.empty(high - low, np.uint8), result.ctypes.data - low, result.strides
+    )
+    copy[...] = residual
+    return copy
+
+
+def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any) -> Any:
+    """Convolve, transposed or not. `arguments` are those of `Call` from `stride` on."""
+    if type(input) is not np.ndarray:
+        if is_dask_array(input):
+            from fastconv import _chunked
+
+            return _chunked.convolve(rank, input, weight, bias, out, *arguments)
+        input = as_array(input, "input")
+    weight = as_array(weight, "weight")
+    call = plan_call(rank, input.shape, input.strides, input.dtype, weight.shape, weight.dtype, *arguments)
+    return call.run(input, weight, None if bias is None else checked_bias(bias, call.channels, call.dtype), out)
+
+
+def convolve_backward(
+    rank: int, grad_output: Any, input: Any, weight: Any, needs: Collection[str], *arguments: Any
+) -> Gradients:
+    """The gradients of `convolve`."""
+    grad_output, input, weight = (
+        as_array(grad_output, "grad_output"),
+        as_array(input, "input"),
+        as_array(weight, "weight"),
+    )
+    if not isinstance(needs, Collection):
+        raise TypeError(f'needs must be a tuple of names such as ("input", "weight"), got {needs!r}')
+    needs = [
+        one_of(name, "each of needs", Gradients._fields) for name in ([needs] if isinstance(needs, str) else needs)
+    ]
+    dtype = working_dtype(input=input.dtype, weight=weight.dtype, grad_output=grad_output.dtype)
+    call = plan_call(rank, input.shape, input.strides, dtype, weight.shape, dtype, *arguments)
+    check_gradient_shape(grad_output, call.shape)
+    frame, layer, options = call.frame, call.layer, call.options
+    source, gradient = frame.view(input), frame.view(as_native(grad_output, dtype))
+    input_gradient = weight_gradient = bias_gradient = None
+    if "weight" in needs:
+        weight_gradient = empty(weight.shape, dtype)
+        pair = (source, gradient) if call.kind == "forward" else (gradient, as_native(source, dtype))
+        _weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
+    if "bias" in needs:
+        bias_gradient = channel_sums(gradient)
+    if "input" in needs:
+        input_gradient = frame.allocate(input.shape, dtype)
+        taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
+        if layer.border == "zeros" or not gradient.size:
+            route_for(layer, "transposed" if call.kind == "forward" else "forward", options).run(
+                gradient, taps, None, target
+            )
+        else:
+            _folded_input_gradient(layer, options, gradient, taps, target)
+    return Gradients(input_gradient, weight_gradient, bias_gradient)
+
+
+def _weight_gradient(
+    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
+) -> None:
+    if input.dtype == options.dtype and input.flags.aligned:
+        route_for(layer, "gradient", options).weight_gradient(input, gradient, result)
+        return
+    total = np.zeros(result.shape)
+    with np.errstate(all="ignore"):
+        for part_layer, part, index in converted_slabs(layer, input, options.dtype):
+            route_for(part_layer, "gradient", options).weight_gradient(part, gradient[index], result)
+            total += result
+        result[...] = total
+
+
+def _folded_input_gradient(
+    layer: Layer, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
+) -> None:
+    """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
+    result[...] = 0
+    for box in slabs([axis.span(axis.output) for axis in layer.axes], result.shape[1] * result.itemsize):
+        axes = [
+            axis._replace(input=part.stop - part.start, before=part.start)
+            for axis, part in zip(layer.axes, box, strict=True)
+        ]
+        slab = layer._replace(axes=tuple(axes), border="zeros")
+        padded = np.empty_like(result, shape=slab.input_shape)
+        route_for(slab, "transposed", options).run(gradient, weight, None, padded)
+        with np.errstate(all="ignore"):
+            fold_border(layer, padded, box, result)

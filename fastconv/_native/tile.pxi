@@ -1,0 +1,200 @@
+# The register-tiled matrix product under the direct, im2col and Winograd algorithms and their gradients.
+
+from fastconv._native.simd cimport (
+    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, prefetch_far, real, splat,
+    store, store_part, vec,
+)
+from fastconv._native.tensor cimport Size
+
+cdef enum:
+    # Longer sums are made in parts, which keeps their rounding error small.
+    MOST_DEPTH = 256
+
+# Negative values are multiplied by `slope`; then all are clamped. NaN passes through.
+ctypedef struct Activation:
+    bint leaks
+    bint clamps
+    real slope
+    real lower
+    real upper
+
+# out[row, column] = activation(addend[row, column] + bias + sum over k of scalar(row, k) * vector(k, column)).
+# One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
+#   with channels along the columns, scalars[row_offsets[row] + depth_offsets[k]] and vectors[k * vector_step + column];
+#   with `pixel_columns`, scalars[row_offsets[row] + k] and vectors[depth_offsets[k] + column].
+# `vectors` is read in whole vectors.
+ctypedef struct Product:
+    bint pixel_columns
+    Size rows
+    Size columns
+    Size depth
+    const real* scalars
+    const Size* row_offsets
+    const Size* depth_offsets
+    const real* vectors
+    Size vector_step
+    real* out
+    Size out_step
+    const real* addend  # optional, laid out like `out`
+    const real* bias  # optional, one per channel
+    const Activation* activation  # optional
+    const char* ahead  # memory that the caller needs next, fetched a little on every step
+    Size ahead_step
+
+
+cdef inline vec activate(vec value, const Activation* activation) noexcept nogil:
+    if activation.leaks:
+        value = if_greater(splat(0), value, value * splat(activation.slope), value)
+    return minimum(splat(activation.upper), maximum(splat(activation.lower), value))
+
+
+cdef inline void finish_tile(
+    const Product* product, vec sums[][TILE_VECTORS], Size first_row, Size first_column,
+    int rows, int vectors, bint pixel_columns,
+) noexcept nogil:
+    cdef int row, column, last = vectors - 1
+    cdef int last_lanes = min(product.columns - first_column - last * LANES, LANES)
+    cdef Size step = product.out_step, start = first_row * step + first_column
+    cdef const real* addend = product.addend
+    cdef const real* bias = product.bias
+    cdef const Activation* activation = product.activation
+    cdef real* out = product.out + start
+    if addend:
+        addend += start
+        for row in range(rows):
+            for column in range(last):
+                sums[row][column] += load(addend + row * step + column * LANES)
+            sums[row][last] += load_part(addend + row * step + last * LANES, last_lanes)
+    if bias:
+        for row in range(rows):
+            for column in range(vectors):
+                if pixel_columns:
+                    sums[row][column] += splat(bias[first_row + row])
+                else:
+                    sums[row][column] += load_part(
+                        bias + first_column + column * LANES, last_lanes if column == last else LANES
+                    )
+    if activation and activation.leaks:
+        for row in range(rows):
+            for column in range(vectors):
+                sums[row][column] = if_greater(
+                    splat(0), sums[row][column], sums[row][column] * splat(activation.slope), sums[row][column]
+                )
+    if activation and activation.clamps:
+        for row in range(rows):
+            for column in range(vectors):
+                sums[row][column] = minimum(splat(activation.upper), maximum(splat(activation.lower), sums[row][column]))
+    for row in range(rows):
+        for column in range(last):
+            store(out + row * step + column * LANES, sums[row][column])
+        store_part(out + row * step + last * LANES, sums[row][last], last_lanes)
+
+
+cdef inline void multiply_tile(
+    Product* product, Size first_row, Size first_column, int rows, int vectors, bint pixel_columns,
+) noexcept nogil:
+    """`rows` and `vectors` are constants at every call, so the loops unroll and `sums` stays in registers."""
+    cdef vec sums[TILE_ROWS][TILE_VECTORS]
+    cdef vec line[TILE_VECTORS]
+    cdef const real* scalars[TILE_ROWS]
+    cdef const real* columns = product.vectors + first_column
+    cdef const Size* depth_offsets = product.depth_offsets
+    cdef const char* ahead = product.ahead
+    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, k, offset
+    cdef int row, column
+    cdef vec scalar
+    for row in range(rows):
+        scalars[row] = product.scalars + product.row_offsets[first_row + row]
+        for column in range(vectors):
+            sums[row][column] = splat(0)
+    for k in range(product.depth):
+        offset = depth_offsets[k]
+        for column in range(vectors):
+            line[column] = load(columns + column * LANES + (offset if pixel_columns else 0))
+        for row in range(rows):
+            scalar = splat(scalars[row][k if pixel_columns else offset])
+            for column in range(vectors):
+                sums[row][column] += scalar * line[column]
+        if not pixel_columns:
+            columns += vector_step
+        prefetch_far(ahead)
+        ahead += ahead_step
+    product.ahead = ahead
+    finish_tile(product, sums, first_row, first_column, rows, vectors, pixel_columns)
+
+
+cdef inline void multiply_strip(Product* product, Size first_column, int vectors, bint pixel_columns) noexcept nogil:
+    """The last two tiles share what is left, so that neither is too short to hide the FMA's latency."""
+    cdef Size row = 0, left
+    while row < product.rows:
+        left = product.rows - row
+        left = left if left <= TILE_ROWS else TILE_ROWS if left >= 2 * TILE_ROWS - 2 else (left + 1) // 2
+        if left == 6:
+            multiply_tile(product, row, first_column, 6, vectors, pixel_columns)
+        elif left == 5:
+            multiply_tile(product, row, first_column, 5, vectors, pixel_columns)
+        elif left == 4:
+            multiply_tile(product, row, first_column, 4, vectors, pixel_columns)
+        elif left == 3:
+            multiply_tile(product, row, first_column, 3, vectors, pixel_columns)
+        elif left == 2:
+            multiply_tile(product, row, first_column, 2, vectors, pixel_columns)
+        else:
+            multiply_tile(product, row, first_column, 1, vectors, pixel_columns)
+        row += left
+
+
+cdef inline void multiply_strips(Product* product, bint pixel_columns) noexcept nogil:
+    cdef Size column = 0, vectors
+    while column < product.columns:
+        vectors = divide_up(product.columns - column, LANES)
+        vectors = TILE_VECTORS - 1 if vectors == TILE_VECTORS + 1 and TILE_VECTORS > 2 else min(vectors, TILE_VECTORS)
+        if TILE_VECTORS >= 4 and vectors == 4:
+            multiply_strip(product, column, 4, pixel_columns)
+        elif TILE_VECTORS >= 3 and vectors == 3:
+            multiply_strip(product, column, 3, pixel_columns)
+        elif vectors == 2:
+            multiply_strip(product, column, 2, pixel_columns)
+        else:
+            multiply_strip(product, column, 1, pixel_columns)
+        column += vectors * LANES
+
+
+cdef void multiply_channel_columns(Product* product) noexcept nogil:
+    multiply_strips(product, False)
+
+
+cdef void multiply_pixel_columns(Product* product) noexcept nogil:
+    multiply_strips(product, True)
+
+
+cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
+    cdef Product part = whole[0]
+    cdef Size remaining = whole.depth
+    cdef Size steps = divide_up(part.rows, TILE_ROWS) * divide_up(part.columns, TILE_VECTORS * LANES) * remaining
+    part.ahead_step = min(divide_up(ahead_bytes, steps), 64) if ahead_bytes else 0
+    if not ahead_bytes:
+        part.ahead = <const char*>part.row_offsets
+    while remaining > 0:
+        part.depth = min(remaining, <Size>MOST_DEPTH)
+        remaining -= part.depth
+        part.bias = NULL if remaining else whole.bias
+        part.activation = NULL if remaining else whole.activation
+        if part.pixel_columns:
+            multiply_pixel_columns(&part)
+            part.scalars += part.depth
+        else:
+            multiply_channel_columns(&part)
+            part.vectors += part.depth * part.vector_step
+        part.depth_offsets += part.depth
+        part.addend = part.out
+
+
+cdef inline Product plain_product() noexcept nogil:
+    cdef Product product
+    product.pixel_columns = False
+    product.addend = product.bias = NULL
+    product.activation = NULL
+    product.ahead = NULL
+    product.vector_step = 0
+    return product

@@ -1,0 +1,28 @@
+"""Chooses an algorithm and its block sizes, from a model of the cycles that one core would spend.
+
+What fixes the order of a sum depends on the shapes and the instruction set alone. The thread count and the memory
+order only change how the outputs are cut into tasks.
+"""
+
+from fastconv._geometry import Layer
+from fastconv._planner import direct, winograd
+from fastconv._planner.model import Choice, Setting
+
+__all__ = ["ALGORITHMS", "Choice", "Setting", "choose"]
+
+ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
+# Below this many cycles, Winograd could not repay the time it takes to plan it.
+_FEWEST_CYCLES_FOR_WINOGRAD = 30_000
+
+
+def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Choice | None:
+    """The cheapest way for the compiled kernels to run a layer or its weight gradient. None if a forced one cannot."""
+    plan_direct = direct.plan_gradient if gradient else direct.plan_forward
+    best = plan_direct(layer, setting, algorithm == "im2col")
+    if algorithm == "winograd" or (algorithm == "auto" and best.cycles > _FEWEST_CYCLES_FOR_WINOGRAD):
+        tiled = winograd.plan(layer, setting, gradient)
+        if tiled and (algorithm == "winograd" or tiled.cycles < best.cycles):
+            fallback = best if gradient else direct.plan_redo(layer, setting)
+            return tiled._replace(box=fallback.box, fallback=fallback)
+        return None if algorithm == "winograd" else best
+    return best

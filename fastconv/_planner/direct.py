@@ -1,0 +1,153 @@
+"""Plans for direct sums: vectors of output channels, of pixels along a row, or of whole narrow groups."""
+
+import math
+from collections.abc import Sequence
+
+from fastconv._geometry import Layer, divide_up, even_split, fit_box
+from fastconv._planner.model import (
+    CACHE_BYTES,
+    CHANNEL_VECTORS,
+    GROUP_VECTORS,
+    MOST_DEPTH,
+    PACKED,
+    PIXEL_VECTORS,
+    RAW,
+    Choice,
+    Setting,
+    partitions_for,
+    product_cycles,
+)
+
+_TASK_CYCLES = 40_000  # repays what a task spends on setting up
+_MOST_GROUP_TAPS = 4096
+
+
+def patch_positions(layer: Layer, box: Sequence[int], unfold: bool = False) -> int:
+    """How many input positions a box's patch holds, at most."""
+    return math.prod(
+        count * axis.kernel if unfold else min(count * axis.kernel, axis.span(count))
+        for axis, count in zip(layer.axes, box, strict=True)
+    )
+
+
+def _box_within(layer: Layer, positions: float, most_in_patch: float, unfold: bool, multiple: int = 1) -> list[int]:
+    size = layer.size
+    while True:
+        box = fit_box(size, positions, multiple)
+        if positions <= 24 or patch_positions(layer, box, unfold) <= max(most_in_patch, 4 * layer.taps):
+            return box
+        positions = 0.7 * min(positions, math.prod(box))
+
+
+def _share(layer: Layer, setting: Setting, tasks_per_box: int) -> float:
+    """The most positions in a box that leaves every thread several tasks."""
+    wanted = 4 * setting.threads if setting.threads > 1 else 1
+    return math.prod(layer.size) / divide_up(wanted, tasks_per_box)
+
+
+def _chunk(layer: Layer) -> int:
+    return even_split(layer.inputs, MOST_DEPTH // layer.taps)
+
+
+def _group_vectors(layer: Layer, setting: Setting) -> int:
+    """How many vectors hold all the groups' outputs; 0 if they are not narrow enough to share vectors."""
+    per_vector = setting.lanes // max(layer.inputs, layer.outputs)
+    fits = per_vector > 1 and layer.groups > 1 and layer.columns == layer.outputs and layer.taps <= _MOST_GROUP_TAPS
+    return divide_up(layer.groups, per_vector) if fits else 0
+
+
+def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
+    positions, depth = math.prod(layer.size), layer.inputs * layer.taps
+    # Without a window or a stride, all of a plane is one row.
+    is_flat = layer.taps == 1 and all(axis.input == axis.output for axis in layer.axes)
+    width = math.prod(layer.size[1:]) if is_flat else layer.size[-1]
+    rows = positions / width * layer.groups
+    cycles = {
+        CHANNEL_VECTORS: layer.groups
+        * (product_cycles(positions, setting.vectors(layer.columns), depth) + 3 * positions),
+        PIXEL_VECTORS: rows * (1.1 * product_cycles(layer.columns, setting.vectors(width), depth) + 50)
+        + rows * width * layer.inputs * layer.axes[-1].stride / 4,
+    }
+    if vectors := _group_vectors(layer, setting):
+        padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
+        cycles[GROUP_VECTORS] = padded * vectors * (0.65 * depth + 5)
+    return cycles
+
+
+def _cheapest(layer: Layer, setting: Setting, unfold: bool) -> tuple[int, float, dict[int, float]]:
+    cycles = _cycles(layer, setting)
+    if unfold:
+        cycles.pop(GROUP_VECTORS, None)
+    method = min(cycles, key=cycles.__getitem__)
+    return method, cycles[method], cycles
+
+
+def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
+    method, cycles, all_cycles = _cheapest(layer, setting, unfold)
+    positions = math.prod(layer.size)
+    if method == GROUP_VECTORS:
+        return _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
+    # Channel and pixel vectors add in the same order, so the memory order may pick between them.
+    moved = positions * layer.groups * (layer.columns + layer.inputs * setting.interleaved)
+    all_cycles[PIXEL_VECTORS if setting.interleaved else CHANNEL_VECTORS] += 4 * moved / setting.lanes
+    method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
+    most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
+    weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
+    cycles += weight_vectors * ((0 if setting.reused else 4) + 2 * setting.cold)
+    if method == PIXEL_VECTORS:
+        panel = even_split(layer.columns, 96, 6 if layer.columns > 96 else 1)
+        tasks_per_box = layer.groups * divide_up(layer.columns, panel)
+        wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 256), CACHE_BYTES / 16 / panel)
+        wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 64))
+        box = _box_within(layer, wanted, most_in_patch, unfold, 4 * setting.lanes)
+        return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold)
+    panel = setting.panel(layer.columns)
+    tasks_per_box = layer.groups * divide_up(layer.columns, panel)
+    # Large weights stream through the cache once per box, so they want few boxes.
+    streams = weight_vectors * setting.lanes * setting.itemsize > CACHE_BYTES / 2
+    wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
+    wanted = min(wanted, max(_share(layer, setting, tasks_per_box * (2 if streams else 1)), 24))
+    box = _box_within(layer, wanted, most_in_patch * (2 if streams else 1), unfold, 6)
+    stage = RAW if not setting.reused and math.prod(box) * 2 >= positions else PACKED
+    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold)
+
+
+def plan_redo(layer: Layer, setting: Setting) -> Choice:
+    """Small boxes that do not depend on the threads, for the outputs that Winograd's guard refuses."""
+    box = [1, 1, min(layer.size[2], 4), min(layer.size[3], 16 if layer.size[2] > 1 else 48)]
+    return Choice(0, CHANNEL_VECTORS, PACKED, box, setting.panel(layer.columns), _chunk(layer))
+
+
+def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: float, whole_pixels: bool) -> Choice:
+    vectors = _group_vectors(layer, setting)
+    per_task = even_split(vectors, 32 if whole_pixels else 1)
+    per_position = cycles / math.prod(layer.size) * per_task / vectors
+    wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
+    most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)
+    box = _box_within(layer, wanted, most_in_patch, False, 8)
+    panel = per_task * (setting.lanes // max(layer.inputs, layer.outputs)) * layer.outputs
+    return Choice(cycles, GROUP_VECTORS, PACKED, box, panel, layer.inputs)
+
+
+def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
+    method, cycles, all_cycles = _cheapest(layer, setting, unfold)
+    weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
+    if method == GROUP_VECTORS:
+        # Every vector is summed on its own, so the channels in a task do not change the result.
+        shared = _plan_groups(layer, setting, cycles, math.prod(layer.size) / 8, True)
+        choice = shared._replace(panel=_plan_groups(layer, setting, cycles, 1, setting.interleaved).panel)
+        tasks = 1
+    else:
+        by_pixels = all_cycles[PIXEL_VECTORS] * 1.5 < all_cycles[CHANNEL_VECTORS]
+        panel = even_split(layer.outputs, 16) if by_pixels else setting.panel(layer.outputs)
+        chunk = even_split(layer.inputs, min(640 // layer.taps, 256), min(setting.lanes, 640 // layer.taps) or 1)
+        chunk = min(chunk, layer.inputs)
+        most_in_patch = CACHE_BYTES / 4 / (chunk * setting.itemsize)
+        wanted = 2048 if by_pixels else 128 if chunk * layer.taps > 64 else MOST_DEPTH
+        box = _box_within(layer, wanted, most_in_patch, unfold, setting.lanes if by_pixels else 1)
+        choice = Choice(cycles, PIXEL_VECTORS if by_pixels else CHANNEL_VECTORS, RAW, box, panel, chunk, unfold)
+        tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
+    pieces = math.prod(map(divide_up, layer.size, choice.box))
+    return choice._replace(
+        cycles=cycles * 1.1 + weight_bytes / 8, partitions=partitions_for(cycles, pieces, tasks, weight_bytes)
+    )

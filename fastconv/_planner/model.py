@@ -1,0 +1,80 @@
+"""What a plan consists of, and the machine that plans are made for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastconv._geometry import divide_up, even_split
+
+# `Method` and `Stage` of _native/job.pxi.
+CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD = range(4)
+RAW, PACKED, TRANSFORMED = range(3)
+
+CACHE_BYTES = 1 << 20  # a core's second-level cache
+PANEL_BYTES = 256  # of output channels that are computed together
+MOST_DEPTH = 256  # as in _native/tile.pxi
+PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
+
+
+class Setting(NamedTuple):
+    """Everything but the layer that a plan depends on."""
+
+    lanes: int
+    itemsize: int
+    threads: int
+    interleaved: bool  # the arrays are channels-last in memory
+    reused: bool = False  # the weights are prepared once for many calls
+    cold: bool = False  # other work pushes them out of the caches between calls
+
+    def vectors(self, channels: int) -> int:
+        return divide_up(channels, self.lanes)
+
+    def panel(self, columns: int) -> int:
+        return even_split(columns, PANEL_BYTES // self.itemsize, self.lanes)
+
+
+class Choice(NamedTuple):
+    """The fields of `Plan` in _native/job.pxi that the planner sets, and the cycles that it expects."""
+
+    cycles: float
+    method: int
+    stage: int
+    box: Sequence[int]
+    panel: int
+    chunk: int
+    unfold: bool = False
+    tile_outputs: Sequence[int] = (1, 1, 1, 1)
+    tile_taps: Sequence[int] = (1, 1, 1, 1)
+    block: int = 1
+    partitions: int = 1
+    fallback: "Choice | None" = None
+
+    @property
+    def algorithm(self) -> str:
+        return "winograd" if self.method == WINOGRAD else "im2col" if self.unfold else "direct"
+
+    @property
+    def detail(self) -> str:
+        if self.method != WINOGRAD:
+            return ("channel vectors", "pixel vectors", "group vectors")[self.method]
+        tiled = [pair for pair in zip(self.tile_outputs, self.tile_taps, strict=True) if pair != (1, 1)]
+        outputs, taps = ("x".join(map(str, sizes)) for sizes in zip(*tiled, strict=True))
+        return f"F({outputs}, {taps})"
+
+
+def product_cycles(rows: int, vectors: int, depth: int) -> float:
+    """One product of the micro-kernel: two multiply-adds a cycle, unless loads or their latency hold it back."""
+    tiles = divide_up(rows, 6) * divide_up(vectors, 4)
+    return max(rows * vectors / 2, 4.5 * tiles) * depth + 20 * tiles + rows * vectors
+
+
+def partitions_for(cycles: float, pieces: int, tasks: int, weight_bytes: int) -> int:
+    """Into how many parts to cut a weight gradient's sum, which has `pieces` terms and `tasks` without cutting.
+
+    It cannot depend on the threads, so it aims at enough tasks for a large machine, where each is long enough to repay
+    storing and adding its copy of the gradient.
+    """
+    affordable = int(cycles / (100_000 * tasks + 6 * weight_bytes))
+    most = min(pieces, divide_up(256, tasks), PARTIAL_SUM_BYTES // weight_bytes, max(affordable, divide_up(4, tasks)))
+    if cycles < 50_000 or most < 2:
+        return 1
+    return most - most % 2

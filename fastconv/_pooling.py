@@ -1,0 +1,230 @@
+"""The bodies of pooling and its gradients, for every rank."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._arrays import FLOAT64, as_array, as_native, working_dtype
+from fastconv._frame import Frame, check_gradient_shape, delivered
+from fastconv._geometry import (
+    LARGEST_ARGUMENT,
+    Axis,
+    Shape,
+    divide_up,
+    each_axis,
+    fit_box,
+    padding_pairs,
+    per_axis,
+    slide,
+    whole_number,
+    windows,
+    with_unit_axes,
+)
+from fastconv._planner import Setting, pooling
+from fastconv._slabs import all_channels, slabs
+
+OutputSize = int | Sequence[int | None] | None
+_INDEX = np.dtype(np.int64)
+
+
+class Pooling:
+    """All that follows from a pool's shapes and arguments.
+
+    `window` is ``(output_size,)`` for an adaptive pool, and otherwise
+    ``(kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override)``.
+    """
+
+    def __init__(
+        self, rank: int, shape: Shape, strides: Shape | None, dtype: np.dtype, data_format: Any, kind: str, window: Any
+    ) -> None:
+        self.frame = Frame(rank, shape, strides, data_format)
+        batch, self.channels, *size = self.frame.shape
+        if 0 in size:
+            raise ValueError(f"input must have at least one cell along each spatial axis, got size {tuple(size)}")
+        self.dtype = working_dtype(input=dtype)
+        self.averages, self.adaptive = kind == "average", len(window) == 1
+        self.result_dtype = self.dtype if self.averages else dtype.newbyteorder("=")
+        self.counts_padding, self.divisor = False, 0
+        axes, stops = _adaptive_axes(size, *window) if self.adaptive else _regular_axes(size, *window[:5])
+        if not self.adaptive:
+            self.counts_padding = bool(window[5])
+            self.divisor = 0 if window[6] is None else whole_number(window[6], "divisor_override", -LARGEST_ARGUMENT)
+            if window[6] == 0:
+                raise ValueError("divisor_override must not be 0")
+        self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
+        self.size = [axis.output for axis in self.axes]
+        self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
+        self.cycles = (
+            math.prod(self.size) * divide_up(self.channels, 16) * (math.prod(axis.kernel for axis in axes) + 8) * 2
+        )
+        self._kernels: dict[tuple[Any, ...], Any] = {}
+
+    def kernel(self, gradient: bool, interleaved: bool, has_rows: bool = False) -> Any:
+        threads = _runtime.threads_for(self.cycles)
+        key = (gradient, interleaved, has_rows, threads)
+        if key not in self._kernels:
+            module = _runtime.kernels(self.dtype, "_pool_kernels")
+            setting = Setting(module.lanes, self.dtype.itemsize, threads, interleaved)
+            if gradient:
+                choice = pooling.plan_gradient(self.axes, self.channels, self.averages, setting)
+            else:
+                choice = pooling.plan_forward(self.axes, self.channels, self.averages, has_rows, setting)
+            plan = {**vars(self), **choice._asdict(), "axes": [axis._asdict() for axis in self.axes]}
+            self._kernels[key] = module.Kernel(plan, choice.method, threads)
+        return self._kernels[key]
+
+    def check_indexable(self) -> None:
+        """Kernels keep a maximum's place in its window in a lane as wide as the data's."""
+        extent = 0
+        for axis in self.axes[1:]:
+            extent = extent * axis.input + min(axis.reach, axis.input) - 1
+        if extent >= 2 ** (8 * self.dtype.itemsize - 1):
+            raise ValueError(
+                f"a window spans {extent + 1} cells of the input; past 2**31 its indices need float64 data"
+            )
+
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> None:
+        interleaved = input.strides[1] == input.itemsize or self.channels == 1
+        row_step = input.itemsize * (self.channels if interleaved else 1)
+        has_rows = indices is None and not self.adaptive and input.strides[4] == output.strides[4] == row_step
+        has_rows = has_rows and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize)
+        self.kernel(False, interleaved, has_rows).forward(input, output, indices, *offsets)
+
+    def run_converted(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
+        """Pool another dtype a slab at a time, in floats that hold it exactly."""
+        for box in slabs(self.size, input.size / math.prod(self.size) * self.dtype.itemsize * 4):
+            region = tuple(self._seen(axis, part) for axis, part in zip(self.axes, box, strict=True))
+            part, index, values = input[all_channels(region)], all_channels(box), None
+            if part.dtype.kind in "iu" and part.itemsize == 8 and not self.averages and _exceeds_floats(part):
+                values, ranks = np.unique(part, return_inverse=True)
+                part = ranks.reshape(part.shape)
+            part = part.astype(self.dtype)
+            pooled = np.empty_like(part, shape=output[index].shape)
+            offsets = [cut.start for cut in region], [cut.start for cut in box]
+            self.run(part, pooled, None if indices is None else indices[index], *offsets)
+            output[index] = pooled if values is None else values[pooled.astype(np.intp)]
+
+    def _seen(self, axis: Axis, outputs: slice) -> slice:
+        if self.adaptive:
+            return slice(outputs.start * axis.input // axis.output, divide_up(outputs.stop * axis.input, axis.output))
+        start = outputs.start * axis.stride - axis.before
+        return slice(max(start, 0), start + axis.span(outputs.stop - outputs.start))
+
+
+plan_pooling = _runtime.planned(Pooling)
+
+
+def _exceeds_floats(integers: np.ndarray) -> bool:
+    return max(int(integers.max()), -int(integers.min())) > 2 ** (np.finfo(FLOAT64).nmant + 1)
+
+
+def _adaptive_axes(size: list[int], output_size: Any) -> tuple[list[Axis], list[int]]:
+    """Their kernel and stride are upper bounds, for the planner."""
+    axes = []
+    for length, wanted in zip(size, each_axis(output_size, "output_size", len(size)), strict=True):
+        count = length if wanted is None else whole_number(wanted, "output_size", 1)
+        stride = divide_up(length, count)
+        axes.append(Axis(length, count, stride + (length % count > 0), stride))
+    return axes, size
+
+
+def _regular_axes(
+    size: list[int], kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+) -> tuple[list[Axis], list[int]]:
+    kernel = per_axis(kernel_size, "kernel_size", len(size))
+    axes = windows(tuple(size), kernel, kernel if stride is None else stride, dilation)
+    pairs = padding_pairs(padding, axes)
+    axes = [slide(axis, *pair, bool(ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
+    for axis, pair in zip(axes, pairs, strict=True):
+        misses = axis.before >= axis.reach or (axis.output - 1) * axis.stride - axis.before >= axis.input
+        if not misses and axis.dilation > axis.input:
+            # Taps can step over the whole input. Where they land repeats after `dilation` windows.
+            count = min(axis.output, divide_up(axis.before, axis.stride), axis.input + 1)
+            misses = bool(((np.arange(count) * axis.stride - axis.before) % axis.dilation >= axis.input).any())
+        if misses:
+            raise ValueError(
+                f"padding {pair} leaves a window of padding alone, with kernel_size={axis.kernel} and "
+                f"dilation={axis.dilation} on {axis.input} cells; use less padding"
+            )
+    return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
+
+
+def pool(
+    rank: int, kind: str, input: Any, window: Any, data_format: Any, out: Any, return_indices: bool = False
+) -> Any:
+    """Pool, with `kind` "max" or "average"."""
+    input = as_array(input, "input")
+    plan = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+    frame, indices = plan.frame, None
+    if return_indices:
+        plan.check_indexable()
+        indices = frame.allocate(plan.shape, _INDEX)
+    if out is None:
+        result = frame.allocate(plan.shape, plan.result_dtype)
+    else:
+        result = frame.destination(out, plan.shape, plan.result_dtype, input)
+    if result.size:
+        run = plan.run if input.dtype == plan.dtype and input.flags.aligned else plan.run_converted
+        run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
+    return (delivered(result, out), indices) if return_indices else delivered(result, out)
+
+
+def pool_backward(
+    rank: int, kind: str, grad_output: Any, input: Any, window: Any, data_format: Any, indices: Any = None
+) -> np.ndarray:
+    """The gradient of `pool`'s input."""
+    grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
+    dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
+    plan = plan_pooling(rank, input.shape, input.strides, dtype, data_format, kind, window)
+    check_gradient_shape(grad_output, plan.shape)
+    frame = plan.frame
+    if indices is not None:
+        indices = _checked_indices(indices, plan)
+    elif kind == "max" and not (input.dtype == dtype and input.flags.aligned):
+        indices = pool(rank, kind, input, window, data_format, None, True)[1]
+    result = frame.allocate(input.shape, dtype)
+    if not result.size:
+        return result
+    source, target = frame.view(as_native(grad_output, dtype)), frame.view(result)
+    if indices is not None:
+        flat = target.reshape(*target.shape[:2], 1, 1, -1)
+        module, threads = _runtime.kernels(dtype, "_pool_kernels"), _runtime.threads_for(source.size + target.size / 4)
+        module.scatter(source, frame.view(indices), flat, 64 if frame.interleaved else 1, threads)
+        return result
+    values = target
+    if kind == "max":
+        plan.check_indexable()
+        values = frame.view(input)
+    interleaved = plan.channels == 1 or source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
+    plan.kernel(True, interleaved).backward(source, values, target)
+    return result
+
+
+def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
+    indices = as_array(indices, "indices")
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got dtype {indices.dtype}")
+    if indices.shape != plan.shape:
+        raise ValueError(f"indices must have the forward result's shape {plan.shape}, got shape {indices.shape}")
+    cells, checked = math.prod(plan.frame.shape[2:]), as_native(indices, _INDEX)
+    # Negative values become huge, so one pass finds both kinds.
+    if checked.size and checked.view(np.uint64).max() >= cells:
+        raise ValueError(f"indices must be from 0 to {cells - 1}, got values from {indices.min()} to {indices.max()}")
+    return checked
+
+
+def channel_sums(array: np.ndarray) -> np.ndarray:
+    """Sum a five-axis view over everything but its channels."""
+    if not array.size:
+        return np.zeros(array.shape[1], array.dtype)
+    size = (len(array), *array.shape[2:])
+    box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
+    totals = np.empty((min(math.prod(map(divide_up, size, box)), 256), array.shape[1]))
+    _runtime.kernels(array.dtype, "_pool_kernels").channel_sums(
+        array, box, totals, _runtime.threads_for(array.size / 4)
+    )
+    with np.errstate(all="ignore"):
+        return totals.sum(axis=0).astype(array.dtype)

@@ -1,0 +1,193 @@
+"""Planned ways to run a layer, its transpose or its weight gradient, on five-axis views of the working dtype."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._geometry import BORDERS, Layer, stride_phases
+from fastconv._planner import Choice, Setting, choose
+from fastconv._runtime import CYCLES_PER_THREAD
+
+_MOST_SEPARATE_PHASES = 64
+
+
+class Activation(NamedTuple):
+    """Multiply negative values by `slope`, then clamp."""
+
+    slope: float = 1.0
+    lower: float = -math.inf
+    upper: float = math.inf
+
+    def apply(self, array: np.ndarray) -> None:
+        if self.slope != 1:
+            np.multiply(array, self.slope, out=array, where=array < 0)
+        if self[1:] != (-math.inf, math.inf):
+            np.clip(array, self.lower, self.upper, out=array)
+
+
+class Options(NamedTuple):
+    """What a route depends on, besides the layer and the threads."""
+
+    dtype: np.dtype
+    algorithm: str
+    interleaved: bool
+    activation: Activation = Activation()
+    reused: bool = False
+    cold: bool = False
+
+
+class Step(NamedTuple):
+    """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
+
+    layer: Layer
+    choice: Choice
+    kernel: Any
+    threads: int
+
+    @property
+    def weight_format(self) -> tuple[Any, ...]:
+        """Steps for which this is equal can share prepared weights."""
+        choice = self.choice
+        taps = [
+            (*placement[:3], axis.kernel)
+            for placement, axis in zip(self.layer.placements, self.layer.axes, strict=True)
+        ]
+        return (
+            type(self.kernel),
+            *choice[1:3],
+            choice.panel,
+            choice.chunk,
+            choice.tile_outputs,
+            choice.tile_taps,
+            *taps,
+        )
+
+
+def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
+    slope, lower, upper = options.activation
+    plan = {
+        **choice._asdict(),
+        **layer._asdict(),
+        "axes": [axis._asdict() for axis in layer.axes],
+        "placements": [placement._asdict() for placement in layer.placements],
+        "border": BORDERS.index(layer.border),
+        "activation": {
+            "leaks": slope != 1,
+            "clamps": (lower, upper) != (-math.inf, math.inf),
+            **options.activation._asdict(),
+        },
+    }
+    fallback = choice.fallback and _compile(layer, choice.fallback, options)
+    return _runtime.kernels(options.dtype).Kernel(plan, choice.stage, fallback)
+
+
+def _choose_all(layers: list[Layer], options: Options, threads: int, gradient: bool) -> list[tuple[Layer, Choice]]:
+    lanes = _runtime.kernels(options.dtype).lanes
+    setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, options.reused, options.cold)
+    # A forced Winograd leaves the phases with a single tap to direct sums.
+    return [
+        (layer, choose(layer, setting, options.algorithm, gradient) or choose(layer, setting, "direct", gradient))
+        for layer in layers
+    ]
+
+
+def _total_cycles(chosen: list[tuple[Layer, Choice]]) -> float:
+    return sum(choice.cycles + 10_000 for _, choice in chosen)
+
+
+class Route:
+    """The kernels for one job, with `kind` "forward", "transposed" or "gradient"."""
+
+    def __init__(self, layer: Layer, kind: str, options: Options, threads: int) -> None:
+        self.layer, self.kind, self.options = layer, kind, options
+        self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
+        chosen = []
+        if self.writes_everything and kind != "transposed":
+            chosen = _choose_all([layer], options, threads, kind == "gradient")
+        elif self.writes_everything:
+            phases, self.writes_everything = stride_phases(layer, merged=True)
+            chosen = _choose_all(phases, options, threads, False)
+            count = sum(phase.columns // phase.outputs for phase in phases)
+            if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
+                separate = _choose_all(stride_phases(layer, merged=False)[0], options, threads, False)
+                chosen = min(chosen, separate, key=_total_cycles)
+        self.cycles = _total_cycles(chosen)
+        self.steps = [
+            Step(
+                part,
+                choice,
+                _compile(part, choice, options),
+                max(min(threads, int(choice.cycles / CYCLES_PER_THREAD)), 1),
+            )
+            for part, choice in chosen
+        ]
+        self.weight_formats = [step.weight_format for step in self.steps]
+        self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
+        if any(step.choice.algorithm == "winograd" for step in self.steps):
+            self.algorithm = "winograd"
+        elif options.algorithm == "winograd" and self.steps:
+            kernel = tuple(axis.kernel for axis in layer.axes[1:] if axis.kernel > 1)
+            reason = (
+                "a kernel of one tap" if not kernel else f"kernel {kernel} on {layer.inputs} channels at this stride"
+            )
+            raise ValueError(f'algorithm="winograd" cannot do {reason}: no accurate tile fits it; use "auto"')
+
+    def describe(self) -> tuple[int, int, str]:
+        """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
+        sizes = [step.kernel.measure(self.options.interleaved, self.kind == "gradient") for step in self.steps]
+        detail = " + ".join(dict.fromkeys(step.choice.detail for step in self.steps))
+        return sum(tasks for tasks, _ in sizes), max((size for _, size in sizes), default=0), detail
+
+    def run(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        output: np.ndarray,
+        prepared: list[np.ndarray] | None = None,
+        residual: np.ndarray | None = None,
+    ) -> None:
+        """Write the result into `output`. A `residual` has the output's strides and does not overlap it."""
+        if not self.writes_everything:
+            output[...] = 0
+            self.finish(output, bias, residual)
+        for index, (layer, _, kernel, threads) in enumerate(self.steps):
+            columns = bias
+            if bias is not None and layer.transposed:
+                columns = np.tile(bias.reshape(layer.groups, -1), layer.columns // layer.outputs).ravel()
+            kernel.forward(input, weight, columns, output, threads, prepared[index] if prepared else None, residual)
+
+    def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
+        """What the kernels' store stage does, for outputs that no kernel wrote."""
+        with np.errstate(all="ignore"):
+            if bias is not None:
+                output += bias[:, None, None, None]
+            if residual is not None:
+                output += residual
+            self.options.activation.apply(output)
+
+    def weight_gradient(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> None:
+        if self.steps:
+            self.steps[0].kernel.weight_gradient(input, grad_output, gradient, self.steps[0].threads)
+        else:
+            gradient[...] = 0
+
+
+@_runtime.per_instruction_set
+def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+    if options.algorithm in ("auto", "fft") and (options.algorithm == "fft" or layer.taps >= 64):
+        from fastconv._fft_route import fft_route
+
+        return fft_route(layer, kind, options, threads)
+    return Route(layer, kind, options, threads)
+
+
+def is_small(layer: Layer) -> bool:
+    """Whether a layer runs on one thread, however many there are."""
+    return layer.multiplications + 64 * math.prod(layer.output_shape) < 8 * CYCLES_PER_THREAD
+
+
+def route_for(layer: Layer, kind: str, options: Options) -> Route:
+    return _cached_route(layer, kind, options, 1 if is_small(layer) else _runtime.get_num_threads())

@@ -1,0 +1,82 @@
+"""Running a layer a part at a time, where the whole would need a temporary array of the input's size."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fastconv._geometry import Axis, Layer, boxes, fit_box, source_indices
+
+Box = tuple[slice, ...]
+_SLAB_BYTES = 4 << 20
+
+
+def slabs(size: Sequence[int], bytes_per_position: float) -> Iterator[Box]:
+    """Boxes over (batch, depth, height, width) that cover `size`."""
+    return boxes(size, fit_box(size, max(_SLAB_BYTES / max(bytes_per_position, 1), 64)))
+
+
+def all_channels(box: Box) -> Box:
+    return (box[0], slice(None), *box[1:])
+
+
+def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tuple[tuple[Axis, ...], np.ndarray]:
+    """The windows of a box of outputs, and the part of the input that they see."""
+    cropped, cuts, gathers = [], [], []
+    for index, (axis, part) in enumerate(zip(axes, box, strict=True)):
+        outputs, start = part.stop - part.start, part.start * axis.stride - axis.before
+        stop = start + axis.span(outputs)
+        first, last = min(max(start, 0), axis.input), min(max(stop, 0), axis.input)
+        if border == "zeros" or (first, last) == (start, stop):
+            cropped.append(axis._replace(input=last - first, output=outputs, before=first - start))
+            cuts.append(slice(first, last))
+            continue
+        cuts.append(slice(None))
+        if outputs == axis.output:
+            cropped.append(axis)
+        else:
+            cropped.append(axis._replace(input=stop - start, output=outputs, before=0))
+            gathers.append((index + 1, source_indices(start, stop, axis.input, border)))
+    input = input[all_channels(tuple(cuts))]
+    for position, cells in gathers:
+        input = input[*[slice(None)] * position, cells]
+    return tuple(cropped), input
+
+
+def converted_slabs(layer: Layer, input: np.ndarray, dtype: np.dtype) -> Iterator[tuple[Layer, np.ndarray, Box]]:
+    """Parts of a layer, each with its input as `dtype` and the index of its outputs."""
+    if 0 in layer.size:
+        return
+    growth = np.prod(layer.input_shape, dtype=float) / np.prod(layer.size, dtype=float)
+    for box in slabs(layer.size, growth * dtype.itemsize):
+        axes, part = crop(layer.axes, layer.border, input, box)
+        yield layer._replace(axes=axes), part.astype(dtype), all_channels(box)
+
+
+def _stretches(cells: np.ndarray) -> list[tuple[slice, slice]]:
+    """Cut a list of cells into stretches that go up by one, down by one or stay: (positions, cells) for each."""
+    found, start = [], 0
+    steps = np.diff(cells)
+    while start < len(cells):
+        step = int(steps[start]) if start < len(steps) and abs(steps[start]) <= 1 else 1
+        changes = np.flatnonzero(steps[start:] != step)
+        stop = start + 1 + int(changes[0]) if len(changes) else len(cells)
+        first, last = int(cells[start]), int(cells[stop - 1])
+        found.append(
+            (slice(start, stop), slice(first, last + 1) if step >= 0 else slice(first, last - 1 if last else None, -1))
+        )
+        start = stop
+    return found
+
+
+def fold_border(layer: Layer, padded: np.ndarray, box: Box, gradient: np.ndarray) -> None:
+    """Add the gradient of a box of the padded input to the cells that it repeats."""
+    per_axis = [
+        _stretches(source_indices(part.start - axis.before, part.stop - axis.before, axis.input, layer.border))
+        for axis, part in zip(layer.axes, box, strict=True)
+    ]
+    for combination in itertools.product(*per_axis):
+        positions, cells = zip(*combination, strict=True)
+        terms, target = padded[all_channels(positions)], gradient[all_channels(cells)]
+        repeated = tuple(axis for axis in range(5) if terms.shape[axis] > target.shape[axis])
+        target += terms.sum(repeated, keepdims=True, dtype=np.float64) if repeated else terms
