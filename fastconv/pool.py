@@ -69,7 +69,7 @@ def max_pool1d_backward(
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `max_pool1d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `max_pool1d`'s input. Without `indices`, it finds the maxima again."""
     window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
     return pool_backward(1, "max", grad_output, input, window, data_format, indices)
 
@@ -79,7 +79,7 @@ def max_pool2d_backward(
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `max_pool2d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `max_pool2d`'s input. Without `indices`, it finds the maxima again."""
     window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
     return pool_backward(2, "max", grad_output, input, window, data_format, indices)
 
@@ -89,7 +89,7 @@ def max_pool3d_backward(
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `max_pool3d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `max_pool3d`'s input. Without `indices`, it finds the maxima again."""
     window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
     return pool_backward(3, "max", grad_output, input, window, data_format, indices)
 
@@ -249,7 +249,7 @@ def adaptive_max_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `adaptive_max_pool1d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `adaptive_max_pool1d`'s input. Without `indices`, it finds the maxima again."""
     return pool_backward(1, "max", grad_output, input, (output_size,), data_format, indices)
 
 
@@ -257,7 +257,7 @@ def adaptive_max_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `adaptive_max_pool2d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `adaptive_max_pool2d`'s input. Without `indices`, it finds the maxima again."""
     return pool_backward(2, "max", grad_output, input, (output_size,), data_format, indices)
 
 
@@ -265,5 +265,5 @@ def adaptive_max_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
 ) -> np.ndarray:
-    """The gradient of `adaptive_max_pool3d`'s input. Without the forward call's `indices`, it finds the maxima again."""
+    """The gradient of `adaptive_max_pool3d`'s input. Without `indices`, it finds the maxima again."""
     return pool_backward(3, "max", grad_output, input, (output_size,), data_format, indices)

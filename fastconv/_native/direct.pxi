@@ -100,7 +100,7 @@ cdef void multiply_rows(
     cdef const real* addend = product.addend
     cdef real* out = product.out
     cdef Size position[AXES]
-    cdef Size chunk, first, offset
+    cdef Size chunk, first, offset, listed_depth = 0
     cdef int axis
     position[:] = [0, 0, 0, 0]
     # Rows that follow one another in both the patch and the output make one long row.
@@ -116,7 +116,10 @@ cdef void multiply_rows(
             product.depth = min(job.plan.chunk, job.plan.inputs - first) * job.taps
             product.bias = bias if chunk == job.chunks - 1 else NULL
             product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
-            product.scalars = weights + first * job.taps
+            if product.depth != listed_depth:
+                listed_depth = product.depth
+                list_multiples(product.rows, listed_depth, <Size*>product.row_offsets)
+            product.scalars = weights + first * job.taps * job.plan.panel
             product.vectors = patch + offset_of(position, direct.window_step) + first * direct.reader.channel_step
             multiply(product, 0)
             product.addend = product.out
@@ -145,8 +148,6 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
 
     if worker.holds < 0:
         list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
-        if by_pixels:
-            list_multiples(plan.panel, plan.inputs * job.taps, row_offsets)
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         if not direct.reads_in_place:

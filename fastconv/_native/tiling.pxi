@@ -161,7 +161,8 @@ cdef void open_run(
     """Make a run's cells readable, and locate them along all axes but the last."""
     cdef int axis
     if source.in_place:
-        cells.data = source.reader.tensor.data + run.box.start[0] * source.reader.tensor.step[0] + first_channel
+        cells.data = source.reader.tensor.data + first_channel
+        cells.data += (run.box.start[0] - source.reader.axes[0].before) * source.reader.tensor.step[0]
     else:
         cells.data = <real*>(scratch + source.patch)
         read_box(&source.reader, &run.box, first_channel, channels, cells.data)
@@ -193,7 +194,7 @@ cdef real spread_tile(
 ) noexcept nogil:
     """Transform a tile's segments into one row of each plane, and return the largest magnitude in them."""
     cdef real* pointers[MOST_POINTS]
-    cdef Grid inputs = Grid(pointers, 0, NULL, 0), target
+    cdef Grid inputs = Grid(&pointers[0], 0, NULL, 0), target
     cdef real largest = 0, magnitude
     cdef Size segment
     for segment in range(tiling.segments):

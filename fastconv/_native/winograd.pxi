@@ -92,7 +92,7 @@ cdef void transform_weights(
     cdef const Tiling* tiling = &winograd.tiling
     cdef real* packed = <real*>packed_weights(job, part, <real*>(scratch + winograd.packed))
     cdef real* pointers[MOST_POINTS]
-    cdef Grid taps = Grid(pointers, 0, NULL, 0), target
+    cdef Grid taps = Grid(&pointers[0], 0, NULL, 0), target
     cdef Size channel, segment
     for channel in range(part.inputs):
         for segment in range(tiling.segments):
@@ -294,7 +294,7 @@ cdef void transform_outputs(
     cdef bint staged = is_staged(job)
     cdef Finish finish = Finish(bias_of(job, panel), job.residual != NULL, 0, job.plan.activation)
     cdef real* pointers[MOST_POINTS]
-    cdef Grid source, target = Grid(pointers, 0, NULL, 0)
+    cdef Grid source, target = Grid(&pointers[0], 0, NULL, 0)
     cdef Size shape[AXES]
     cdef Size step[AXES]
     cdef Size index, along_row

@@ -20,7 +20,7 @@ cdef void transform_block(
     cdef const Source* source = &winograd.gradient_source
     cdef real* row = <real*>(scratch + winograd.inputs)
     cdef real* pointers[MOST_POINTS]
-    cdef Grid gradients = Grid(pointers, 0, NULL, 0)
+    cdef Grid gradients = Grid(&pointers[0], 0, NULL, 0)
     cdef Grid target = Grid(NULL, 0, <real*>(scratch + winograd.outputs), winograd.output_plane)
     cdef Cells cells
     cdef Size index
@@ -62,7 +62,7 @@ cdef bint gather_taps(const Winograd* winograd, const Part* part, const Workshop
     cdef real* smallest = <real*>(scratch + winograd.inputs)
     cdef real* pointers[MOST_POINTS]
     cdef Grid source = Grid(NULL, 0, <real*>(scratch + winograd.weights), winograd.weight_plane)
-    cdef Grid target = Grid(pointers, 0, NULL, 0)
+    cdef Grid target = Grid(&pointers[0], 0, NULL, 0)
     cdef Finish finish = Finish(NULL, False, 0, Activation(False, False, 0, 0, 0))
     cdef real largest, worst = 0
     cdef real* taps
