@@ -1,14 +1,16 @@
 """A convolution that owns its weights and packs them once."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array
-from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, plan_call
+from fastconv._arrays import FLOAT64, as_array, as_native, empty, is_dask_array
+from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, laid_out_like, plan_call
 from fastconv._geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
 from fastconv._routes import Route
+from fastconv._runtime import get_num_threads
 
 # Prepared weights beyond one route's are dropped, oldest first, above this many times the weights' size.
 _MOST_PREPARED_RATIO = 12
@@ -23,6 +25,14 @@ class Explanation(NamedTuple):
     tasks: int  #: that the threads share
     detail: str
     cycles: int  #: that the cost model expects of one core
+
+
+class Prepared(NamedTuple):
+    """A `Convolution` planned for one input shape. Keep it for as long as compiled code uses its runner."""
+
+    output_shape: Shape
+    capsule: object
+    kept: object
 
 
 class Convolution:
@@ -133,6 +143,41 @@ class Convolution:
         return call.run(
             input, weight, bias, out, self._prepare, None if residual is None else as_array(residual, "residual")
         )
+
+    def bind(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> Callable[[], object]:
+        """Check and plan a call once, and return a function of no arguments that makes it on these very arrays."""
+        call = self._plan(input.shape, input.strides, input.dtype)
+        route = call.route()
+        if (
+            call.frame.destination(out, call.shape, call.dtype, input, residual) is not out
+            or as_native(input, call.dtype) is not input
+            or (residual is not None and laid_out_like(residual, out) is not residual)
+            or not (route.steps and route.writes_everything)
+        ):
+            return lambda: self(input, out, residual=residual)
+        bound, kept = self._bind(call, route, input, out, residual)
+        return lambda _kept=(kept, input, out, residual): bound(route.threads)  # type: ignore[misc]
+
+    def _bind(self, call: Call, route: Route, *arrays: Any) -> tuple[Any, object]:
+        """The compiled call on (input, out, residual), and what else must outlive it."""
+        input, out, residual = (None if array is None else call.frame.view(array) for array in arrays)
+        weight, bias = self._parameters(call.dtype)
+        kept = (weight[call.weight_index], route.phase_biases(bias), self._prepare(route))
+        return route.bind(input, kept[0], kept[1], out, kept[2], residual), kept  # type: ignore[arg-type]
+
+    def prepare(self, input_shape: Shape, dtype: DTypeLike = np.float32) -> Prepared:
+        """Plan for C-contiguous buffers of one shape and dtype, for compiled callers of ``fastconv.api``."""
+        call = self._plan(checked_shape(input_shape, "input_shape"), None, np.dtype(dtype))
+        if call.dtype != dtype:
+            raise TypeError(f"dtype must be the one that this convolution computes in, {call.dtype}; got {dtype}")
+        route = Route(call.layer, call.kind, call.options, get_num_threads())
+        if call.options.algorithm == "fft" or not (route.steps and route.writes_everything):
+            raise ValueError(
+                'compiled callers cannot use algorithm="fft", empty arrays, or outputs that no tap reaches'
+            )
+        # Only their strides are used, so their pages are never touched.
+        bound, kept = self._bind(call, route, np.empty(input_shape, dtype), np.empty(call.shape, dtype), None)
+        return Prepared(call.shape, bound.capsule, (bound, kept))
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of the result for an input of this shape."""

@@ -93,7 +93,7 @@ class Call:
         route, source, target = self.route(), frame.view(input), frame.view(result)
         weight = as_native(weight, dtype)[self.weight_index]
         if residual is not None:
-            residual = frame.view(_laid_out_like(residual, result))
+            residual = frame.view(laid_out_like(residual, result))
         if self.kind == "transposed":
             source = as_native(source, dtype)
         if source.dtype == dtype and source.flags.aligned:
@@ -128,7 +128,7 @@ def checked_bias(bias: Any, channels: int, dtype: np.dtype) -> np.ndarray:
     return bias.astype(dtype)
 
 
-def _laid_out_like(residual: np.ndarray, result: np.ndarray) -> np.ndarray:
+def laid_out_like(residual: np.ndarray, result: np.ndarray) -> np.ndarray:
     if residual.shape != result.shape:
         raise ValueError(f"residual must have the result's shape {result.shape}, got shape {residual.shape}")
     steps = zip(residual.strides, result.strides, result.shape, strict=True)

@@ -1,11 +1,13 @@
 """The compiled entry points of convolution. Arrays are (batch, channels, depth, height, width) views of any strides."""
 
+from cpython.pycapsule cimport PyCapsule_New
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
 from fastconv._native.tensor cimport AXES, X, Size, Tensor, as_tensor, box_count, volume
 from fastconv._parallel cimport Task, borrow_shared, return_shared, run_tasks
+from fastconv.api cimport Runner
 
 include "_native/copy.pxi"
 include "_native/reader.pxi"
@@ -133,7 +135,7 @@ cdef class Kernel:
         start_job(&self.job, &plan)
         self.stage, self.fallback = <Stage>stage, fallback
 
-    cdef int bind(self, Job* job, const Tensor* input, const Tensor* output) except -1 nogil:
+    cdef int start(self, Job* job, const Tensor* input, const Tensor* output) except -1 nogil:
         cdef bint fits = input.channels == self.job.plan.groups * self.job.plan.inputs
         cdef int axis
         fits &= output.channels == self.job.plan.groups * self.job.plan.outputs
@@ -158,33 +160,40 @@ cdef class Kernel:
         try:
             run_forward(job, self.stage, threads)
             if memchr(job.redo, 1, boxes):
-                self.fallback.bind(&redo, &job.input, &job.output)
-                redo.weight, redo.bias, redo.residual, redo.redo = job.weight, job.bias, job.residual, job.redo
+                self.fallback.start(&redo, &job.input, &job.output)
+                redo.weight, redo.residual, redo.redo = job.weight, job.residual, job.redo
+                redo.bias, redo.bias_step = job.bias, job.bias_step
                 run_forward(&redo, self.fallback.stage, threads)
         finally:
             free(job.redo)
         return 0
 
-    def forward(
+    def bind(
         self,
         const real[:, :, :, :, :] input,
         const real[:, :, :, :, :] weight,
         const real[::1] bias,
         real[:, :, :, :, :] output,
         int threads,
-        const real[::1] prepared=None,
-        const real[:, :, :, :, :] residual=None,
+        const real[::1] prepared,
+        const real[:, :, :, :, :] residual,
+        Bound earlier,
     ):
-        """Write the convolution into `output`. `prepared` comes from `prepare`; `residual` has the output's strides."""
+        """A call on these arrays, after an `earlier` one. `residual` has the output's strides.
+
+        The caller keeps the arrays alive.
+        """
         cdef Tensor source = as_tensor(input), target = as_tensor(output)
-        cdef Job job
-        self.bind(&job, &source, &target)
+        cdef Bound bound = Bound.__new__(Bound)
+        cdef Job* job = &bound.job
+        self.start(job, &source, &target)
         job.weight = as_tensor(weight)
-        job.bias = NULL if bias is None else &bias[0]
+        if bias is not None:
+            job.bias, job.bias_step = &bias[0], bias.shape[0] // job.plan.groups
         job.prepared = NULL if prepared is None else <real*>&prepared[0]
         job.residual = NULL if residual is None else &residual[0, 0, 0, 0, 0]
-        with nogil:
-            self.run(&job, threads)
+        bound.kernel, bound.threads, bound.earlier = self, threads, earlier
+        return bound
 
     def weight_gradient(
         self,
@@ -197,7 +206,7 @@ cdef class Kernel:
         cdef Tensor source = as_tensor(input), target = as_tensor(output_gradient)
         cdef bint done
         cdef Job job
-        self.bind(&job, &source, &target)
+        self.start(&job, &source, &target)
         job.weight = as_tensor(gradient)
         with nogil:
             done = run_gradient(&job, threads)
@@ -223,6 +232,33 @@ cdef class Kernel:
         work.job.input.channel_step = work.job.output.channel_step = channels_last
         cdef Schedule plan = schedule(&work, for_gradient)
         return plan.tasks, plan.scratch_bytes
+
+
+cdef class Bound:
+    """Kernels with their arrays, ready to run."""
+
+    cdef Kernel kernel
+    cdef Job job
+    cdef int threads
+    cdef Bound earlier
+    cdef Runner runner
+
+    def __call__(self, int threads):
+        with nogil:
+            run_bound(<void*>self, self.job.input.data, self.job.output.data, threads)
+
+    @property
+    def capsule(self):
+        self.runner.context, self.runner.function = <void*>self, run_bound
+        return PyCapsule_New(&self.runner, "fastconv.Runner.1", NULL)
+
+
+cdef int run_bound(void* bound, const void* input, void* output, int threads) except -1 nogil:
+    cdef Job job = (<Bound>bound).job
+    if (<Bound>bound).earlier is not None:
+        run_bound(<void*>(<Bound>bound).earlier, input, output, threads)
+    job.input.data, job.output.data = <real*>input, <real*>output
+    return (<Bound>bound).kernel.run(&job, min(threads, (<Bound>bound).threads))
 
 
 def multiply_add_peak(Size repeats, int threads):

@@ -123,6 +123,8 @@ class Route:
             )
             for part, choice in chosen
         ]
+        self.threads = threads
+        self.phases = max((part.columns // part.outputs for part, _ in chosen), default=1)
         self.weight_formats = [step.weight_format for step in self.steps]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
         if any(step.choice.algorithm == "winograd" for step in self.steps):
@@ -153,11 +155,30 @@ class Route:
         if not self.writes_everything:
             output[...] = 0
             self.finish(output, bias, residual)
-        for index, (layer, _, kernel, threads) in enumerate(self.steps):
-            columns = bias
-            if bias is not None and layer.transposed:
-                columns = np.tile(bias.reshape(layer.groups, -1), layer.columns // layer.outputs).ravel()
-            kernel.forward(input, weight, columns, output, threads, prepared[index] if prepared else None, residual)
+        if self.steps:
+            self.bind(input, weight, self.phase_biases(bias), output, prepared, residual)(self.threads)
+
+    def phase_biases(self, bias: np.ndarray | None) -> np.ndarray | None:
+        """The bias as kernels read it: once for each stride phase that any step has."""
+        if bias is None or self.phases == 1:
+            return bias
+        return np.tile(bias.reshape(self.layer.groups, -1), self.phases).ravel()
+
+    def bind(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        biases: np.ndarray | None,
+        output: np.ndarray,
+        prepared: list[np.ndarray] | None,
+        residual: np.ndarray | None,
+    ) -> Any:
+        """All steps as one compiled function of the number of threads. It does not keep the arrays alive."""
+        bound = None
+        for index, step in enumerate(self.steps):
+            packed = prepared[index] if prepared else None
+            bound = step.kernel.bind(input, weight, biases, output, step.threads, packed, residual, bound)
+        return bound
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
         """What the kernels' store stage does, for outputs that no kernel wrote."""
