@@ -155,15 +155,14 @@ class Convolution:
             or not (route.steps and route.writes_everything)
         ):
             return lambda: self(input, out, residual=residual)
-        bound, kept = self._bind(call, route, input, out, residual)
-        return lambda _kept=(kept, input, out, residual): bound(route.threads)  # type: ignore[misc]
+        bound = self._bind(call, route, input, out, residual)
+        return lambda _kept=(input, out, residual): bound(route.threads)  # type: ignore[misc]
 
-    def _bind(self, call: Call, route: Route, *arrays: Any) -> tuple[Any, object]:
-        """The compiled call on (input, out, residual), and what else must outlive it."""
-        input, out, residual = (None if array is None else call.frame.view(array) for array in arrays)
+    def _bind(self, call: Call, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
         weight, bias = self._parameters(call.dtype)
-        kept = (weight[call.weight_index], route.phase_biases(bias), self._prepare(route))
-        return route.bind(input, kept[0], kept[1], out, kept[2], residual), kept  # type: ignore[arg-type]
+        view = call.frame.view
+        residual = None if residual is None else view(residual)
+        return route.bind(view(input), weight[call.weight_index], bias, view(out), self._prepare(route), residual)
 
     def prepare(self, input_shape: Shape, dtype: DTypeLike = np.float32) -> Prepared:
         """Plan for C-contiguous buffers of one shape and dtype, for compiled callers of ``fastconv.api``."""
@@ -176,8 +175,8 @@ class Convolution:
                 'compiled callers cannot use algorithm="fft", empty arrays, or outputs that no tap reaches'
             )
         # Only their strides are used, so their pages are never touched.
-        bound, kept = self._bind(call, route, np.empty(input_shape, dtype), np.empty(call.shape, dtype), None)
-        return Prepared(call.shape, bound.capsule, (bound, kept))
+        bound = self._bind(call, route, np.empty(input_shape, dtype), np.empty(call.shape, dtype), None)
+        return Prepared(call.shape, bound.capsule, bound)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of the result for an input of this shape."""

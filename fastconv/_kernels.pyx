@@ -179,10 +179,7 @@ cdef class Kernel:
         const real[:, :, :, :, :] residual,
         Bound earlier,
     ):
-        """A call on these arrays, after an `earlier` one. `residual` has the output's strides.
-
-        The caller keeps the arrays alive.
-        """
+        """A call on these arrays, after an `earlier` one. `residual` has the output's strides."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output)
         cdef Bound bound = Bound.__new__(Bound)
         cdef Job* job = &bound.job
@@ -193,6 +190,7 @@ cdef class Kernel:
         job.prepared = NULL if prepared is None else <real*>&prepared[0]
         job.residual = NULL if residual is None else &residual[0, 0, 0, 0, 0]
         bound.kernel, bound.threads, bound.earlier = self, threads, earlier
+        bound.weight, bound.bias, bound.prepared = weight, bias, prepared
         return bound
 
     def weight_gradient(
@@ -242,6 +240,10 @@ cdef class Bound:
     cdef int threads
     cdef Bound earlier
     cdef Runner runner
+    # Kept alive here. The input and the output are the caller's to keep.
+    cdef const real[:, :, :, :, :] weight
+    cdef const real[::1] bias
+    cdef const real[::1] prepared
 
     def __call__(self, int threads):
         with nogil:

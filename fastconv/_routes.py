@@ -156,28 +156,24 @@ class Route:
             output[...] = 0
             self.finish(output, bias, residual)
         if self.steps:
-            self.bind(input, weight, self.phase_biases(bias), output, prepared, residual)(self.threads)
-
-    def phase_biases(self, bias: np.ndarray | None) -> np.ndarray | None:
-        """The bias as kernels read it: once for each stride phase that any step has."""
-        if bias is None or self.phases == 1:
-            return bias
-        return np.tile(bias.reshape(self.layer.groups, -1), self.phases).ravel()
+            self.bind(input, weight, bias, output, prepared, residual)(self.threads)
 
     def bind(
         self,
         input: np.ndarray,
         weight: np.ndarray,
-        biases: np.ndarray | None,
+        bias: np.ndarray | None,
         output: np.ndarray,
         prepared: list[np.ndarray] | None,
         residual: np.ndarray | None,
     ) -> Any:
-        """All steps as one compiled function of the number of threads. It does not keep the arrays alive."""
+        """All steps as one compiled function of the number of threads. The caller keeps input and output alive."""
+        if bias is not None and self.phases > 1:
+            bias = np.tile(bias.reshape(self.layer.groups, -1), self.phases).ravel()
         bound = None
         for index, step in enumerate(self.steps):
             packed = prepared[index] if prepared else None
-            bound = step.kernel.bind(input, weight, biases, output, step.threads, packed, residual, bound)
+            bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
         return bound
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
