@@ -1,0 +1,142 @@
+"""A NaN, an infinity or an outlier changes only the results whose window holds it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from harness import ALGORITHMS, TOLERANCE, VARIANTS, Layer, arrange_all
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+INPUT, WEIGHT, GRAD_OUTPUT = 0, 1, 3
+RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
+OUTLIERS = [np.nan, np.inf, -1e36, 65535.0]
+LAYERS = [
+    Layer(2, 17, 19, (22, 27), 3, padding=1),
+    Layer(1, 33, 32, (4, 4), 3, padding=1),
+    Layer(3, 24, 17, (7, 7), 3, padding=1),
+    Layer(1, 9, 17, (17, 21), 5, padding=2, padding_mode="reflect"),
+    Layer(1, 9, 17, (19, 21), 3, dilation=2),
+    Layer(1, 9, 17, (20, 24), (4, 2), padding="same"),
+    Layer(2, 3, 17, (21, 38), 3, 2),
+    Layer(1, 19, 19, (11, 21), 3, padding=1, groups=19),
+    Layer(1, 20, 20, (11, 13), 3, padding=1, groups=5),
+    Layer(2, 19, 17, (7, 9), 1),
+    Layer(1, 1, 1, (90, 110), (15, 13)),
+    Layer(2, 9, 17, (131,), 3, padding="causal"),
+    Layer(2, 1, 2, (3000,), 257),
+    Layer(1, 5, 9, (7, 9, 10), 3),
+    Layer(1, 17, 9, (11, 13), 5, 2, 1, output_padding=1),
+]
+
+
+def planted(arrays, which, cells, value):
+    arrays = [array.copy() for array in arrays]
+    arrays[which][cells] = value
+    return arrays
+
+
+def check_locality(layer, which, cells, values):
+    """Results out of reach of `cells` stay as accurate as they were, and those in reach get what a direct sum gets."""
+    arrays = layer.draw()
+    clean = layer.expected_results(*arrays)
+    reach = [np.isnan(result) for result in layer.expected_results(*planted(arrays, which, cells, np.nan))]
+    # Whether zero padding times NaN is NaN is left open, so results that only such products reach may be either.
+    changed = layer.expected_results(*planted(arrays, which, cells, 1000))
+    unsure = [near & (before == after) for near, before, after in zip(reach, clean, changed, strict=True)]
+    for value in values:
+        spoiled = planted(arrays, which, cells, value)
+        expected = layer.expected_results(*spoiled)
+        for dtype, order in VARIANTS:
+            arranged = arrange_all(spoiled, order, dtype)
+            for algorithm in ALGORITHMS:
+                with layer.allowing_refusal(algorithm):
+                    actual = layer.results(*arranged, algorithm=algorithm)
+                    for name, *parts in zip(RESULTS, actual, expected, clean, reach, unsure, strict=True):
+                        compare(*parts, f"{name} with {value}, {algorithm} {np.dtype(dtype)} {order}")
+
+
+def compare(actual, expected, clean, reach, unsure, label):
+    tolerance = TOLERANCE[actual.dtype]
+    floor = 10 if clean.size < 32 else 0
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected)
+    leaks = ~reach & ~(errors <= tolerance * max(np.abs(clean).max(), floor))
+    assert not leaks.any(), f"{label}: {leaks.sum()} results out of reach changed, by up to {errors[leaks].max():.3g}"
+    finite = np.isfinite(expected)
+    largest = np.abs(expected[finite]).max(initial=floor)
+    right = (errors <= tolerance * largest) | (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    wrong = reach & ~unsure & ~right
+    assert not wrong.any(), f"{label}: {actual[wrong][:3]} in reach, expected {expected[wrong][:3]}"
+
+
+def shape_of(layer, which):
+    return layer.input_shape if which == INPUT else layer.output_shape
+
+
+either_array = pytest.mark.parametrize("which", [INPUT, GRAD_OUTPUT], ids=["input", "grad_output"])
+
+
+@either_array
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_one_cell_inside(layer, which, instruction_set):
+    check_locality(layer, which, tuple(size // 2 for size in shape_of(layer, which)), OUTLIERS)
+
+
+@either_array
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_the_first_and_last_cells(layer, which, instruction_set):
+    """A corner reaches only some taps of the weight gradient, and lies beside other rows, channels and samples."""
+    check_locality(layer, which, ([0, -1],) * len(layer.input_shape), [np.nan, 1e36])
+
+
+@either_array
+@pytest.mark.parametrize("share", [0.2, 0.8])
+@pytest.mark.parametrize("layer", [LAYERS[0], LAYERS[7], LAYERS[10], LAYERS[12]], ids=str)
+def test_a_masked_region_in_every_channel(layer, share, which, instruction_set):
+    """Land in a map of sea temperatures: the fill value may well be what most tiles hold."""
+    region = slice(int(share * shape_of(layer, which)[2]))
+    check_locality(layer, which, np.s_[:, :, region], [np.nan, 1e30])
+
+
+@either_array
+@pytest.mark.parametrize("layer", [LAYERS[0], LAYERS[10]], ids=str)
+def test_hot_pixels_in_most_tiles(layer, which, instruction_set):
+    step = layer.taps[0] + 2
+    check_locality(layer, which, np.s_[:, 0, ::step, ::step], [1e6])
+
+
+@either_array
+@pytest.mark.parametrize("layer", [dataclasses.replace(layer, batch=3) for layer in LAYERS[::4]], ids=str)
+def test_a_whole_sample_leaves_the_others_alone(layer, which, instruction_set):
+    check_locality(layer, which, 1, [np.nan, 1e30])
+
+
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer.filters > 1], ids=str)
+def test_a_bad_weight_keeps_to_its_own_channels(layer):
+    arrays = layer.draw()
+    cell = tuple(size // 2 for size in layer.weight_shape)
+    clean = layer.expected_results(*arrays)
+    spoiled = planted(arrays, WEIGHT, cell, np.nan)
+    expected = layer.expected_results(*spoiled)
+    for dtype, order in VARIANTS:
+        for algorithm in ALGORITHMS:
+            with layer.allowing_refusal(algorithm):
+                actual = layer.results(*arrange_all(spoiled, order, dtype), algorithm=algorithm)
+                for name, result, wanted, before in zip(RESULTS, actual, expected, clean, strict=True):
+                    other_axes = tuple(axis for axis in range(wanted.ndim) if axis != 1)
+                    channels = np.broadcast_to(np.isnan(wanted).any(other_axes, keepdims=True), wanted.shape)
+                    compare(result, wanted, before, channels, ~np.isnan(wanted), f"{name} {algorithm} {dtype} {order}")
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "direct", "im2col"])
+@pytest.mark.parametrize(("taps", "stride"), [(4, 2), (1024, 256)])
+def test_no_inserted_zero_is_multiplied(taps, stride, algorithm, instruction_set):
+    """A NaN tap would spread to the other phases of the stride through any zero between two inputs."""
+    transposed, strided = Layer(1, 3, 2, (20,), taps, stride, output_padding=0), Layer(1, 2, 3, (0,), taps, stride)
+    input, weight, _, grad_output = transposed.draw()
+    weight[..., 1] = np.nan
+    output = transposed.forward(input, weight, algorithm=algorithm)
+    gradient = strided.backward(input, grad_output, weight, algorithm=algorithm).input
+    for result in (output, gradient):
+        assert set(np.isnan(result).nonzero()[-1] % stride) == {1}
