@@ -1,0 +1,209 @@
+"""What one benchmark case is, how it is written, and the data that every library gets for it."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastconv.bench import networks
+
+# A library's calls that compute one case, by name.
+Ways = dict[str, Callable[[], Any]]
+# A peer that would unfold the input into a larger matrix than this sits the case out.
+MOST_UNFOLDED_BYTES = 2 << 30
+FAMILIES = {
+    "conv": r"conv(_transpose)?[123]d",
+    "pool": r"(adaptive_)?(max|avg)_pool[123]d",
+    "filter": r"(signal|ndimage)\.\w+|filter2d",
+    "network": r"infer|start|train",
+}
+# The bare words of a case, and the field that each one sets.
+WORDS: dict[str, tuple[str, Any]] = {
+    **{word: ("dtype", word) for word in ("float32", "float64", "uint8", "uint16")},
+    **{word: ("layout", word) for word in ("first", "last", "sliced")},
+    **{word: ("through", word) for word in ("convolution", "torch")},
+    "backward": ("backward", True),
+}
+
+
+def _parse_value(text: str) -> Any:
+    if re.fullmatch(r"\d+(x\d+)+", text):
+        return tuple(map(int, text.split("x")))
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text, text)
+
+
+def format_value(value: Any) -> str:
+    """An option's value as a case spells it."""
+    return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One call to time, written like ``conv2d 8x64x56x56 out=128 kernel=3 stride=2 float64 last backward``.
+
+    That is the function, the input's shape, options, and any of `WORDS`. ``out`` and ``kernel`` give the shape of the
+    weights; other options go to the function. A convolution has a bias and, by default, padding that keeps the size.
+    """
+
+    function: str
+    shape: tuple[int, ...]
+    options: dict[str, Any]
+    dtype: str = "float32"
+    layout: str = "first"
+    through: str = ""
+    backward: bool = False
+    algorithm: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        """The case that has this name."""
+        match = re.fullmatch(r"\s*(\S+)\s+([1-9]\d*(?:[x,][1-9]\d*)*)(\s.*)?", text.lower())
+        if not match:
+            raise ValueError(f"a case is written like 'conv2d 8x64x56x56 out=128 kernel=3 stride=2', got {text!r}")
+        options: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
+        for word in (match[3] or "").split():
+            key, equals, value = word.partition("=")
+            if equals:
+                options[key] = _parse_value(value)
+            elif word in WORDS:
+                fields.update([WORDS[word]])
+            else:
+                raise ValueError(f"{word!r} in the case {text!r} is neither key=value nor one of {', '.join(WORDS)}")
+        return cls(match[1], tuple(map(int, re.split("[x,]", match[2]))), options, **fields)
+
+    def __post_init__(self) -> None:
+        if self.family in ("conv", "pool") and self.rank != int(self.function[-2]):
+            raise ValueError(f"{self.name}: the shape must be batch, channels and {self.function[-2]} sizes")
+        if self.family == "conv" and "kernel" not in self.options:
+            raise ValueError(f"{self.name}: give the kernel's size, as in kernel=3")
+        if self.family == "network" and self.options.get("network") not in networks.NETWORKS:
+            raise ValueError(f"{self.name}: network= must be one of {', '.join(networks.NETWORKS)}")
+
+    def changed(self, **changes: Any) -> "Case":
+        """A copy with those of the changes that apply to its kind of function."""
+        applies = {
+            "dtype": self.family != "network",
+            "layout": self.family != "network" and (self.family != "filter" or changes.get("layout") != "last"),
+            "backward": self.family in ("conv", "pool") and self.through != "convolution",
+            "through": self.family in ("conv", "pool") or self.function == "train",
+        }
+        if changes.get("through") == "convolution":
+            applies["through"] = self.family == "conv" and not (self.transposed or self.backward)
+            applies["backward"] &= not applies["through"]
+        return dataclasses.replace(self, **{name: value for name, value in changes.items() if applies[name]})
+
+    @property
+    def name(self) -> str:
+        options = [f"{key}={format_value(value)}" for key, value in self.options.items()]
+        words = [word for word, (field, value) in WORDS.items() if getattr(Case, field) != value == vars(self)[field]]
+        return " ".join([self.function, format_value(self.shape), *options, *words])
+
+    @property
+    def family(self) -> str:
+        for family, pattern in FAMILIES.items():
+            if re.fullmatch(pattern, self.function):
+                return family
+        raise ValueError(f"cannot time {self.function!r}: try conv2d, max_pool2d, signal.convolve or filter2d")
+
+    @property
+    def transposed(self) -> bool:
+        return "transpose" in self.function
+
+    @property
+    def rank(self) -> int:
+        """The number of axes that the kernel slides along."""
+        if self.family == "filter":
+            return 1 if self.function.endswith("1d") else 2 if self.function == "filter2d" else len(self.shape)
+        return len(self.shape) - 2
+
+    def per_axis(self, option: str, default: int = 1) -> tuple[int, ...]:
+        value = self.options.get(option, default)
+        return value if isinstance(value, tuple) else (value,) * self.rank
+
+    @property
+    def groups(self) -> int:
+        return self.options.get("groups", 1)
+
+    @property
+    def out_channels(self) -> int:
+        return self.options.get("out", self.shape[1])
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        """The cells that a convolution adds on each side."""
+        if "padding" in self.options:
+            return self.per_axis("padding")
+        axes = zip(self.per_axis("kernel"), self.per_axis("dilation"), self.per_axis("stride"), strict=True)
+        return tuple(max(gap * (size - 1) - self.transposed * (step - 1), 0) // 2 for size, gap, step in axes)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The function's keyword arguments."""
+        keywords = {key: value for key, value in self.options.items() if key not in ("out", "kernel")}
+        if self.family == "conv":
+            keywords["padding"] = self.padding if len(set(self.padding)) > 1 else self.padding[0]
+        if self.family == "pool" and "kernel" in self.options:
+            keywords["kernel_size"] = self.options["kernel"]
+        return keywords
+
+    @property
+    def weight_shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the arrays that follow the input: weights and bias, a filter's kernel, or none."""
+        if self.family == "conv":
+            whole, split = (self.out_channels, self.shape[1])[:: -1 if self.transposed else 1]
+            return [(whole, split // self.groups, *self.per_axis("kernel")), (self.out_channels,)]
+        return [self.per_axis("kernel")] if self.family == "filter" and "kernel" in self.options else []
+
+    @property
+    def precision(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def arrays(self) -> list[np.ndarray]:
+        """The input, then the arrays of `weight_shapes`. The same in every process."""
+        random = np.random.default_rng(1)
+        weights = [random.standard_normal(shape, np.dtype(self.precision)) for shape in self.weight_shapes]
+        if weights:
+            weights[0] /= math.sqrt(weights[0][0].size if self.family == "conv" else weights[0].size)
+        return [self.activations(self.shape, seed=0), *weights]
+
+    def activations(self, shape: tuple[int, ...], seed: int = 2) -> np.ndarray:
+        """Random values in the case's dtype and memory order."""
+        stored = {"last": (shape[0], *shape[2:], *shape[1:2]), "sliced": (*shape[:-1], shape[-1] + 3)}
+        stored_shape, dtype = stored.get(self.layout, tuple(shape)), np.dtype(self.dtype)
+        # NumPy's large arrays start 16 bytes into a cache line. Left to chance, that would vary between runs.
+        size = math.prod(stored_shape) * dtype.itemsize
+        memory = np.empty(size + 64, np.uint8)
+        values = memory[(16 - memory.ctypes.data) % 64 :][:size].view(dtype).reshape(stored_shape)
+        random = np.random.default_rng(seed)
+        if dtype.kind == "f":
+            random.standard_normal(dtype=dtype, out=values)
+        else:
+            values[...] = random.integers(np.iinfo(dtype).max, size=stored_shape, dtype=dtype, endpoint=True)
+        if self.layout == "sliced":
+            return values[..., 1:-2]
+        return np.moveaxis(values, -1, 1) if self.layout == "last" else values
+
+    def work(self, outputs: list[np.ndarray]) -> tuple[float, float]:
+        """The FLOPs of plain direct sums (0 without weights), and the bytes that must be read and written once."""
+        if self.family == "network":
+            flops = networks.flops(self.options["network"], self.shape)
+            return flops * {"infer": 1, "train": 3, "start": 0}[self.function], 0
+        inputs, results = math.prod(self.shape), outputs[0].size
+        weights = math.prod(self.weight_shapes[0]) if self.weight_shapes else 0
+        moved = (inputs + weights) * np.dtype(self.dtype).itemsize + sum(output.nbytes for output in outputs)
+        if self.family != "conv":
+            return 2 * results * weights, moved + self.backward * outputs[0].nbytes
+        if self.backward and not self.transposed:
+            axes = zip(self.shape[2:], self.padding, *map(self.per_axis, ("kernel", "dilation", "stride")), strict=True)
+            sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, pad, taps, gap, step in axes]
+            results = self.shape[0] * self.out_channels * math.prod(sizes)
+        positions = inputs / self.shape[1] if self.transposed else results / self.out_channels
+        return 2 * positions * weights * (1 + self.backward), moved + self.backward * results * outputs[0].itemsize

@@ -1,0 +1,290 @@
+"""One adapter for each library.
+
+An adapter takes a case, a number of threads and a folder for files. It returns the library's ways to compute the
+case, of which the fastest counts, or none if the library has no such function.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import fastconv
+from fastconv.bench import engines, networks
+from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
+
+# Borders: from filter2d's and scipy.signal's names to scipy.ndimage's, and from those to OpenCV's.
+FILTER2D_BORDERS = {"symmetric": "reflect", "reflect": "mirror", "edge": "nearest"}
+OPENCV_BORDERS = {"reflect": "REFLECT", "mirror": "REFLECT_101", "nearest": "REPLICATE", "constant": "CONSTANT"}
+SIGNAL_BORDERS = {"symm": "reflect", "fill": "constant"}
+GENERAL_CONVOLUTIONS = ("signal.convolve", "signal.correlate", "signal.fftconvolve", "signal.oaconvolve")
+
+
+def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
+    fastconv.set_num_threads(threads)
+    if case.through == "torch":
+        return _torch(case, threads, folder, accelerated=True)
+    if case.function in ("infer", "start"):
+        return _engine(engines.load_fastconv, case, threads, folder)
+    input, *weights = case.arrays()
+    if case.function == "train":
+        nn = fastconv.nn
+        model = networks.build(case.options["network"], nn)
+        optimizer = nn.SGD(model.parameters(), **networks.SGD_SETTINGS)
+        step = partial(nn.train_step, model, optimizer, input, networks.labels(len(input)))
+        step()
+        return {"": step}
+    keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
+    forward = partial(operator.attrgetter(case.function)(fastconv), input, *weights, **keywords)
+    if case.backward:
+        gradient = case.activations(forward().shape)
+        backward = partial(getattr(fastconv, f"{case.function}_backward"), gradient, input, *weights[:1], **keywords)
+        if case.family == "conv":
+            return {"": backward}
+        if "max" not in case.function:
+            return {"": lambda: (forward(), backward())}
+        return {
+            "recomputed": lambda: (forward(), backward()),
+            "indices": lambda: ((pair := forward(return_indices=True))[0], backward(indices=pair[1])),
+        }
+    if case.family != "conv" or case.transposed:
+        return {"": forward}
+    convolution = fastconv.Convolution(weights[0], weights[1], **keywords)
+    return {convolution.explain(input.shape).algorithm: partial(convolution, input) if case.through else forward}
+
+
+def _torch(case: Case, threads: int, folder: Path, accelerated: bool = False) -> Ways:
+    from fastconv.bench import pytorch
+
+    return pytorch.ways(case, threads, folder, accelerated)
+
+
+def _is_plain_convolution(case: Case) -> bool:
+    return case.family == "conv" and not (case.backward or case.transposed or "padding_mode" in case.options)
+
+
+def _suits_engines(case: Case) -> bool:
+    return _is_plain_convolution(case) and (case.dtype, case.layout) == ("float32", "first")
+
+
+def _engine(load: engines.Loader, case: Case, threads: int, folder: Path) -> Ways:
+    if not (_suits_engines(case) or case.function in ("infer", "start")):
+        return {}
+    from fastconv.bench import onnx_files
+
+    path, input = onnx_files.save(case, folder), case.arrays()[0]
+    if case.function == "start":
+        return {"": engines.from_process_start(load, path, threads, input)}
+    return {"": partial(load(path, threads), input)}
+
+
+def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
+    if not _suits_engines(case) or case.rank != 2:
+        return {}
+    import ncnn
+
+    input, weight, bias = case.arrays()
+    settings = {0: len(bias), 5: 1, 6: weight.size, 7: case.groups}
+    for key, sizes in enumerate([*map(case.per_axis, ("kernel", "dilation", "stride")), case.padding], start=1):
+        settings[key + 10], settings[key] = sizes
+    layer = "ConvolutionDepthWise" if case.groups > 1 else "Convolution"
+    text = " ".join(f"{key}={value}" for key, value in settings.items())
+    # Told the sizes, ncnn picks its best Winograd tile.
+    hint = f"-23330=4,3,{case.shape[3]},{case.shape[2]},{case.shape[1]}"
+    (folder / "ncnn.param").write_text(f"7767517\n2 2\nInput x 0 1 x {hint}\n{layer} y 1 1 x y {text}\n")
+    (folder / "ncnn.bin").write_bytes(bytes(4) + weight.tobytes() + bias.tobytes())
+    network = ncnn.Net()
+    network.opt.num_threads = threads
+    for shortcut in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage", "vulkan_compute"):
+        setattr(network.opt, f"use_{shortcut}", False)
+    if network.load_param(str(folder / "ncnn.param")) or network.load_model(str(folder / "ncnn.bin")):
+        raise ValueError("ncnn cannot load the layer")
+
+    def convolve(sample: Any) -> Any:
+        extractor = network.create_extractor()
+        extractor.input("x", sample)
+        return extractor.extract("y")[1]
+
+    samples = [ncnn.Mat(sample).clone() for sample in input]
+    return {"": lambda: [convolve(sample) for sample in samples]}
+
+
+def _opencv(case: Case, threads: int, folder: Path) -> Ways:
+    if case.family != "filter" or (len(case.shape) != 2 and case.function != "filter2d"):
+        return {}
+    import cv2
+
+    cv2.setNumThreads(threads)
+    module, _, name = case.function.rpartition(".")
+    options = case.options
+    border = {
+        "": FILTER2D_BORDERS.get(options.get("border", "symmetric")),
+        "signal": SIGNAL_BORDERS.get(options.get("boundary", "fill")) if options.get("mode") == "same" else None,
+        "ndimage": options.get("mode", "reflect"),
+    }[module]
+    image, *kernels = case.arrays()
+    is_vertical = options.get("axis", -1) % 2 == 0
+
+    def window(length: int) -> tuple[int, int]:
+        return (length, length) if case.rank == 2 else (1, length) if is_vertical else (length, 1)
+
+    if border not in OPENCV_BORDERS or any(size % 2 == 0 for size in case.per_axis("kernel")):
+        return {}
+    if kernels:
+        kernel = np.flip(kernels[0]).copy() if "convolve" in name else kernels[0]
+        kernel = kernel.reshape(window(len(kernel))[::-1]) if case.rank == 1 else kernel
+        call = partial(cv2.filter2D, image, cv2.CV_64F if case.dtype == "float64" else cv2.CV_32F, kernel)
+    elif name.startswith("gaussian_filter"):
+        call = partial(cv2.GaussianBlur, image, window(2 * int(4 * options["sigma"] + 0.5) + 1), options["sigma"])
+    elif name.startswith("uniform_filter"):
+        call = partial(cv2.blur, image, window(options.get("size", 3)))
+    elif name in ("sobel", "prewitt"):
+        factors = np.array([[-1.0, 0, 1], [1, 2 if name == "sobel" else 1, 1]])
+        call = partial(cv2.sepFilter2D, image, -1, *(factors[::-1] if is_vertical else factors))
+    elif name == "laplace":
+        call = partial(cv2.Laplacian, image, -1)
+    else:
+        return {}
+    return {"": partial(call, borderType=getattr(cv2, f"BORDER_{OPENCV_BORDERS[border]}"))}
+
+
+def _scipy(case: Case, threads: int, folder: Path) -> Ways:
+    if case.family != "filter" and not is_long(case):
+        return {}
+    import scipy.fft
+    import scipy.ndimage
+    import scipy.signal
+
+    input, *weights = case.arrays()
+    if case.family == "conv":
+        calls: Ways = {"oaconvolve": _channels_by_fft(case, scipy.signal.oaconvolve, input, *weights)}
+    elif case.function == "filter2d":
+        mode = FILTER2D_BORDERS[case.options.get("border", "symmetric")]
+        kernel = weights[0][..., None] if input.ndim == 3 else weights[0]
+        return {"": partial(scipy.ndimage.correlate, input, kernel, case.precision, mode)}
+    else:
+        calls = {"": partial(operator.attrgetter(case.function)(scipy), input, *weights, **case.keywords)}
+        if case.function not in GENERAL_CONVOLUTIONS:
+            return calls
+        arguments = input, _for_convolution(case, weights[0]), case.options.get("mode", "full")
+        calls |= {name: partial(getattr(scipy.signal, name), *arguments) for name in ("fftconvolve", "oaconvolve")}
+        if case.rank == 1 and input.size * weights[0].size < 1e9:
+            calls["direct"] = partial(scipy.signal.convolve, *arguments, method="direct")
+
+    def threaded(call: Callable[[], Any]) -> Any:
+        with scipy.fft.set_workers(threads):
+            return call()
+
+    return {name: partial(threaded, call) if name.endswith("convolve") else call for name, call in calls.items()}
+
+
+def _for_convolution(case: Case, kernel: np.ndarray) -> np.ndarray:
+    return np.flip(kernel).copy() if "correlate" in case.function else kernel
+
+
+def is_long(case: Case) -> bool:
+    """Whether this is a convolution that someone might hand to SciPy's FFT."""
+    is_dense = case.per_axis("stride") == case.per_axis("dilation") == (1,) * case.rank
+    is_centred = _is_plain_convolution(case) and "padding" not in case.options
+    return is_centred and is_dense and math.prod(case.per_axis("kernel")) >= 256
+
+
+def _channels_by_fft(case: Case, convolve: Any, *arrays: np.ndarray) -> Callable[[], np.ndarray]:
+    input, weight, bias = arrays
+    axes = tuple(range(-case.rank, 0))
+    # Batch, group, output channel, input channel: these four axes broadcast.
+    signals = input.reshape(len(input), case.groups, 1, -1, *input.shape[2:])
+    kernels = np.flip(weight, axes).reshape(1, case.groups, -1, *weight.shape[1:]).copy()
+    sizes = zip(input.shape[2:], weight.shape[2:], case.padding, strict=True)
+    kept = (..., *(slice(taps - 1 - pad, size + pad) for size, taps, pad in sizes))
+
+    def call() -> np.ndarray:
+        terms = convolve(signals, kernels, axes=axes)[kept]
+        sums = terms.sum(axis=3) if weight.shape[1] > 1 else terms
+        return sums.reshape(len(input), -1, *sums.shape[-case.rank :]) + np.expand_dims(bias, axes)
+
+    return call
+
+
+def _numpy(case: Case, threads: int, folder: Path) -> Ways:
+    if case.function in GENERAL_CONVOLUTIONS and case.rank == 1:
+        signal, kernel = case.arrays()
+        return {"": partial(np.convolve, signal, _for_convolution(case, kernel), case.options.get("mode", "full"))}
+    if not _is_plain_convolution(case):
+        return {}
+    if math.prod(case.shape[1:] + case.per_axis("kernel")) * np.dtype(case.dtype).itemsize > MOST_UNFOLDED_BYTES:
+        return {}
+    input, weight, bias = case.arrays()
+    axes = tuple(range(1, case.rank + 1))
+    spans = [gap * (taps - 1) + 1 for gap, taps in zip(case.per_axis("dilation"), weight.shape[2:], strict=True)]
+    steps = tuple(slice(None, None, step) for step in (1, *case.per_axis("stride"), *case.per_axis("dilation")))
+    matrices = weight.reshape(case.groups, -1, weight[0].size)
+
+    def im2col(sample: np.ndarray) -> np.ndarray:
+        padded = np.pad(sample, [(width, width) for width in (0, *case.padding)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)[steps]  # type: ignore[call-overload]
+        columns = np.moveaxis(windows, axes, range(-case.rank, 0)).reshape(case.groups, weight[0].size, -1)
+        return (matrices @ columns).reshape(len(bias), -1) + bias[:, None]
+
+    return {"im2col": lambda: [im2col(sample) for sample in input]}
+
+
+class Library(NamedTuple):
+    ways: Callable[[Case, int, Path], Ways]
+    modules: tuple[str, ...]
+
+
+LIBRARIES = {
+    "fastconv": Library(_fastconv, ("fastconv",)),
+    "torch": Library(_torch, ("torch",)),
+    "onnxruntime": Library(partial(_engine, engines.load_onnxruntime), ("onnxruntime", "onnx")),
+    "openvino": Library(partial(_engine, engines.load_openvino), ("openvino", "onnx")),
+    "ncnn": Library(_ncnn, ("ncnn",)),
+    "opencv": Library(_opencv, ("cv2",)),
+    "scipy": Library(_scipy, ("scipy",)),
+    "numpy": Library(_numpy, ("numpy",)),
+}
+PEERS = list(LIBRARIES)[1:]
+
+
+def is_installed(library: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in LIBRARIES[library].modules)
+
+
+def version(library: str) -> str:
+    """The version of a library that has been imported."""
+    if library == "fastconv":
+        return importlib.metadata.version(library)
+    return str(importlib.import_module(LIBRARIES[library].modules[0]).__version__).split("-")[0]
+
+
+def named_peers(text: str) -> list[str]:
+    """The peers in a list such as ``torch,ncnn``, or all that are installed for ``all``."""
+    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if names == ["all"]:
+        return list(filter(is_installed, PEERS))
+    for name in names:
+        if name not in PEERS:
+            raise ValueError(f"there is no peer {name!r}; choose all, or from {', '.join(PEERS)}")
+        if not is_installed(name):
+            raise ImportError(f"the peer {name} is not installed: it needs {' and '.join(LIBRARIES[name].modules)}")
+    return names
+
+
+def usual_peers(case: Case) -> list[str]:
+    """The installed libraries that someone would otherwise use for this case, or else NumPy."""
+    if case.family == "filter":
+        # On a small input the question is only whether the drop-in costs anything.
+        names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]
+    elif case.through == "convolution" or case.function in ("infer", "start"):
+        names = ["torch", "onnxruntime", "openvino", "ncnn"]
+    else:
+        names = ["torch", "scipy"] if is_long(case) else ["torch"]
+    return list(filter(is_installed, names)) or ["numpy"]

@@ -1,0 +1,182 @@
+"""The method: one process for each library, values checked first, then alternating rounds and the best median."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from fastconv import _runtime
+from fastconv.bench import libraries
+from fastconv.bench.cases import Case
+from fastconv.bench.worker import Worker, WorkerError
+
+OURS, ONE_THREAD = "fastconv", "1 thread"
+ALGORITHMS = ("direct", "im2col", "winograd", "fft")
+# As a share of the largest output. Wide enough for the peers' own rounding, which is coarser than ours.
+TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
+PYTORCH_SETTINGS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
+PYTORCH_INSTRUCTION_SETS = {
+    "avx512": ("AVX512_CORE", "avx512", "AVX512"),
+    "avx2": ("AVX2", "avx2", "AVX2"),
+    "baseline": ("SSE41", "default", "SSE4_2"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """Who runs, and for how long: `rounds` turns of `seconds` each. With `peers` None, each case has its usual ones."""
+
+    threads: int
+    rounds: int
+    seconds: float
+    peers: list[str] | None = None
+    algorithms: bool = False
+    scaling: bool = False
+    instruction_set: str | None = None
+
+    def contestants(self, case: Case) -> list[str]:
+        """fastconv, then its rivals."""
+        can_force = self.algorithms and case.family == "conv" and case.through != "torch"
+        peers = libraries.usual_peers(case) if self.peers is None else self.peers
+        return [OURS, *peers, *[ONE_THREAD] * self.scaling, *ALGORITHMS * can_force]
+
+    def environment(self, threads: int) -> dict[str, str]:
+        """The environment variables of a worker."""
+        variables = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            # Keep freed pages, or page faults are timed in place of kernels.
+            "MALLOC_MMAP_MAX_": "0",
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
+            **{f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")},
+        }
+        for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+            variables.pop(name, None)
+        if self.instruction_set:
+            variables["FASTCONV_ISA"] = self.instruction_set
+            variables.update(zip(PYTORCH_SETTINGS, PYTORCH_INSTRUCTION_SETS[self.instruction_set], strict=True))
+        return variables
+
+
+@dataclasses.dataclass
+class Machine:
+    """What the figures were measured on. `peaks` is FLOPs a second by precision, and `bandwidth` bytes a second."""
+
+    config: dict[str, Any]
+    peaks: dict[str, float]
+    bandwidth: float
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Result:
+    """One case's figures. `faults` are fastconv's errors and values that differ; `notes` are the peers' errors."""
+
+    case: str
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    ways: dict[str, str] = dataclasses.field(default_factory=dict)
+    flops: float = 0
+    bytes: float = 0
+    limit: str = ""
+    share_of_limit: float = 0
+    faults: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def ratio_to(self, *rivals: str) -> float | None:
+        """The time of the fastest of these rivals over ours, if there is one and nothing went wrong."""
+        times = [self.seconds[rival] for rival in rivals if rival in self.seconds]
+        return min(times) / self.seconds[OURS] if times and not self.faults else None
+
+    @property
+    def ratio(self) -> float | None:
+        """The ratio to the fastest peer or, if none ran, to our own variants."""
+        return self.ratio_to(*libraries.PEERS) or self.ratio_to(ONE_THREAD) or self.ratio_to(*ALGORITHMS)
+
+
+def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    """The largest difference between two lists of outputs, as a share of the output's largest value."""
+    if [output.size for output in expected] != [output.size for output in actual]:
+        return np.inf
+    shares = []
+    for ours, theirs in zip(expected, actual, strict=True):
+        errors = np.subtract(ours, theirs.reshape(ours.shape), dtype=np.result_type(ours, np.float32))
+        shares.append(max(errors.max(), -errors.min()) / (max(float(ours.max()), -float(ours.min())) or 1))
+    return float(np.max(shares))
+
+
+def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str]:
+    """Set the case up in every worker, check the values, and return who can be timed."""
+    ready, ours = [], []
+    for name, worker in workers.items():
+        try:
+            ways = worker.ask("prepare", dataclasses.replace(case, algorithm=name * (name in ALGORITHMS)))
+        except WorkerError as error:
+            if name not in ALGORITHMS or error.args[0] != "ValueError":  # A forced algorithm may refuse a shape.
+                (result.notes if name in libraries.PEERS else result.faults).append(f"{name}: {error}")
+            if name == OURS:
+                return []
+            continue
+        if name == OURS:
+            ours = ways[0]
+            result.flops, result.bytes = case.work(ours)
+        for outputs in ways:
+            if outputs is not ours and not (share := difference(ours, outputs)) <= TOLERANCES[case.precision]:
+                result.faults.append(f"{name} differs from fastconv by {share:.1e} of the largest output")
+        ready += [name] * bool(ways)
+    return ready
+
+
+def measure_case(case: Case, method: Method, machine: Machine, workers: dict[str, Worker]) -> Result:
+    """Time one case in workers whose first is fastconv's."""
+    result = Result(case.name)
+    ready = _prepare(case, workers, result)
+    if result.faults:
+        return result
+    seconds = method.seconds * (5 if case.family == "network" else 1)
+    for turn in range(method.rounds):
+        for name in ready:
+            # A call that takes far longer than a turn is its own average, and is not worth waiting for again.
+            if turn * result.seconds.get(name, 0) < 4 * method.rounds * seconds:
+                try:
+                    result.seconds[name], result.ways[name] = workers[name].ask("time", seconds)
+                except WorkerError as error:
+                    result.faults.append(f"{name}: {error}")
+                    return result
+    for name in ready:
+        if name in libraries.LIBRARIES and name not in machine.versions:
+            machine.versions[name] = workers[name].ask("version")
+    floors = (result.flops / machine.peaks[case.precision], "FMA"), (result.bytes / machine.bandwidth, "memory")
+    floor, limit = max(floors)
+    result.share_of_limit, result.limit = floor / result.seconds[OURS], limit if floor else ""
+    return result
+
+
+def measure(cases: list[Case], method: Method) -> tuple[Machine, list[Result]]:
+    """Measure the machine's limits, then every case."""
+    workers: dict[tuple[str, bool], Worker] = {}
+    with contextlib.ExitStack() as stack:
+
+        def worker(name: str, with_torch: bool = False) -> Worker:
+            # Our PyTorch interface has a process apart, so that the other cases run without PyTorch loaded.
+            library = name if name in libraries.PEERS else OURS
+            key = name, with_torch and library == OURS
+            if key not in workers:
+                threads = 1 if name == ONE_THREAD else method.threads
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fastconv-bench-"))
+                workers[key] = Worker(library, threads, folder, method.environment(threads))
+                stack.callback(workers[key].close)
+            return workers[key]
+
+        config = _runtime.config() | {"threads": method.threads}
+        config["instruction set"] = method.instruction_set or config["instruction set"]
+        peaks = {dtype: worker(OURS).ask("peak", dtype) for dtype in sorted({case.precision for case in cases})}
+        machine = Machine(config, peaks, worker(OURS).ask("bandwidth"))
+        results = []
+        for case in tqdm(cases, unit="case", leave=False, disable=None):
+            entrants = {name: worker(name, case.through == "torch") for name in method.contestants(case)}
+            results.append(measure_case(case, method, machine, entrants))
+    return machine, results

@@ -1,0 +1,120 @@
+"""PyTorch's adapter. With `accelerated`, it makes the same calls through `fastconv.torch`."""
+
+import math
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import fastconv
+from fastconv.bench import engines, networks
+from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
+
+MEMORY_ORDERS = {"channels first": torch.contiguous_format, "channels last": torch.channels_last}
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, body: torch.nn.Module, shortcut: torch.nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut = body, shortcut
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.body(input).add_(self.shortcut(input))
+
+
+def ways(case: Case, threads: int, folder: Path, accelerated: bool = False) -> Ways:
+    torch.set_num_threads(threads)
+    if case.family == "network":
+        return _network(case, threads, folder, accelerated)
+    if case.family == "filter":
+        return {}
+    input, *weights = (_tensor(case, array) for array in case.arrays())
+    function = getattr(fastconv.torch if accelerated else functional, case.function)
+    if case.family == "conv":
+        return _convolution(case, function, input, *weights, accelerated=accelerated)
+    forward = partial(function, input.requires_grad_(case.backward), **case.keywords)
+    if not case.backward:
+        return {"": forward}
+    gradient = _tensor(case, case.activations(forward().shape))
+    return {"": lambda: ((output := forward()).detach(), *torch.autograd.grad(output, input, gradient))}
+
+
+def _tensor(case: Case, array: np.ndarray) -> torch.Tensor:
+    """A copy, which has PyTorch's own alignment, unless the case is about a view."""
+    return torch.from_numpy(array) if case.layout == "sliced" else torch.from_numpy(array).clone()
+
+
+def _convolution(case: Case, function: Any, *tensors: torch.Tensor, accelerated: bool) -> Ways:
+    input, weight, bias = tensors
+    unfolded = input[0].nbytes * math.prod(case.per_axis("kernel")) / math.prod(case.per_axis("stride"))
+    if case.dtype == "float64" and not accelerated and unfolded * len(input) > MOST_UNFOLDED_BYTES:
+        return {}
+    if case.layout == "last" and case.rank > 1:
+        weight = weight.to(memory_format=torch.channels_last if case.rank == 2 else torch.channels_last_3d)
+    leaves = [tensor.requires_grad_(case.backward) for tensor in (input, weight, bias)]
+    keywords = case.keywords
+    mode = keywords.pop("padding_mode", "zeros")
+    forward: Any = partial(function, *leaves, **keywords)
+    if mode != "zeros":
+        widths, padded = [width for width in case.padding[::-1] for _ in "ab"], keywords | {"padding": 0}
+        forward = lambda: function(functional.pad(input, widths, mode), weight, bias, **padded)  # noqa: E731
+    if not case.backward:
+        return {"": forward} | (_packed(case, *leaves) if case.through == "convolution" and mode == "zeros" else {})
+    output = forward()
+    gradient = _tensor(case, case.activations(output.shape))
+    if mode != "zeros" or accelerated:
+        return {"": partial(torch.autograd.grad, output, leaves, gradient, retain_graph=True)}
+    # The operator that autograd would call, without autograd's overhead.
+    geometry = case.per_axis("stride"), case.padding, case.per_axis("dilation"), case.transposed
+    arguments = [len(bias)], *geometry, case.per_axis("output_padding", 0), case.groups, [True] * 3
+    operator = torch.ops.aten.convolution_backward.default
+    return {"": partial(operator, gradient, input.detach(), weight.detach(), *arguments)}
+
+
+def _packed(case: Case, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Ways:
+    """oneDNN's convolution on weights that were reordered beforehand."""
+    if (case.rank, case.dtype, case.layout) != (2, "float32", "first") or not torch.backends.mkldnn.is_available():
+        return {}
+    geometry = case.padding, case.per_axis("stride"), case.per_axis("dilation"), case.groups
+    packed = torch.ops.aten.mkldnn_reorder_conv2d_weight(weight.to_mkldnn(), *geometry, case.shape)
+    return {"packed": partial(torch.mkldnn_convolution, input, packed, bias, *geometry)}
+
+
+def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
+    (input,) = case.arrays()
+    calls: Ways = {}
+    for name, order in MEMORY_ORDERS.items():
+        model = networks.build(case.options["network"], torch.nn, torch.from_numpy, Residual).to(memory_format=order)
+        for layer in model.modules():
+            if hasattr(layer, "inplace"):
+                layer.inplace = True
+        batch = torch.from_numpy(input).clone(memory_format=order)
+        if case.function == "train":
+            calls[name] = _training_step(case, fastconv.torch.accelerate(model) if accelerated else model, batch)
+        elif case.function == "infer":
+            calls[name] = partial(torch.inference_mode()(model.eval()), batch)
+        else:
+            path = str(folder / "model.pt")
+            with warnings.catch_warnings(action="ignore"):
+                torch.jit.trace(model.eval(), batch, check_trace=False).save(path)
+            return {"": engines.from_process_start(engines.load_torch, path, threads, input)}
+    return calls
+
+
+def _training_step(case: Case, model: torch.nn.Module, batch: torch.Tensor) -> Any:
+    optimizer = torch.optim.SGD(model.parameters(), **networks.SGD_SETTINGS, fused=True)
+    labels = torch.from_numpy(networks.labels(case.shape[0]))
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(batch), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    step()  # The loss that gets checked then depends on the gradients and the update.
+    return step

@@ -1,0 +1,134 @@
+"""Random cases of the kinds that people really run, across every function."""
+
+import math
+import random
+from typing import Any
+
+from fastconv.bench.cases import Case
+
+CHANNELS = (1, 2, 3, 4, 8, 16, 17, 24, 32, 32, 48, 64, 64, 80, 96, 128, 128, 192, 256, 320, 512, 1024, 2048)
+SIZES = {1: (16, 100_000), 2: (4, 512), 3: (4, 96)}
+KERNELS = {1: (1, 2, 3, 3, 3, 5, 7, 9, 15, 31, 127, 512), 2: (1, 1, 2, 3, 3, 3, 3, 3, 5, 5, 7, 11), 3: (1, 3, 3, 3, 5)}
+SIGNAL = ("convolve", "correlate", "convolve2d", "correlate2d", "fftconvolve", "oaconvolve")
+NDIMAGE = {
+    **dict.fromkeys(["convolve", "correlate", "convolve1d", "correlate1d"], "kernel"),
+    **dict.fromkeys(["gaussian_filter", "gaussian_filter1d", "gaussian_laplace"], "sigma"),
+    **dict.fromkeys(["uniform_filter", "uniform_filter1d"], "size"),
+    **dict.fromkeys(["sobel", "prewitt", "laplace"], ""),
+    "gaussian_gradient_magnitude": "sigma",
+}
+# These keep a case to a fraction of a second in the slowest peer.
+MOST_VALUES = 4_000_000
+MOST_MULTIPLICATIONS = {"float32": 2e9, "float64": 3e8, "filter": 3e7}
+
+
+class _Draw(random.Random):
+    """Each kind of case is a method, which returns None when what it drew is too large or cannot work."""
+
+    def sometimes(self, chance: float, **options: Any) -> dict[str, Any]:
+        return options if self.random() < chance else {}
+
+    def sizes(self, rank: int, least: int, most: int) -> tuple[int, ...]:
+        """Sizes spread evenly in their logarithm; often a power of two, usually all alike."""
+        size = math.exp(self.uniform(math.log(least), math.log(most)))
+        if self.random() < 0.3:
+            return (2 ** round(math.log2(size)),) * rank
+        if self.random() < 0.6:
+            return (round(size),) * rank
+        return tuple(max(least, round(size * self.uniform(0.6, 1.4))) for _ in range(rank))
+
+    def layer_input(self) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+        """A rank, a shape and the other fields of a convolution's or a pool's case."""
+        rank = self.choice((1, 2, 2, 2, 3))
+        shape = self.choice((1, 1, 1, 2, 4, 8, 16, 32, 64)), self.choice(CHANNELS), *self.sizes(rank, *SIZES[rank])
+        fields = {"layout": self.choice(["first"] * 5 + ["last"] * 4 + ["sliced"]), "backward": self.random() < 0.3}
+        return rank, shape, fields | self.sometimes(0.12, dtype="float64") | self.sometimes(0.05, through="torch")
+
+    def convolution(self) -> Case | None:
+        rank, shape, fields = self.layer_input()
+        channels, kernel = shape[1], self.choice(KERNELS[rank])
+        out = self.choice((channels, channels, min(2 * channels, 2048), self.choice(CHANNELS), self.choice(CHANNELS)))
+        options = {"out": out, "kernel": kernel}
+        if rank == 2 and kernel > 1:
+            options |= self.sometimes(0.08, kernel=self.choice([(1, kernel), (kernel, 1)]))
+        if channels > 1 and kernel > 1:
+            groups = math.gcd(channels, out, self.choice((2, 4, 8, 32)))
+            options |= self.sometimes(0.15, out=channels, groups=channels) or self.sometimes(0.1, groups=groups)
+        transposed = self.random() < 0.15
+        if transposed:
+            stride = self.choice((1, 2, 2, 2, 4))
+            options |= {"kernel": self.choice((max(stride, 3), stride, 2 * stride)), "stride": stride}
+        else:
+            stride = self.choice((2, 2, 2, min(max(kernel, 2), 4)))
+            dilated = self.sometimes(0.15 * (kernel > 1), dilation=self.choice((2, 2, 3, 4, 8)))
+            options |= self.sometimes(0.2, stride=stride) or dilated
+            mode = self.choice(("reflect", "replicate", "circular"))
+            options |= self.sometimes(0.15, padding=0) or self.sometimes(0.15 * (kernel > 1), padding_mode=mode)
+        case = Case(f"conv{'_transpose' * transposed}{rank}d", shape, options, **fields)
+        positions = shape[0] * math.prod(shape[2:])
+        strides = math.prod(case.per_axis("stride"))
+        outputs = positions * strides if transposed else positions / strides
+        weights = math.prod(case.weight_shapes[0])
+        if (
+            min(shape[2:]) <= options.get("dilation", 1) * (kernel - 1)
+            or max(math.prod(shape), outputs * case.out_channels, weights) > MOST_VALUES
+            or min(positions, outputs) * weights > MOST_MULTIPLICATIONS[case.dtype]
+        ):
+            return None
+        return case.changed(**self.sometimes(0.25, through="convolution"))
+
+    def pool(self) -> Case | None:
+        rank, shape, fields = self.layer_input()
+        function = f"{self.choice(('max', 'avg'))}_pool{rank}d"
+        if math.prod(shape) > MOST_VALUES:
+            return None
+        if self.random() < 0.3:
+            size = min(self.choice((1, 1, 2, 6, 7)), *shape[2:])
+            return Case(f"adaptive_{function}", shape, {"output_size": size}, **fields).changed(through="")
+        kernel, stride, padding = self.choice([(2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1), (4, 4, 0)])
+        options = {"kernel": kernel, "stride": stride, "padding": padding} | self.sometimes(0.15, ceil_mode=True)
+        return Case(function, shape, options, **fields)
+
+    def filter(self) -> Case | None:
+        function = self.choice([f"signal.{name}" for name in SIGNAL] + [f"ndimage.{name}" for name in NDIMAGE])
+        function = "filter2d" if self.random() < 0.15 else function
+        module, _, name = function.rpartition(".")
+        rank = 2 if name.endswith("2d") else self.choice((1, 1, 2) if module == "signal" else (1, 2, 2, 2, 3))
+        shape = self.sizes(rank, *{1: (100, 1_000_000), 2: (8, 2048), 3: (8, 128)}[rank])
+        kernel = self.choice({1: (3, 5, 15, 51, 255, 1001), 2: (3, 3, 5, 5, 7, 9, 15, 31), 3: (3, 3, 5)}[rank])
+        dtype = self.choice(("float32", "float64"))
+        options: dict[str, Any] = {"kernel": kernel}
+        if module == "signal":
+            options["mode"] = self.choice(("full", "same", "same", "valid"))
+            options |= self.sometimes(0.6 * name.endswith("2d"), boundary=self.choice(("symm", "symm", "wrap")))
+        elif module == "ndimage":
+            sizes = {"kernel": kernel, "size": kernel, "sigma": self.choice((0.8, 1, 1.5, 2, 3, 5, 10))}
+            options = {key: value for key, value in sizes.items() if key == NDIMAGE[name]}
+            options |= self.sometimes(0.5, mode=self.choice(("constant", "nearest", "mirror", "wrap")))
+            options |= self.sometimes(name.endswith(("1d", "sobel", "prewitt")), axis=self.randrange(rank))
+        else:
+            shape += self.choice(((), (3,), (3,), (4,)))
+            dtype = self.choice(("uint8", "uint8", "uint16", dtype))
+            options |= self.sometimes(0.4, border=self.choice(("reflect", "edge")))
+        case = Case(function, shape, options, dtype, "sliced" if self.random() < 0.1 else "first")
+        taps = kernel**case.rank if "kernel" in options else 8 * rank * options.get("sigma", 1)
+        is_small = math.prod(shape) <= MOST_VALUES and math.prod(shape) * taps <= MOST_MULTIPLICATIONS["filter"]
+        return case if is_small and kernel <= min(shape[:rank]) else None
+
+    def network(self) -> Case | None:
+        if self.random() < 0.4:
+            return Case("train", (self.choice((8, 32, 100)), 1, 28, 28), {"network": "digits"})
+        shape = self.choice((1, 1, 2)), 3, *self.sizes(2, 64, 256)
+        return Case("infer", shape, {"network": self.choice(("resnet18", "mobilenet_v2"))})
+
+
+def random_cases(seed: int, count: int) -> list[Case]:
+    """Draw cases. A larger `count` begins with the same ones."""
+    draw = _Draw(seed)
+    cases = []
+    for _ in range(count):
+        (kind,) = draw.choices([draw.convolution, draw.pool, draw.filter, draw.network], [54, 17, 28, 1])
+        while (case := kind()) is None:
+            pass
+        cases.append(case)
+    return cases

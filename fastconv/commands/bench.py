@@ -1,0 +1,120 @@
+"""Time fastconv beside the other libraries that are installed."""
+
+import argparse
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import fastconv
+from fastconv import _runtime
+
+if TYPE_CHECKING:
+    from fastconv.bench.cases import Case
+
+EXAMPLES = """\
+suites:
+  overview (the default); dense, other, wide, long (convolution); pool; filter, small, signal (filters);
+  infer, mobile, start, train (networks)
+
+examples:
+  fastconv bench dense other --quick           the functions against PyTorch, in both memory orders
+  fastconv bench dense --through convolution   packed weights, against PyTorch, ONNX Runtime, OpenVINO and ncnn
+  fastconv bench pool --backward               forward then backward
+  fastconv bench --case "conv2d 8x24x57x57 out=80 kernel=5 stride=2"
+                                               your own shape, or any row of a report
+  fastconv bench --sweep 1                     random cases of every function, worst first
+"""
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = EXAMPLES, argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument_group("cases").add_argument
+    add("suites", nargs="*", type=str.lower, metavar="SUITE", help="see below")
+    add("--case", action="append", default=[], help="a case of your own, written as reports print it; repeatable")
+    add("--sweep", type=int, metavar="SEED", help="draw random cases of every function")
+    add("--count", type=count, default=300, help="how many cases a sweep draws (default: %(default)s)")
+    add("-k", "--match", action="append", metavar="TEXT", help="keep the cases whose name holds TEXT; repeatable")
+    add("--backward", action="store_true", help="all gradients of a convolution; forward then backward of a pool")
+    add("--through", choices=["convolution", "torch"], help="call fastconv.Convolution or fastconv.torch")
+    add("--layout", choices=["first", "last", "sliced"], help="one memory order (default: channels first and last)")
+    add("--dtype", choices=["float32", "float64"], help="replace the precision of every case")
+    add = parser.add_argument_group("rivals").add_argument
+    add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
+    add("--algorithms", action="store_true", help="compare auto with every forced algorithm")
+    add("--scaling", action="store_true", help="compare with fastconv on one thread")
+    add = parser.add_argument_group("method").add_argument
+    add("--threads", type=count, help="for every library (default: as `fastconv info` shows)")
+    add("--isa", choices=_runtime.instruction_sets(), help="hold fastconv and PyTorch to an instruction set")
+    add("--quick", action="store_true", help="fewer and shorter rounds")
+    add("--rounds", type=count, help="how many turns each library gets on each case")
+    add = parser.add_argument_group("output").add_argument
+    add("--list", action="store_true", help="print the cases and time nothing")
+    add("--json", type=Path, metavar="FILE", help="also save every figure as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also draw the ratios (needs matplotlib)")
+
+
+def chosen_cases(arguments: argparse.Namespace) -> "list[Case]":
+    from fastconv.bench import suites, sweep
+    from fastconv.bench.cases import Case
+
+    changes = {name: value for name in ("backward", "through", "layout", "dtype") if (value := vars(arguments)[name])}
+    names = arguments.suites or ([] if arguments.case or arguments.sweep is not None else ["overview"])
+    cases = [case for name in names for case in suites.suite(name, **changes)]
+    cases += [Case.parse(text).changed(**changes) for text in arguments.case]
+    if arguments.sweep is not None:
+        cases += [case.changed(**changes) for case in sweep.random_cases(arguments.sweep, arguments.count)]
+    if arguments.match:
+        cases = [case for case in cases if any(text.lower() in case.name for text in arguments.match)]
+        if not cases:
+            raise ValueError(f"no case has {' or '.join(map(repr, arguments.match))} in its name; see --list")
+    return cases
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fastconv.bench import libraries, measure, report
+
+    cases = chosen_cases(arguments)
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        raise ImportError("--plot needs matplotlib: pip install 'fastconv[plot]'")
+
+    is_sweep = arguments.sweep is not None
+    peers = None
+    if arguments.peers:
+        peers = libraries.named_peers(arguments.peers)
+    elif not is_sweep and (arguments.algorithms or arguments.scaling):
+        peers = []
+    elif not is_sweep and not arguments.case and arguments.suites in ([], ["overview"]):
+        peers = libraries.named_peers("all")
+    rounds, seconds = (3, 0.015) if is_sweep else (3, 0.05) if arguments.quick else (5, 0.08)
+    method = measure.Method(
+        threads=arguments.threads or fastconv.get_num_threads(),
+        rounds=arguments.rounds or rounds,
+        seconds=seconds,
+        peers=peers,
+        algorithms=arguments.algorithms or is_sweep,
+        scaling=arguments.scaling,
+        instruction_set=arguments.isa,
+    )
+    machine, results = measure.measure(cases, method)
+    if is_sweep:
+        results.sort(key=lambda result: result.ratio or 0)
+    print(report.text(machine, results))
+    if arguments.json:
+        arguments.json.write_text(report.as_json(machine, dataclasses.asdict(method), results))
+    if arguments.plot:
+        report.plot(machine, results, arguments.plot)
+    if failed := sum(bool(result.faults) for result in results):
+        raise ValueError(f"{failed} of {len(results)} cases failed or gave values that differ")
