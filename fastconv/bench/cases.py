@@ -28,6 +28,12 @@ WORDS: dict[str, tuple[str, Any]] = {
     **{word: ("through", word) for word in ("convolution", "torch")},
     "backward": ("backward", True),
 }
+# The options that shape the data: the least value of each, and whether it may differ between axes.
+SIZE_OPTIONS = {
+    **dict.fromkeys(("kernel", "stride", "dilation"), (1, True)),
+    **dict.fromkeys(("out", "groups"), (1, False)),
+    "padding": (0, True),
+}
 
 
 def _parse_value(text: str) -> Any:
@@ -84,6 +90,11 @@ class Case:
             raise ValueError(f"{self.name}: the shape must be batch, channels and {self.function[-2]} sizes")
         if self.family == "conv" and "kernel" not in self.options:
             raise ValueError(f"{self.name}: give the kernel's size, as in kernel=3")
+        for option, (least, is_per_axis) in SIZE_OPTIONS.items():
+            sizes = self.per_axis(option) if is_per_axis else (self.options.get(option, 1),) * self.rank
+            if len(sizes) != self.rank or not all(isinstance(size, int) and size >= least for size in sizes):
+                choices = ", or one for each axis" * is_per_axis
+                raise ValueError(f"{self.name}: {option} must be a whole number of at least {least}{choices}")
         if self.family == "network" and self.options.get("network") not in networks.NETWORKS:
             raise ValueError(f"{self.name}: network= must be one of {', '.join(networks.NETWORKS)}")
 
@@ -96,7 +107,7 @@ class Case:
             "through": self.family in ("conv", "pool") or self.function == "train",
         }
         if changes.get("through") == "convolution":
-            applies["through"] = self.family == "conv" and not (self.transposed or self.backward)
+            applies["through"] = self.family == "conv" and not self.backward
             applies["backward"] &= not applies["through"]
         return dataclasses.replace(self, **{name: value for name, value in changes.items() if applies[name]})
 

@@ -9,14 +9,17 @@ import importlib.metadata
 import importlib.util
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import fastconv
+from fastconv._routes import Route
 from fastconv.bench import engines, networks
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
@@ -43,21 +46,41 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return {"": step}
     keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
     forward = partial(operator.attrgetter(case.function)(fastconv), input, *weights, **keywords)
-    if case.backward:
+    if case.through == "convolution":
+        call = partial(fastconv.Convolution(weights[0], weights[1], transposed=case.transposed, **keywords), input)
+    elif case.backward:
         gradient = case.activations(forward().shape)
-        backward = partial(getattr(fastconv, f"{case.function}_backward"), gradient, input, *weights[:1], **keywords)
-        if case.family == "conv":
-            return {"": backward}
-        if "max" not in case.function:
-            return {"": lambda: (forward(), backward())}
-        return {
-            "recomputed": lambda: (forward(), backward()),
-            "indices": lambda: ((pair := forward(return_indices=True))[0], backward(indices=pair[1])),
-        }
-    if case.family != "conv" or case.transposed:
-        return {"": forward}
-    convolution = fastconv.Convolution(weights[0], weights[1], **keywords)
-    return {convolution.explain(input.shape).algorithm: partial(convolution, input) if case.through else forward}
+        call = partial(getattr(fastconv, f"{case.function}_backward"), gradient, input, *weights[:1], **keywords)
+    else:
+        call = forward
+    if case.family == "conv":
+        return {_algorithms(call): call}
+    if not case.backward:
+        return {"": call}
+    if "max" not in case.function:
+        return {"": lambda: (forward(), call())}
+    return {
+        "recomputed": lambda: (forward(), call()),
+        "indices": lambda: ((pair := forward(return_indices=True))[0], call(indices=pair[1])),
+    }
+
+
+def _algorithms(call: Callable[[], Any]) -> str:
+    """Watch which algorithms a call runs. `Convolution.explain` knows only the forward pass on packed weights."""
+    names = {}
+
+    def watch(frame: FrameType, event: str, argument: Any) -> None:
+        is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient")
+        if is_run and isinstance(route := frame.f_locals.get("self"), Route):
+            names[route.algorithm] = None
+
+    previous = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        call()
+    finally:
+        sys.setprofile(previous)
+    return "+".join(names)
 
 
 def _torch(case: Case, threads: int, folder: Path, accelerated: bool = False) -> Ways:

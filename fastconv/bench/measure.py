@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastconv import _runtime
+from fastconv import _planner, _runtime
 from fastconv.bench import libraries
 from fastconv.bench.cases import Case
 from fastconv.bench.worker import Worker, WorkerError
 
 OURS, ONE_THREAD = "fastconv", "1 thread"
-ALGORITHMS = ("direct", "im2col", "winograd", "fft")
+ALGORITHMS = tuple(name for name in _planner.ALGORITHMS if name != "auto")
 # As a share of the largest output. Wide enough for the peers' own rounding, which is coarser than ours.
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 PYTORCH_SETTINGS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")

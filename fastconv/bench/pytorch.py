@@ -77,7 +77,8 @@ def _convolution(case: Case, function: Any, *tensors: torch.Tensor, accelerated:
 
 def _packed(case: Case, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Ways:
     """oneDNN's convolution on weights that were reordered beforehand."""
-    if (case.rank, case.dtype, case.layout) != (2, "float32", "first") or not torch.backends.mkldnn.is_available():
+    is_offered = (case.function, case.dtype, case.layout) == ("conv2d", "float32", "first")
+    if not (is_offered and torch.backends.mkldnn.is_available()):
         return {}
     geometry = case.padding, case.per_axis("stride"), case.per_axis("dilation"), case.groups
     packed = torch.ops.aten.mkldnn_reorder_conv2d_weight(weight.to_mkldnn(), *geometry, case.shape)

@@ -1,0 +1,207 @@
+"""The benchmark tool computes, checks and reports the right things. Nothing here depends on how fast anything is."""
+
+import dataclasses
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import fastconv as fc
+from fastconv import cli
+from fastconv.bench import libraries, measure, networks, report, suites, sweep
+from fastconv.bench.cases import Case
+from fastconv.bench.worker import Bench, Worker, WorkerError
+
+TINY = "conv2d 2x8x9x11 out=16 kernel=3"
+METHOD = measure.Method(threads=1, rounds=3, seconds=1)
+ENGINES = "torch onnxruntime openvino"
+# Small cases that reach every branch of the adapters, and the peers that must be able to do each.
+ADAPTED = {
+    f"{TINY} convolution": f"{ENGINES} ncnn numpy",
+    "conv2d 2x8x19x11 out=16 kernel=3x5 stride=2x1 dilation=1x2 groups=2 convolution": f"{ENGINES} ncnn numpy",
+    "conv3d 2x4x5x6x7 out=6 kernel=3 float64 last": "torch numpy",
+    "conv1d 2x4x900 out=6 kernel=512 groups=2 sliced": "torch scipy numpy",
+    f"{TINY} last backward": "torch",
+    f"{TINY} padding_mode=reflect backward": "torch",
+    "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 backward": "torch",
+    "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 convolution": "torch",
+    "max_pool2d 2x8x9x11 kernel=3 stride=2 padding=1 last backward": "torch",
+    "adaptive_avg_pool1d 2x8x19 output_size=3 backward": "torch",
+    "signal.correlate 200 kernel=51 mode=same": "scipy numpy",
+    "signal.convolve2d 20x30 kernel=3x5 mode=same boundary=symm float64": "scipy opencv",
+    "ndimage.convolve1d 20x30 kernel=5 axis=0 mode=mirror": "scipy opencv",
+    "ndimage.gaussian_filter 40x50 sigma=1.5 mode=nearest": "scipy opencv",
+    "ndimage.uniform_filter1d 20x30 size=5 mode=constant": "scipy opencv",
+    "ndimage.sobel 20x30 axis=0": "scipy opencv",
+    "ndimage.laplace 20x30": "scipy opencv",
+    "filter2d 20x30x3 kernel=3 border=reflect uint8": "scipy opencv",
+    "infer 1x3x32x32 network=mobilenet_v2": ENGINES,
+    "infer 1x3x32x32 network=resnet18": ENGINES,
+    "start 1x1x28x28 network=digits": "onnxruntime",
+    "train 4x1x28x28 network=digits": "torch",
+}
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    started = {
+        name: Worker(name, 1, str(tmp_path_factory.mktemp(name)), METHOD.environment(1)) for name in libraries.LIBRARIES
+    }
+    yield started
+    for worker in started.values():
+        worker.close()
+
+
+@pytest.mark.parametrize(("text", "peer"), [(text, peer) for text, peers in ADAPTED.items() for peer in peers.split()])
+def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
+    case = Case.parse(text)
+    if not libraries.is_installed(peer):
+        pytest.skip(f"{peer} is not installed")
+    if case.function in ("infer", "start"):
+        pytest.importorskip("onnx")
+    ours, *our_others = workers["fastconv"].ask("prepare", case)
+    theirs = workers[peer].ask("prepare", case)
+    assert theirs
+    assert 0.01 < np.abs(ours[0]).max() < 1000
+    for outputs in theirs + our_others:
+        assert measure.difference(ours, outputs) <= measure.TOLERANCES[case.precision]
+
+
+def test_a_worker_reports_errors_and_survives_a_crash(workers):
+    worker = workers["fastconv"]
+    with pytest.raises(WorkerError, match=r"ValueError.*groups"):
+        worker.ask("prepare", Case.parse(f"{TINY} groups=3"))
+    worker.process.kill()
+    with pytest.raises(WorkerError, match="crash"):
+        worker.ask("version")
+    assert worker.ask("prepare", Case.parse(TINY))[0][0].shape == (2, 16, 9, 11)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs waitid")
+def test_a_worker_is_stopped_between_requests(workers):
+    workers["numpy"].ask("version")
+    pid = workers["numpy"].process.pid
+    assert os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+
+
+def test_the_workers_environment(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")
+    variables = dataclasses.replace(METHOD, instruction_set="avx2").environment(3)
+    assert "OPENBLAS_CORETYPE" not in variables
+    names = "MALLOC_MMAP_MAX_", "OMP_NUM_THREADS", "FASTCONV_ISA", "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY"
+    assert [variables[name] for name in names] == ["0", "3", "avx2", "AVX2", "avx2"]
+
+
+class Scripted:
+    """Stands in for a worker: gives a fixed output and time, and logs its turns."""
+
+    def __init__(self, log, output, seconds):
+        self.log, self.answers = log, {"prepare": [[output]], "time": (seconds, ""), "version": "1"}
+
+    def ask(self, request, *arguments):
+        self.log += [self] * (request == "time")
+        return self.answers[request]
+
+
+def measured(their_output):
+    log, machine = [], measure.Machine({}, {"float32": 1e6}, 1e9)
+    pair = {"fastconv": Scripted(log, np.ones((2, 16, 9, 11)), 0.5), "torch": Scripted(log, their_output, 1.5)}
+    return measure.measure_case(Case.parse(TINY), METHOD, machine, pair), log, list(pair.values())
+
+
+def test_rounds_alternate_and_give_the_ratio_and_the_share_of_the_limit():
+    result, log, pair = measured(np.ones((2, 16, 9, 11)))
+    assert log == pair * 3
+    assert (result.ratio, result.limit) == (3, "FMA")
+    assert result.share_of_limit == pytest.approx(2 * (2 * 16 * 9 * 11) * (8 * 3 * 3) / 1e6 / 0.5)
+
+
+@pytest.mark.parametrize("output", [np.r_[1.001, np.ones(3167)], np.r_[np.ones(3167), np.nan], np.ones(5)])
+def test_values_that_differ_are_never_timed(output):
+    result, log, _ = measured(output)
+    assert "torch differs" in result.faults[0]
+    assert (log, result.ratio) == ([], None)
+
+
+def test_summary():
+    results = [
+        measure.Result("win", {"fastconv": 1, "torch": 8, "ncnn": 9, "direct": 0.95, "fft": 3}),
+        measure.Result("loss", {"fastconv": 2, "torch": 4, "ncnn": 1, "direct": 1}),
+    ]
+    figures = report.summary(results)
+    expected = {"cases": 2, "geometric_mean": pytest.approx(2), "worst": 0.5, "worst_case": "loss", "share_level": 0.5}
+    assert figures["against the fastest peer"] == expected
+    assert figures["against torch"]["geometric_mean"] == pytest.approx(4)
+    assert figures[report.AUTO]["share_level"] == 0.5
+
+
+def test_every_case_can_be_given_back_by_its_name():
+    cases = [case for name in suites.SUITES for case in suites.suite(name, backward=True)] + sweep.random_cases(0, 300)
+    assert [Case.parse(case.name) for case in cases] == cases
+
+
+def test_a_sweep_is_repeatable_and_reaches_every_function():
+    cases = sweep.random_cases(1, 6000)
+    assert sweep.random_cases(1, 20) == cases[:20] != sweep.random_cases(2, 20)
+    drawn = {case.function + "_backward" * case.backward for case in cases}
+    assert {name for name in fc.__all__ if name.removesuffix("_backward").endswith(("1d", "2d", "3d"))} <= drawn
+    assert {f"{module}.{name}" for module in ("signal", "ndimage") for name in getattr(fc, module).__all__} <= drawn
+
+
+def test_memory_orders():
+    assert [case.layout for case in suites.suite("dense")] == ["first", "last"] * 10
+    assert [case.layout for case in suites.suite("dense", through="convolution")] == ["first"] * 10
+    first, last, sliced = (Case.parse(f"{TINY} {word}").arrays()[0] for word in ("first", "last", "sliced"))
+    assert first.shape == last.shape == sliced.shape == (2, 8, 9, 11)
+    assert (first.flags.c_contiguous, last.strides[1], sliced.flags.c_contiguous) == (True, 4, False)
+
+
+@pytest.mark.parametrize("algorithm", measure.ALGORITHMS)
+def test_the_algorithm_shown_is_the_one_that_ran(algorithm, tmp_path):
+    bench = Bench("fastconv", fc.get_num_threads(), tmp_path)
+    bench.prepare(dataclasses.replace(Case.parse(TINY), algorithm=algorithm))
+    assert list(bench.ways) == [algorithm]
+
+
+@pytest.mark.parametrize(
+    ("network", "billions"), [("resnet18", 1.81), ("resnet50", 4.09), ("alexnet", 0.71), ("mobilenet_v2", 0.30)]
+)
+def test_networks_have_their_known_number_of_multiplications(network, billions):
+    assert networks.flops(network, (1, 3, 224, 224)) / 2e9 == pytest.approx(billions, abs=0.005)
+
+
+def test_the_command_prints_saves_and_draws(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    files = ["--json", str(tmp_path / "figures.json"), "--plot", str(tmp_path / "chart.png")]
+    rivals = ["--peers", "NumPy", "--scaling", "--algorithms"]
+    assert cli.main(["bench", "--case", f"{TINY} stride=2", "--quick", "--rounds", "1", *rivals, *files]) == 0
+    (case,) = json.loads((tmp_path / "figures.json").read_text())["cases"]
+    assert {"fastconv", "numpy", "1 thread", "direct", "im2col"} <= set(case["seconds"])
+    assert case["ratio"] == case["seconds"]["numpy"] / case["seconds"]["fastconv"]
+    assert f"against numpy: geometric mean {case['ratio']:.2f}x" in capsys.readouterr().out
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["sparse"], "no suite 'sparse'"),
+        (["dense", "-k", "nothing"], "no case has 'nothing'"),
+        (["--peers", "keras"], "no peer 'keras'"),
+        (["--case", "conv2d"], "written like"),
+        (["--case", "conv2d 8x8 kernel=3"], "batch, channels and 2 sizes"),
+        (["--case", "conv2d 1x1x8x8"], "kernel=3"),
+        (["--case", "conv2d 1x1x8x8 kernel=3x3x3"], "kernel must be"),
+        (["--case", f"{TINY} groups=0"], "groups must be"),
+        (["--case", f"{TINY} padding=same"], "padding must be"),
+        (["--case", f"{TINY} fast"], "'fast'"),
+        (["--case", "softmax 8x8"], "cannot time 'softmax'"),
+        (["--case", f"{TINY} groups=3", "--peers", "numpy"], "1 of 1 cases failed"),
+        (["--json", "no/such/folder.json"], "no folder"),
+    ],
+)
+def test_bad_arguments_are_named(argv, message, capsys):
+    assert cli.main(["bench", *argv]) == 1
+    assert message in capsys.readouterr().err
