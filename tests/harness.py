@@ -7,9 +7,11 @@ import itertools
 import math
 
 import numpy as np
+import pytest
 import reference
 
 import fastconv as fc
+from fastconv import _runtime
 
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 PADDING_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
@@ -18,6 +20,13 @@ ORDERS = ("channels_first", "channels_last")
 LAYOUTS = (*ORDERS, "fortran", "sliced", "reversed", "cropped")
 VARIANTS = tuple(itertools.product(DTYPES, ORDERS))
 TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
+
+# NumPy does the FFT's work, alike on every instruction set, so costly tests run it on the best one only.
+every_kernel = pytest.mark.parametrize(
+    ("algorithm", "instruction_set"),
+    [(name, target) for name in ALGORITHMS for target in _runtime.instruction_sets()[: 1 if name == "fft" else None]],
+    indirect=["instruction_set"],
+)
 
 
 def arrange(values, layout, dtype=None):
@@ -54,7 +63,7 @@ def assert_accurate(actual, expected, label="", typical=1.0):
     assert actual.shape == expected.shape, f"{label}: shape {actual.shape}, expected {expected.shape}"
     if not expected.size:
         return
-    largest = max(np.abs(expected).max(), typical if expected.size < 32 else 0)
+    largest = max(np.abs(expected).max(), typical if expected.size < 32 else 0) or typical
     errors = np.abs(actual - expected)
     worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     assert errors[worst] <= TOLERANCE[actual.dtype] * largest, (

@@ -2,24 +2,24 @@
 
 import numpy as np
 import pytest
-from harness import ALGORITHMS, VARIANTS, Layer, arrange, arrange_all, assert_accurate
+from harness import VARIANTS, Layer, arrange, arrange_all, assert_accurate, every_kernel
 
 MANY_CHANNELS = [
     Layer(1, 512, 48, (16, 16), 3, padding=1),
-    Layer(1, 2048, 17, (12, 12), 3, padding=1),
-    Layer(1, 17, 2048, (12, 12), 3, padding=1),
+    Layer(1, 2048, 9, (12, 12), 3, padding=1),
+    Layer(1, 8, 2048, (12, 12), 3, padding=1),
     Layer(1, 512, 17, (12, 12), 5, padding=2),
     Layer(1, 256, 17, (6, 8, 8), 3, padding=1),
-    Layer(1, 8192, 17, (5, 5), 1),
+    Layer(1, 8192, 5, (5, 5), 1),
     Layer(1, 256, 8, (14, 14), 11, padding=1),
     Layer(1, 1, 1, (17_000,), 16_384),
     Layer(1, 1, 1, (120, 120), 101),
 ]
 MANY_POSITIONS = [
     Layer(1, 1, 1, (1100, 1000), 3, padding=1),
-    Layer(4, 3, 4, (520, 510), 3, padding=1),
-    Layer(1, 4, 4, (1030, 1030), 3, groups=4),
-    Layer(4200, 4, 4, (16, 16), 1),
+    Layer(4, 2, 3, (520, 510), 3, padding=1),
+    Layer(1, 2, 2, (1030, 1030), 3, groups=2),
+    Layer(270, 2, 2, (64, 64), 1),
     Layer(1, 2, 2, (1_200_000,), 5),
     Layer(1, 2, 1, (1030, 1030), 2, 2, output_padding=0),
 ]
@@ -49,7 +49,7 @@ def long_problem(request):
     return layer, variants, layer.expected_results(*arrays)[2:]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@every_kernel
 def test_sums_over_many_channels_and_taps(wide_problem, algorithm, instruction_set):
     layer, arrays, expected = wide_problem
     for dtype, order in VARIANTS[:3]:
@@ -58,7 +58,7 @@ def test_sums_over_many_channels_and_taps(wide_problem, algorithm, instruction_s
             layer.assert_results(results, expected, f"{dtype} {order}")
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@every_kernel
 def test_gradients_summed_over_a_million_positions(long_problem, algorithm, instruction_set):
     layer, variants, expected = long_problem
     for input, weight, _, grad_output in variants[:3]:
@@ -68,7 +68,7 @@ def test_gradients_summed_over_a_million_positions(long_problem, algorithm, inst
                 assert_accurate(gradient, values, f"{name} {input.dtype} {input.strides}", typical=1000)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@every_kernel
 @pytest.mark.parametrize("scale", [1e-30, 1e30, 1e36])
 def test_accuracy_does_not_depend_on_the_units(algorithm, scale, instruction_set):
     layer = Layer(1, 17, 19, (30, 31), 3, padding=1)

@@ -4,7 +4,10 @@ import dataclasses
 
 import numpy as np
 import pytest
-from harness import ALGORITHMS, TOLERANCE, VARIANTS, Layer, arrange_all
+from conv_strategies import any_layers
+from harness import ALGORITHMS, TOLERANCE, VARIANTS, Layer, arrange_all, assert_accurate
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,6 +30,8 @@ LAYERS = [
     Layer(2, 1, 2, (3000,), 257),
     Layer(1, 5, 9, (7, 9, 10), 3),
     Layer(1, 17, 9, (11, 13), 5, 2, 1, output_padding=1),
+    Layer(1, 2, 2, (40,), 129, padding="full"),
+    Layer(2, 3, 2, (13,), 4, padding="same", dilation=9),
 ]
 
 
@@ -36,9 +41,9 @@ def planted(arrays, which, cells, value):
     return arrays
 
 
-def check_locality(layer, which, cells, values):
+def check_locality(layer, which, cells, values, arrays=None, variants=VARIANTS):
     """Results out of reach of `cells` stay as accurate as they were, and those in reach get what a direct sum gets."""
-    arrays = layer.draw()
+    arrays = arrays or layer.draw()
     clean = layer.expected_results(*arrays)
     reach = [np.isnan(result) for result in layer.expected_results(*planted(arrays, which, cells, np.nan))]
     # Whether zero padding times NaN is NaN is left open, so results that only such products reach may be either.
@@ -47,7 +52,7 @@ def check_locality(layer, which, cells, values):
     for value in values:
         spoiled = planted(arrays, which, cells, value)
         expected = layer.expected_results(*spoiled)
-        for dtype, order in VARIANTS:
+        for dtype, order in variants:
             arranged = arrange_all(spoiled, order, dtype)
             for algorithm in ALGORITHMS:
                 with layer.allowing_refusal(algorithm):
@@ -58,11 +63,11 @@ def check_locality(layer, which, cells, values):
 
 def compare(actual, expected, clean, reach, unsure, label):
     tolerance = TOLERANCE[actual.dtype]
-    floor = 10 if clean.size < 32 else 0
+    floor = 10 if np.count_nonzero(clean) < 32 else 0
     with np.errstate(all="ignore"):
-        errors = np.abs(actual - expected)
-    leaks = ~reach & ~(errors <= tolerance * max(np.abs(clean).max(), floor))
-    assert not leaks.any(), f"{label}: {leaks.sum()} results out of reach changed, by up to {errors[leaks].max():.3g}"
+        errors, changes = np.abs(actual - expected), np.abs(actual - clean)
+    leaks = (~reach | unsure & ~np.isnan(actual)) & ~(changes <= tolerance * max(np.abs(clean).max(), floor))
+    assert not leaks.any(), f"{label}: {leaks.sum()} results out of reach changed, by up to {changes[leaks].max():.3g}"
     finite = np.isfinite(expected)
     largest = np.abs(expected[finite]).max(initial=floor)
     right = (errors <= tolerance * largest) | (actual == expected) | (np.isnan(actual) & np.isnan(expected))
@@ -110,6 +115,54 @@ def test_hot_pixels_in_most_tiles(layer, which, instruction_set):
 @pytest.mark.parametrize("layer", [dataclasses.replace(layer, batch=3) for layer in LAYERS[::4]], ids=str)
 def test_a_whole_sample_leaves_the_others_alone(layer, which, instruction_set):
     check_locality(layer, which, 1, [np.nan, 1e30])
+
+
+@either_array
+@pytest.mark.parametrize(
+    "layer", [Layer(2, 32, 32, (20, 20), 3, padding=1), Layer(2, 3, 8, (20, 20), 3), Layer(2, 2, 5, (65,), 2)], ids=str
+)
+def test_two_outliers_do_not_hide_each_other(layer, which, instruction_set):
+    """One inside reaches every tap of its channel's weight gradient. One in a corner of the next channel does not."""
+    check_locality(layer, which, (0, [0, 1], *[[9, 0]] * len(layer.size)), [1e30])
+
+
+@settings(max_examples=150, report_multiple_bugs=False)
+@given(layer=any_layers, which=st.sampled_from([INPUT, GRAD_OUTPUT]), seed=st.integers(0, 99))
+def test_any_cells_of_any_layer(layer, which, seed):
+    random = np.random.default_rng(seed)
+    cells = tuple(random.choice([0, size - 1, random.integers(size)], 1 + seed % 3) for size in shape_of(layer, which))
+    check_locality(layer, which, cells, OUTLIERS, variants=[VARIANTS[seed % len(VARIANTS)]])
+
+
+@pytest.mark.parametrize("share", [0.05, 0.8])
+@pytest.mark.parametrize("layer", [Layer(2, 17, 19, (40, 40), 3), Layer(1, 1, 1, (120, 120), 15)], ids=str)
+def test_fill_values_under_a_masked_loss(layer, share):
+    input, weight, _, grad_output = arrays = layer.draw()
+    rows = int(share * layer.size[0])
+    input[:, :, :rows], grad_output[:, :, :rows] = -9999, 0
+    expected = layer.expected_results(*arrays)[2]
+    for algorithm in ALGORITHMS:
+        with layer.allowing_refusal(algorithm):
+            gradients = layer.backward(*map(np.float32, (grad_output, input, weight)), algorithm=algorithm)
+            assert_accurate(gradients.weight, expected, algorithm)
+
+
+def test_a_channel_in_other_units_hides_no_hot_pixel():
+    """Pressure in pascals, with weights to match, beside channels near 1."""
+    layer = Layer(1, 32, 32, (24, 24), 3)
+    input, weight, *_ = arrays = layer.draw()
+    input[:, 0] *= 1e5
+    weight[:, 0] /= 1e5
+    check_locality(layer, INPUT, (0, 1, 12, 12), [65535.0], arrays)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("value", [np.nan, np.inf, np.finfo(np.float32).min])
+def test_an_activation_hides_nothing_from_the_guard(value, algorithm, instruction_set):
+    layer = LAYERS[0]
+    arrays = arrange_all(planted(layer.draw(), INPUT, (1, 3, 9, 9), value), "channels_first", np.float32)[:3]
+    output = layer.forward(*arrays, activation="relu6", algorithm=algorithm)
+    np.testing.assert_allclose(output, layer.expected_output(*arrays, activation="relu6"), rtol=0, atol=6e-5)
 
 
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer.filters > 1], ids=str)

@@ -8,7 +8,7 @@ import pickle
 import numpy as np
 import pytest
 from conv_layers import KINDS, MID_SIZED
-from harness import ALGORITHMS, VARIANTS, Layer, arrange, assert_accurate, poisoned, solved
+from harness import ALGORITHMS, VARIANTS, Layer, arrange, assert_accurate, every_kernel, poisoned, solved
 
 import fastconv as fc
 
@@ -115,7 +115,7 @@ def test_auto_saves_multiplications_where_that_wins(layer, algorithm, instructio
     assert explained(layer).algorithm == algorithm
 
 
-@every_algorithm
+@every_kernel
 @pytest.mark.parametrize(
     "layer",
     [
@@ -138,20 +138,6 @@ def test_scratch_is_a_few_megabytes_whatever_the_size(layer, algorithm, instruct
     for dtype in (np.float32, np.float64):
         with layer.allowing_refusal(algorithm):
             assert explained(layer, dtype, algorithm=algorithm).scratch_bytes <= 8 << 20
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        Layer(1, 1, 1, (256, 256, 256), 3, padding=1),
-        Layer(1, 64, 64, (224, 224), 3, padding=1),
-        Layer(1, 1, 1, (10_000_000,), 65),
-        Layer(1, 96, 96, (224, 224), 7, padding=3, groups=96),
-    ],
-    ids=str,
-)
-def test_one_large_sample_gives_work_to_64_cores(layer):
-    assert explained(layer).tasks >= 64
 
 
 @pytest.mark.parametrize("suffix", ["", "_backward"])

@@ -18,6 +18,7 @@ from harness import (
     arrange_all,
     assert_accurate,
     check_layer,
+    every_kernel,
     poisoned,
     solved,
 )
@@ -28,8 +29,8 @@ ACTIVATIONS = ["relu", "relu6", "leaky_relu", ("leaky_relu", 0.3), ("leaky_relu"
 AROUND_WIDTHS = [*range(1, 20), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97, 127, 129]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("layer", MID_SIZED, ids=str, scope="module")
+@every_kernel
+@pytest.mark.parametrize("layer", MID_SIZED, ids=str)
 def test_mid_sized_layers(layer, algorithm, instruction_set):
     check_layer(layer, algorithm)
 
@@ -61,6 +62,35 @@ def test_sizes_around_the_vector_and_tile_widths(sweep, instruction_set):
 def test_any_arguments(layer, dtype, layout, instruction_set):
     for algorithm in ALGORITHMS:
         check_layer(layer, algorithm, [(dtype, layout)])
+
+
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(2, 3, 1), (2, 2, 2), (17, 17, 17), (9, 15, 3)])
+def test_every_stride_phase_of_a_transposed_layer(channels, filters, groups, instruction_set):
+    for taps, stride, dilation in itertools.product((1, 2, 3, 4, 5, 7, 9, 13), (2, 3, 4, 8), (1, 2, 3)):
+        layer = Layer(1, channels, filters, (9,), taps, stride, 1, dilation, groups, output_padding=taps % stride)
+        for algorithm in ("direct", "im2col", "winograd"):
+            check_layer(layer, algorithm, VARIANTS[1:3])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(12, 2, 1, (50_000,), 5, padding="same", padding_mode="reflect"),
+        Layer(1, 2, 1, (600_000,), 5, padding="causal", padding_mode="circular"),
+        Layer(1, 4, 1, (520, 530), 3, 2, 2, padding_mode="symmetric"),
+        Layer(1, 4, 1, (30, 95, 97), (1, 3, 3), padding="same", padding_mode="replicate"),
+        Layer(3, 4, 1, (300, 310), 3, output_padding=0),
+    ],
+    ids=str,
+)
+def test_arrays_that_are_converted_and_folded_in_slabs(layer):
+    """Several megabytes, in a dtype that the kernels cannot read, so that they cannot be handled in one piece."""
+    arrays = layer.draw()
+    expected = layer.expected_results(*arrays)
+    swapped = [array.astype(array.dtype.newbyteorder()) for array in arrays]
+    for algorithm in ALGORITHMS[1:]:
+        with layer.allowing_refusal(algorithm):
+            layer.assert_results(layer.results(*swapped, algorithm=algorithm), expected, algorithm)
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)

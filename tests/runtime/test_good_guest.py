@@ -36,8 +36,7 @@ def in_thread(function, *arguments):
         return executor.submit(function, *arguments).result()
 
 
-@needs_openmp
-def test_threads_is_local_to_a_python_thread_and_restores_itself():
+def nest_thread_counts():
     default = fc.get_num_threads()
     with fc.threads(default + 1):
         with pytest.raises(KeyError), fc.threads(1):
@@ -46,6 +45,11 @@ def test_threads_is_local_to_a_python_thread_and_restores_itself():
         assert fc.get_num_threads() == default + 1
         assert in_thread(fc.get_num_threads) == default
     assert fc.get_num_threads() == default
+
+
+@needs_openmp
+def test_threads_is_local_to_a_python_thread_and_restores_itself():
+    in_thread(nest_thread_counts)
 
 
 @pytest.mark.parametrize("count", [0, -1, 10**9, 1.5, "2", None])
@@ -63,6 +67,27 @@ def test_show_config_names_the_instruction_set(instruction_set, capsys):
     assert f"instruction set: {instruction_set}\n" in capsys.readouterr().out
 
 
+@needs_openmp
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(1, 1, 1, (256, 256, 256), 3, padding=1),
+        Layer(1, 64, 64, (224, 224), 3, padding=1),
+        Layer(1, 1, 1, (10_000_000,), 65),
+        Layer(1, 96, 96, (224, 224), 7, padding=3, groups=96),
+    ],
+    ids=str,
+)
+def test_one_large_sample_gives_work_to_64_cores(layer):
+    def count_tasks():
+        with fc.threads(64):
+            conv = fc.Convolution(np.ones(layer.weight_shape, np.float32), **layer.options)
+            return conv.explain(layer.input_shape).tasks
+
+    # A new thread is free of any OpenMP limit that PyTorch has set on this one.
+    assert in_thread(count_tasks) >= 64
+
+
 def print_instruction_set():
     print(_runtime.instruction_set())
 
@@ -74,10 +99,10 @@ def test_the_environment_chooses_the_instruction_set():
 
 
 def assert_runs_on(count):
-    """Workers outlive a call, so the process's own thread count shows how many ran."""
+    """OpenMP's workers outlive a call, so the process's own thread count shows how many ran."""
     before = status("Threads")
     assert fc.get_num_threads() == count
-    for algorithm in ALGORITHMS:
+    for algorithm in ("direct", "im2col", "winograd"):
         all_bits(float32_arrays(), algorithm)
     assert status("Threads") - before == count - 1
 

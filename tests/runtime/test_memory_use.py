@@ -80,6 +80,29 @@ def test_pooling_takes_little_scratch():
     run_isolated(pool_large)
 
 
+def convert_large(name):
+    image, weight, floats = np.ones((1, 3, 2048, 2048), np.uint8), ones((3, 3, 3, 3)), ones((1, 3, 2048, 2048))
+    calls = {
+        "conv2d": (image, weight),
+        "conv2d_backward": (floats.astype(">f4"), image, weight, 1, 1),
+        "conv_transpose2d": (image, weight),
+        "conv_transpose2d_backward": (floats, image, weight, 1, 1),
+        "max_pool2d": (image, 2),
+        "max_pool2d_backward": (floats, image, 3, 1, 1),
+        "adaptive_avg_pool2d": (image, 1),
+    }
+    assert_little_scratch(name, getattr(fc, name), *calls[name])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name + suffix for name in ("conv2d", "conv_transpose2d", "max_pool2d") for suffix in ("", "_backward")]
+    + ["adaptive_avg_pool2d"],
+)
+def test_other_dtypes_are_not_converted_whole(name):
+    run_isolated(convert_large, name)
+
+
 def run_out_of_memory(threads):
     fc.set_num_threads(threads)
     small = Layer(2, 24, 24, (40, 41), 3, padding=1)

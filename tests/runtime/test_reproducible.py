@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ALGORITHMS, VARIANTS, Layer, arrange, arrange_all, pool
+from harness import VARIANTS, Layer, arrange, arrange_all, every_kernel, pool
 
 import fastconv as fc
 
@@ -36,7 +36,7 @@ def assert_same_bits(compute, label):
         assert all(same), f"{label}: results that are the same on {count} threads: {same}"
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@every_kernel
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
 def test_convolution_and_its_gradients(layer, algorithm, instruction_set):
     for dtype, order in VARIANTS[:3]:
