@@ -1,0 +1,165 @@
+"""Threaded passes over activations.
+
+An activation has PyTorch's shape, (batch, channels, *spatial). It is *dense* if its memory is channels-last with no
+gaps, which is how the built-in layers hand it to one another.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._arrays import FLOAT32, FLOAT64, working_dtype
+from fastconv._geometry import Shape, divide_up, fit_box
+from fastconv._routes import Activation
+from fastconv.nn._context import allocate
+
+IDENTITY = Activation()
+_NUMBERS_IN_A_TASK = 1 << 15
+_MOST_TASKS = 128
+_SHORTEST_ROW = 256
+
+
+class Operation(enum.IntEnum):
+    """What a sweep does with `values` and `other`. "Normalised" is ``(values - center) * scale + shift``."""
+
+    ACTIVATE = 0  # the activation of the values
+    ADD = 1  # the activation of their sum
+    MASK = 2  # the gradient `other` before the activation; its sum
+    SQUASH_GRADIENT = 3  # ``other * (values - lower) * (upper - values)``
+    MOMENTS = 4  # the sums of ``values - center`` and of its square
+    NORMALIZE = 5  # the activation of the normalised values
+    GRADIENT_SUMS = 6  # the sums of the masked gradient, and of it times ``values - center``
+    NORMALIZE_GRADIENT = 7  # ``masked * scale + (values - center) * drift + offset``
+
+
+class Windows(NamedTuple):
+    """Pooling windows that tile an activation, as in `Windows` of _native/sweep.pxi."""
+
+    origins: np.ndarray
+    offsets: np.ndarray
+    chosen: np.ndarray
+
+
+def kernels(dtype: np.dtype) -> Any:
+    return _runtime.kernels(dtype, "_layer_kernels")
+
+
+@functools.cache
+def _orders(axes: int) -> tuple[Shape, Shape]:
+    return ((0, *range(2, axes), 1), (0, axes - 1, *range(1, axes - 1))) if axes > 1 else (tuple(range(axes)),) * 2
+
+
+def channels_last(array: np.ndarray) -> np.ndarray:
+    """A dense activation as a C-ordered array of shape (batch, *spatial, channels)."""
+    moved = array.transpose(_orders(array.ndim)[0])
+    # The stride of a single channel is arbitrary, but the convolutions read the memory order from it.
+    return moved.reshape(-1).reshape(moved.shape) if moved.shape[-1] == 1 else moved
+
+
+def channels_first(array: np.ndarray) -> np.ndarray:
+    return array.transpose(_orders(array.ndim)[1])
+
+
+def new_dense(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return channels_first(allocate([shape[axis] for axis in _orders(len(shape))[0]], dtype))
+
+
+def float_dtype(array: np.ndarray) -> np.dtype:
+    return array.dtype if array.dtype in (FLOAT32, FLOAT64) else working_dtype(input=array.dtype)
+
+
+def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Copy between any two layouts, and return the target."""
+    if source.dtype != target.dtype or not source.flags.aligned or not 2 <= source.ndim <= 5:
+        target[...] = source
+        return target
+    index = (slice(None), slice(None), *[None] * (5 - source.ndim))
+    box = _copied_box(source.shape)
+    kernels(source.dtype).move(source[index], target[index], box, _runtime.threads_for(source.size / 2))
+    return target
+
+
+@functools.lru_cache(maxsize=256)
+def _copied_box(shape: Shape) -> list[int]:
+    size = (shape[0], *[1] * (5 - len(shape)), *shape[2:])
+    return fit_box(size, max(_NUMBERS_IN_A_TASK / 2 / shape[1], 16))
+
+
+def dense(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    """The array as a dense activation of floats. Copies only if it is not one."""
+    dtype = float_dtype(array) if dtype is None else dtype
+    if array.dtype == dtype and array.flags.aligned and array.transpose(_orders(array.ndim)[0]).flags.c_contiguous:
+        return array
+    return copy(array, new_dense(array.shape, dtype))
+
+
+def in_c_order(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else copy(array, allocate(array.shape, float_dtype(array)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _partition(count: int, channels: int, slab: int) -> tuple[int, int]:
+    """The width of a row and the number of tasks. They fix the order of every sum, so they depend on shapes alone."""
+    unit = channels if channels >= _SHORTEST_ROW else math.lcm(channels, 16)
+    width = unit * divide_up(_SHORTEST_ROW, unit)
+    return width, min(divide_up(count, max(_NUMBERS_IN_A_TASK, 32 * width, slab)), _MOST_TASKS)
+
+
+def sweep(
+    operation: Operation,
+    values: np.ndarray,
+    other: np.ndarray | None = None,
+    out: np.ndarray | None = None,
+    activation: Activation = IDENTITY,
+    coefficients: np.ndarray | None = None,
+    summing: bool = False,
+    windows: Windows | None = None,
+) -> Any:
+    """Run an operation on dense activations. Returns `out`, or if `summing`, two float64 sums for each channel."""
+    channels = values.shape[1] if summing or coefficients is not None else 1
+    slab = 0 if windows is None else len(windows.origins) * len(windows.offsets) * channels
+    width, tasks = _partition(values.size, channels, slab)
+    totals = np.empty((tasks, 2, channels)) if summing else None
+    kernels(values.dtype).sweep(
+        operation,
+        values.ravel("K"),
+        None if other is None else other.ravel("K"),
+        None if out is None else out.ravel("K"),
+        coefficients,
+        activation,
+        totals,
+        None if windows is None else (windows.origins, windows.offsets, windows.chosen.ravel("K")),
+        channels,
+        width,
+        tasks,
+        _runtime.threads_for(values.size / 2),
+    )
+    return out if totals is None else np.add.reduce(totals)
+
+
+def mapped(
+    operation: Operation, values: np.ndarray, other: np.ndarray | None = None, activation: Activation = IDENTITY
+) -> np.ndarray:
+    """Sweep arrays of any layout into a new one."""
+    values = dense(values)
+    other = None if other is None else dense(other, values.dtype)
+    return sweep(operation, values, other, new_dense(values.shape, values.dtype), activation)
+
+
+@functools.lru_cache(maxsize=256)
+def _window_offsets(shape: Shape, kernel: Shape) -> tuple[np.ndarray, np.ndarray]:
+    steps = np.array([math.prod(shape[axis + 1 :]) * shape[0] for axis in range(1, len(shape))], np.intp)
+    counts = (1, *(length // size for length, size in zip(shape[2:], kernel[1:], strict=True)))
+    origins, offsets = (np.indices(box, np.intp).reshape(len(box), -1) for box in (counts, kernel))
+    return (steps * kernel) @ origins, steps @ offsets
+
+
+def tiling_windows(values: np.ndarray, kernel: Shape) -> Windows:
+    """Windows of a size that divides that of `values`."""
+    size = [length // window for length, window in zip(values.shape[2:], kernel, strict=True)]
+    return Windows(*_window_offsets(values.shape[1:], kernel), new_dense((*values.shape[:2], *size), values.dtype))

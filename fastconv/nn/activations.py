@@ -1,0 +1,109 @@
+"""Activation functions. As nothing is ever overwritten, `inplace` is accepted and has no effect."""
+
+import numpy as np
+
+from fastconv._geometry import whole_number
+from fastconv._routes import Activation
+from fastconv.nn._arguments import number
+from fastconv.nn._passes import Operation, dense, mapped, new_dense, sweep
+from fastconv.nn.layer import Applied, Layer, Parameter, learns
+
+
+class Rectifier(Layer):
+    """An activation that other layers' kernels can apply as they store their output."""
+
+    activation: Activation
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = bool(inplace)
+
+    def _apply(self, x: np.ndarray, needed: bool, applied: bool = False, bias: Parameter | None = None) -> Applied:
+        """With `applied`, only the backward step is left to do. It also sums the gradient of the `bias` before it."""
+        x, activation = dense(x), self.activation
+        output = x if applied else mapped(Operation.ACTIVATE, x, None, activation)
+        # The next layer keeps the output anyway.
+        values = output if activation.slope >= 0 else x
+
+        def backward(gradient: np.ndarray) -> np.ndarray:
+            result, gradient = new_dense(values.shape, values.dtype), dense(gradient, values.dtype)
+            sums = sweep(Operation.MASK, values, gradient, result, activation, summing=learns(bias))
+            if bias and learns(bias):
+                bias.accumulate(sums[0])
+            return result
+
+        return output, backward if needed else None
+
+
+class ReLU(Rectifier):
+    """``max(x, 0)``."""
+
+    activation = Activation(lower=0)
+
+
+class ReLU6(Rectifier):
+    """``min(max(x, 0), 6)``."""
+
+    activation = Activation(lower=0, upper=6)
+
+
+class LeakyReLU(Rectifier):
+    """`x` where it is positive, and ``negative_slope * x`` elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = number(negative_slope, "negative_slope")
+
+    @property
+    def activation(self) -> Activation:  # type: ignore[override]
+        return Activation(self.negative_slope)
+
+
+def sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        np.exp(np.negative(x, out=out), out=out)
+        return np.reciprocal(np.add(out, 1, out=out), out=out)
+
+
+def _squashed(output: np.ndarray, lower: float, needed: bool) -> Applied:
+    """The slope of an S-curve from `lower` to 1 is the product of its distances from the two."""
+    bounds = Activation(lower=lower, upper=1)
+    return output, (lambda gradient: mapped(Operation.SQUASH_GRADIENT, output, gradient, bounds)) if needed else None
+
+
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        x = dense(x)
+        return _squashed(np.tanh(x, out=new_dense(x.shape, x.dtype)), -1, needed)
+
+
+class Sigmoid(Layer):
+    """``1 / (1 + exp(-x))``."""
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        x = dense(x)
+        return _squashed(sigmoid(x, new_dense(x.shape, x.dtype)), 0, needed)
+
+
+class Softmax(Layer):
+    """Turn scores into probabilities along an axis. Leave it out of a model that `cross_entropy` trains."""
+
+    def __init__(self, dim: int = 1) -> None:
+        self.dim = whole_number(dim, "dim", -64)
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        if not -x.ndim <= self.dim < x.ndim:
+            raise ValueError(f"input of shape {x.shape} has no axis {self.dim}")
+        x = dense(x)
+        output = new_dense(x.shape, x.dtype)
+        with np.errstate(all="ignore"):
+            np.exp(np.subtract(x, x.max(self.dim, keepdims=True), out=output), out=output)
+            output /= output.sum(self.dim, keepdims=True)
+
+        def backward(gradient: np.ndarray) -> np.ndarray:
+            result = np.multiply(gradient, output, out=new_dense(output.shape, output.dtype))
+            np.subtract(gradient, result.sum(self.dim, keepdims=True), out=result)
+            return np.multiply(result, output, out=result)
+
+        return output, backward if needed else None

@@ -1,0 +1,281 @@
+"""Model files: safetensors, with the architecture and the optimiser's settings as JSON in the metadata."""
+
+import contextlib
+import dataclasses
+import inspect
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastconv._geometry import hashable, whole_number
+from fastconv.nn._context import setting
+from fastconv.nn.containers import MOST_DEPTH, Container, Residual
+from fastconv.nn.layer import Layer
+from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, LearningRate, Optimizer
+
+FORMAT = 1
+#: The limits of a file. Its tensors may be as large as the memory allows.
+MOST_HEADER_BYTES = 16 << 20
+MOST_LAYERS = 20_000
+
+PathLike = str | os.PathLike[str]
+_OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
+# No layer's name is empty, so no key of a model starts with a dot.
+_MOMENTS = ".optimizer."
+
+
+def _describe(layer: Any) -> dict[str, Any]:
+    description: dict[str, Any] = {"type": type(layer).__name__}
+    if isinstance(layer, Container):
+        extras = [name for name in vars(layer) if name not in ("layers", "shortcut", "history") and name[0] != "_"]
+        if extras and not layer._is_built_in:
+            raise TypeError(
+                f"{type(layer).__name__} cannot be saved with its attribute {extras[0]}; derive it from Layer"
+            )
+        description["layers"] = [[name, _describe(child)] for name, child in layer.layers.items()]
+        if isinstance(layer, Residual) and layer.shortcut is not None:
+            description["shortcut"] = _describe(layer.shortcut)
+    else:
+        try:
+            description["arguments"] = json.loads(json.dumps(layer.arguments(), default=np.generic.item))
+        except (AttributeError, TypeError) as error:
+            raise TypeError(
+                f"{type(layer).__name__} cannot be saved: it must keep each argument of its constructor in an "
+                f"attribute of the same name, as numbers, strings or lists of them ({error})"
+            ) from error
+    if not layer._training:
+        description["training"] = False
+    return description
+
+
+def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    if type(optimizer) not in _OPTIMIZERS.values():
+        raise TypeError(f"only {', '.join(_OPTIMIZERS)} can be saved, got {type(optimizer).__name__}")
+    names = {parameter: name for name, parameter in model.named_parameters().items()}
+    if not all(parameter in names for parameter in optimizer.params):
+        raise ValueError("the optimiser has parameters that are not the model's")
+    keys = [names[parameter] for parameter in optimizer.params]
+    arguments = {name: getattr(optimizer, name) for name in list(inspect.signature(type(optimizer)).parameters)[1:]}
+    if callable(optimizer.lr):
+        arguments["lr"] = dataclasses.asdict(optimizer.lr) if type(optimizer.lr) is CosineDecay else None
+    description = {
+        "type": type(optimizer).__name__,
+        "arguments": arguments,
+        "steps": optimizer.steps,
+        "updates": dict(zip(keys, optimizer._updates, strict=True)),
+    }
+    moments = zip(keys, optimizer._moments, strict=True)
+    return description, {f"{_MOMENTS}{key}.{order}": array for key, each in moments for order, array in enumerate(each)}
+
+
+def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    if not isinstance(model, Layer):
+        raise TypeError(f"the model comes first and the path second, got {type(model).__name__} as the model")
+    if sum(1 for _ in model.named_layers()) > MOST_LAYERS:
+        raise ValueError(f"a model file holds at most {MOST_LAYERS} layers")
+    tensors = {key: np.asarray(array, order="C") for key, array in model._state().items()}
+    frozen = [name for name, parameter in model.named_parameters().items() if not parameter.requires_grad]
+    described = {"architecture": _describe(model), "frozen": frozen}
+    if optimizer is not None:
+        described["optimizer"], moments = _describe_optimizer(optimizer, model)
+        tensors.update(moments)
+    metadata = {name: json.dumps(value, default=np.generic.item) for name, value in described.items()}
+    if len(json.dumps(metadata)) + sum(len(json.dumps(key)) + 150 for key in tensors) > MOST_HEADER_BYTES:
+        raise ValueError(f"a model file's description takes at most {MOST_HEADER_BYTES >> 20} MiB")
+    return tensors, {"fastconv_format": str(FORMAT), **metadata}
+
+
+def _destination(path: PathLike) -> Path:
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot save to {os.fspath(path)}: it is a folder or a device")
+    if not os.access(target.parent, os.W_OK) or (target.exists() and not os.access(target, os.W_OK)):
+        raise PermissionError(f"cannot save to {os.fspath(path)}: it is read-only")
+    return target
+
+
+def check_savable(model: Layer, path: PathLike, optimizer: Optimizer) -> None:
+    """Raise now what `save` would raise after an epoch."""
+    _contents(model, optimizer)
+    _destination(path)
+
+
+def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> None:
+    """Write a model, and perhaps its optimiser, to a safetensors file.
+
+    The file is replaced in one step: whenever the process dies, `path` holds the old model or the new one.
+    """
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    tensors, metadata = _contents(model, optimizer)
+    target = _destination(path)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        draft = Path(folder, "model")
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot save to {os.fspath(path)}: {error}") from error
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+
+
+class _Tensors(Mapping[str, np.ndarray]):
+    """An open file's tensors, each read when it is asked for."""
+
+    def __init__(self, file: Any) -> None:
+        self.file, self.names = file, dict.fromkeys(file.keys())
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self.names:
+            raise KeyError(key)
+        return self.file.get_tensor(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[dict[str, str], _Tensors]]:
+    from safetensors import SafetensorError, safe_open
+
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{":
+        raise ValueError(f"{os.fspath(path)} is not a safetensors file")
+    if int.from_bytes(start[:8], "little") > MOST_HEADER_BYTES:
+        raise ValueError(f"{os.fspath(path)} claims a description of more than {MOST_HEADER_BYTES >> 20} MiB")
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file.metadata() or {}, _Tensors(file)
+    except SafetensorError as error:
+        raise ValueError(f"{os.fspath(path)} is cut short or damaged: {error}") from error
+
+
+def read_weights(path: PathLike) -> dict[str, np.ndarray]:
+    """Return the arrays of any safetensors file, such as PyTorch's, for `load_state_dict`."""
+    with _opened(path) as (_, tensors):
+        return {key: tensors[key] for key in tensors if not key.startswith(_MOMENTS)}
+
+
+@contextlib.contextmanager
+def _model_file(path: PathLike) -> Iterator[tuple[dict[str, str], _Tensors]]:
+    """Open a model file. Whatever goes wrong in making sense of it is reported as the file's fault."""
+    with _opened(path) as (metadata, tensors):
+        version = metadata.get("fastconv_format")
+        if version is None:
+            raise ValueError(
+                f"{os.fspath(path)} holds weights but no fastconv model; "
+                "build the model, and call model.load_state_dict(nn.read_weights(path))"
+            )
+        if version != str(FORMAT):
+            raise ValueError(
+                f"{os.fspath(path)} has format {version:.20}, and this fastconv reads format {FORMAT}; upgrade fastconv"
+            )
+        try:
+            yield metadata, tensors
+        except (json.JSONDecodeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"cannot load {os.fspath(path)}: its description is damaged ({error!r:.200})") from error
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"cannot load {os.fspath(path)}: {error!s:.500}") from error
+
+
+def _build(description: Any, kinds: dict[str, Any], depth: int, built: list[Layer]) -> Layer:
+    if depth > MOST_DEPTH or len(built) >= MOST_LAYERS:
+        raise ValueError(f"a model file holds at most {MOST_LAYERS} layers, nested at most {MOST_DEPTH} deep")
+    if description["type"] not in kinds:
+        raise ValueError(f"it has a layer of type {description['type']!r}; pass the class in custom_layers")
+    kind = kinds[description["type"]]
+    if issubclass(kind, Container):
+        children = {name: _build(child, kinds, depth + 1, built) for name, child in description["layers"]}
+        # A subclass may have a constructor of its own that makes the layers, which are here already.
+        layer = kind.__new__(kind)
+        if issubclass(kind, Residual):
+            shortcut = description.get("shortcut")
+            layer.shortcut = shortcut and _build(shortcut, kinds, depth + 1, built)
+        Container.__init__(layer, **children)
+    else:
+        layer = kind(**{name: hashable(value) for name, value in description["arguments"].items()})
+        layer.train(description.get("training", True))
+    layer._training = bool(description.get("training", True))
+    built.append(layer)
+    return layer
+
+
+def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
+    """Read a model that `save` wrote. No code from the file is run.
+
+    Parameters
+    ----------
+    custom_layers : classes
+        Those of your own layers that the model has.
+
+    Raises
+    ------
+    ValueError
+        If the file is cut short, damaged, of another kind, or from a newer fastconv.
+    """
+    from fastconv import nn
+
+    exported = [getattr(nn, name) for name in nn.__all__]
+    kinds = {kind.__name__: kind for kind in [*exported, *custom_layers] if inspect.isclass(kind)}
+    kinds = {name: kind for name, kind in kinds.items() if issubclass(kind, Layer) and kind is not Layer}
+    with _model_file(path) as (metadata, tensors):
+        slices = {key: tensors.file.get_slice(key) for key in tensors if not key.startswith(_MOMENTS)}
+        # The file's real size bounds the memory that its description can claim.
+        with setting(budget=sum(math.prod(part.get_shape()) for part in slices.values())):
+            model = _build(json.loads(metadata["architecture"]), kinds, 0, [])
+        if any(part.get_dtype() == "F64" for key, part in slices.items() if key.endswith(("weight", "running_mean"))):
+            model = model.astype(np.float64)
+        model.load_state_dict({key: tensors[key] for key in slices})
+        parameters = model.named_parameters()
+        for name in json.loads(metadata["frozen"]):
+            parameters[name].requires_grad = False
+    return model
+
+
+def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | None = None) -> Optimizer:
+    """Read the optimiser that was saved with a model, to go on training `model`, which `load` gave.
+
+    Parameters
+    ----------
+    lr : float or callable, optional
+        Replaces the saved one. A file holds a number or a `CosineDecay`; any other schedule must be passed again.
+    """
+    parameters = model.named_parameters()
+    with _model_file(path) as (metadata, tensors):
+        if "optimizer" not in metadata:
+            raise ValueError("it was saved without an optimiser")
+        description = json.loads(metadata["optimizer"])
+        arguments, updates = description["arguments"], description["updates"]
+        lr = arguments["lr"] if lr is None else lr
+        if lr is None:
+            raise ValueError("its learning rate was a function, which a file cannot hold; pass it again as lr=")
+        if not updates.keys() <= parameters.keys():
+            raise ValueError(f"the model has no parameter {min(updates.keys() - parameters.keys())}")
+        arguments["lr"] = CosineDecay(**lr) if isinstance(lr, dict) else lr
+        optimizer = _OPTIMIZERS[description["type"]]([parameters[key] for key in updates], **arguments)
+        optimizer.steps = whole_number(description["steps"], "steps", 0)
+        for index, (key, count) in enumerate(updates.items()):
+            optimizer._updates[index], values = whole_number(count, "updates", 0), parameters[key].data
+            for order in range(optimizer._moment_count() if count else 0):
+                moment = tensors[f"{_MOMENTS}{key}.{order}"]
+                if moment.shape != (values.size,):
+                    raise ValueError(f"its moments of {key} do not fit the model's {values.size} values")
+                optimizer._moments[index].append(moment.astype(values.dtype))
+    return optimizer

@@ -1,0 +1,152 @@
+"""Layers that rearrange or thin out their input."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
+from fastconv.nn._arguments import check_input, number
+from fastconv.nn._context import allocate, generator
+from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, kernels, new_dense
+from fastconv.nn.layer import Applied, Layer
+
+_RANKS = {"nearest": 0, "linear": 1, "bilinear": 2, "trilinear": 3}
+
+
+class Identity(Layer):
+    """Pass the input on: the skip of a `Concat`."""
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        return x, (lambda gradient: gradient) if needed else None
+
+
+class Flatten(Layer):
+    """Merge the axes from `start_dim` to `end_dim` into one, in PyTorch's order: a whole channel after another."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = whole_number(start_dim, "start_dim", -64), whole_number(end_dim, "end_dim", -64)
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        shape = x.shape
+        start, end = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
+        if not 1 <= start <= end < x.ndim:
+            raise ValueError(f"the axes to merge must be in order and after the batch's, in an input of shape {shape}")
+        output = in_c_order(x).reshape(*shape[:start], -1, *shape[end + 1 :])
+        return output, (lambda gradient: gradient.reshape(shape)) if needed else None
+
+
+class Dropout(Layer):
+    """In training, zero each value with probability `p` and scale the others by ``1 / (1 - p)``."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = number(p, "p", 0, 1), bool(inplace)
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        if not self.training or not self.p:
+            return x, (lambda gradient: gradient) if needed else None
+        seed, threshold = generator().bit_generator.random_raw(), min(round(self.p * 2**32), 2**32 - 1)
+        scale = 1 / (1 - self.p) if self.p < 1 else 0
+
+        def drop(values: np.ndarray) -> np.ndarray:
+            values = dense(values)
+            result, threads = new_dense(values.shape, values.dtype), _runtime.threads_for(values.size)
+            kernels(values.dtype).drop(values.ravel("K"), result.ravel("K"), seed, threshold, scale, threads)
+            return result
+
+        return drop(x), drop if needed else None
+
+
+@functools.lru_cache(maxsize=256)
+def _sparse_rows(
+    inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The matrix that resamples an axis, or its transpose, as `Resample` in _native/rearrange.pxi takes it."""
+    rows = np.arange(outputs)
+    if method == "nearest":
+        # PyTorch finds the cell in single precision.
+        columns, weights = (rows.astype(np.float32) * np.float32(step)).astype(np.intp), np.ones(outputs)
+    else:
+        positions = rows * step if method == "corners" else np.maximum((rows + 0.5) * step - 0.5, 0)
+        below = positions.astype(np.intp)
+        rows, columns = np.r_[rows, rows], np.r_[below, below + 1]
+        weights = np.r_[1 - (positions - below), positions - below]
+    used = weights != 0
+    rows, columns, weights = rows[used], np.minimum(columns[used], inputs - 1), weights[used]
+    if adjoint:
+        rows, columns = columns, rows
+    order = np.argsort(rows, kind="stable")
+    starts = np.searchsorted(rows[order], np.arange((inputs if adjoint else outputs) + 1))
+    return starts, columns[order], weights[order].astype(dtype)
+
+
+def _one_or_each(value: Any, check: Any) -> Any:
+    return value if value is None else tuple(map(check, value)) if is_sequence(value) else check(value)
+
+
+class Upsample(Layer):
+    """Resize signals, images or volumes.
+
+    Parameters
+    ----------
+    size, scale_factor : one number, or one for each axis
+        Give one of the two.
+    mode : {"nearest", "linear", "bilinear", "trilinear"}
+        The last three are for 1, 2 and 3 spatial axes.
+    align_corners : bool, optional
+        In a linear mode, let the centres of the first and last cells coincide, and not their outer edges.
+    """
+
+    def __init__(
+        self,
+        size: Sizes | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        if (size is None) == (scale_factor is None):
+            raise ValueError(f"give either size or scale_factor, got size={size} and scale_factor={scale_factor}")
+        self.size = _one_or_each(size, lambda item: whole_number(item, "size", 1))
+        self.scale_factor = _one_or_each(scale_factor, lambda item: number(item, "scale_factor", 0))
+        self.mode = one_of(mode, "mode", tuple(_RANKS))
+        self.align_corners = None if align_corners is None else bool(align_corners)
+        if align_corners and mode == "nearest":
+            raise ValueError('align_corners needs a linear mode, got mode="nearest"')
+
+    def _axes(self, size: Shape) -> list[tuple[int, int, float]]:
+        """Each axis's cells before and after, and the distance between the new cells."""
+        if self.size is None:
+            factors = each_axis(self.scale_factor, "scale_factor", len(size))
+            wanted = [math.floor(length * factor) for length, factor in zip(size, factors, strict=True)]
+        else:
+            wanted = each_axis(self.size, "size", len(size))
+            factors = [after / before for before, after in zip(size, wanted, strict=True)]
+        if 0 in wanted:
+            raise ValueError(f"nothing is left of an input of size {size}")
+        return [
+            (before, after, (before - 1) / max(after - 1, 1) if self.align_corners else 1 / factor)
+            for before, after, factor in zip(size, wanted, factors, strict=True)
+        ]
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        check_input(x, _RANKS[self.mode] or min(max(x.ndim - 2, 1), 3))
+        axes = list(enumerate(self._axes(x.shape[2:]), 1))
+        method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
+
+        def resample(values: np.ndarray, adjoint: bool = True) -> np.ndarray:
+            values = channels_last(dense(values))
+            # The last axis has the shortest lines, so its turn comes while the array is small.
+            for axis, (before, after, step) in axes if adjoint else reversed(axes):
+                if before != after:
+                    outer, inner, dtype = values.shape[:axis], values.shape[axis + 1 :], values.dtype
+                    result = allocate((*outer, before if adjoint else after, *inner), dtype)
+                    lines = [array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result)]
+                    matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
+                    kernels(dtype).resample(*lines, *matrix, _runtime.threads_for(values.size + result.size))
+                    values = result
+            return channels_first(values)
+
+        return resample(x, False), resample if needed else None

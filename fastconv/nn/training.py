@@ -1,0 +1,286 @@
+"""One step of training, and the loop around it."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv._arrays import as_array
+from fastconv._geometry import whole_number
+from fastconv.nn._context import generator, interrupts_deferred, setting
+from fastconv.nn.files import check_savable, save
+from fastconv.nn.layer import Layer, checked_batch, checked_gradient, run
+from fastconv.nn.losses import Loss, cross_entropy
+from fastconv.nn.optimizers import Adam, Optimizer
+
+Losses = Loss | Sequence[Loss]
+
+
+@dataclasses.dataclass
+class History:
+    """What `fit` measured: a value for each finished epoch, and in `step_loss` one for each step."""
+
+    loss: list[float] = dataclasses.field(default_factory=list)
+    validation_loss: list[float] = dataclasses.field(default_factory=list)
+    validation_accuracy: list[float] = dataclasses.field(default_factory=list)
+    step_loss: list[float] = dataclasses.field(default_factory=list, repr=False)
+
+
+class Score(NamedTuple):
+    """The mean loss, and the share of right labels of the first output that `cross_entropy` scores, if there is one."""
+
+    loss: float
+    accuracy: float | None
+
+
+def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any, Any]]:
+    """Each output with its loss and its target."""
+    outputs = output if isinstance(output, tuple) else (output,)
+    losses = list(loss) if isinstance(loss, Sequence) else [loss] * len(outputs)
+    if len(losses) != len(outputs) or not all(map(callable, losses)):
+        raise ValueError(f"loss must be a function, or one for each of the {len(outputs)} outputs; got {loss!r}")
+    if isinstance(output, tuple) and not (isinstance(target, tuple | list) and len(target) == len(outputs)):
+        raise ValueError(f"the model has {len(outputs)} outputs, so the target must be a tuple of as many arrays")
+    return list(zip(losses, outputs, target if isinstance(output, tuple) else (target,), strict=True))
+
+
+def _loss_and_gradient(output: Any, target: Any, loss: Losses) -> tuple[float, Any]:
+    total, gradients = 0.0, []
+    for function, part, wanted in _per_output(output, target, loss):
+        value, gradient = function(part, wanted)
+        total += float(value)
+        gradients.append(checked_gradient(gradient, part.shape))
+    return total, tuple(gradients) if isinstance(output, tuple) else gradients[0]
+
+
+def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, loss: Losses = cross_entropy) -> float:
+    """Run one batch forward and backward in training mode, update the weights, and return the loss before the update.
+
+    A step is taken whole or not at all: after an error or Ctrl-C, weights, running statistics and optimiser agree.
+
+    Parameters
+    ----------
+    target : array_like, or a tuple of them for a model that ends in `Heads`
+    loss : callable, or one for each head
+        Takes an output and its target, and returns the loss and its gradient. The heads' losses are added.
+
+    Raises
+    ------
+    FloatingPointError
+        If the loss or a gradient is not finite.
+    """
+    batch, steps = checked_batch(x), optimizer.steps
+    journal: list[tuple[Layer, str, np.ndarray]] = []
+    if not model.training:
+        model.train()
+    optimizer.zero_grad()
+
+    def differentiate() -> float:
+        output, backward = run(model, batch, False)
+        value, gradient = _loss_and_gradient(output, target, loss)
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"the loss is {value} at step {steps}; the model is as it was before that step. "
+                "Look for NaN in the data, or lower the learning rate"
+            )
+        if backward is None:
+            raise ValueError("the model has no parameter to train")
+        backward(gradient)
+        return value
+
+    try:
+        with setting(journal=journal):
+            value = model._in_pass(batch, differentiate)
+        optimizer.step()
+    except BaseException:
+        with interrupts_deferred():
+            optimizer.zero_grad()
+            for layer, name, values in reversed(journal) if optimizer.steps == steps else ():
+                getattr(layer, name)[...] = values
+        raise
+    return value
+
+
+class _Samples:
+    """Arrays of samples and targets, which are read a batch at a time."""
+
+    def __init__(self, x: Any, y: Any, batch_size: int) -> None:
+        self.x, self.has_heads = checked_batch(x, "x"), isinstance(y, tuple)
+        self.targets = [as_array(part, "y") for part in (y if self.has_heads else [y])]
+        for part in self.targets:
+            if part.shape[:1] != self.x.shape[:1]:
+                raise ValueError(
+                    f"y must have a target for each of the {len(self.x)} samples, got shape {part.shape}; "
+                    "the targets of several heads go in a tuple"
+                )
+        # A last batch of one sample joins the one before it, since batch norm can do nothing with it.
+        size = whole_number(batch_size, "batch_size", 1)
+        self.starts = range(0, max(len(self.x) - (size > 1), 1), size)
+
+    def batches(self, order: np.ndarray | None) -> Iterator[tuple[np.ndarray, Any]]:
+        for start in self.starts:
+            cut = slice(start, None if start == self.starts[-1] else start + self.starts.step)
+            chosen = cut if order is None else order[cut]
+            targets = tuple(part[chosen] for part in self.targets)
+            yield self.x[chosen], targets if self.has_heads else targets[0]
+
+
+def _source(x: Any, y: Any, batch_size: int, passes: int) -> Any:
+    if y is not None:
+        return _Samples(x, y, batch_size)
+    if isinstance(x, np.ndarray) or not (callable(x) or isinstance(x, Iterable)):
+        raise TypeError("pass arrays x and y, or as x alone an iterable of (x, target) batches")
+    if isinstance(x, Iterator) and passes > 1:
+        raise ValueError("a generator of batches lasts for one epoch only; pass a function that returns a new one")
+    return x
+
+
+def _batches(source: Any, shuffle: bool) -> tuple[Iterable[Any], int | None]:
+    """One epoch's batches, and their number if it is known."""
+    if isinstance(source, _Samples):
+        return source.batches(generator().permutation(len(source.x)) if shuffle else None), len(source.starts)
+    batches = source() if callable(source) else source
+    return batches, len(batches) if hasattr(batches, "__len__") else None
+
+
+def _pair(batch: Any) -> tuple[np.ndarray, Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise TypeError(f"each batch must be a pair (x, target), got {type(batch).__name__}")
+    return checked_batch(batch[0], "x"), batch[1]
+
+
+def _mean(total: float, samples: int) -> float:
+    if not samples:
+        raise ValueError("the iterable of batches is empty")
+    return total / samples
+
+
+def _right_labels(output: Any, target: Any, loss: Losses) -> tuple[int, int]:
+    """How many labels are right, and how many there are."""
+    for function, logits, wanted in _per_output(output, target, loss):
+        options = function.keywords if isinstance(function, functools.partial) else {}
+        if getattr(function, "func", function) is cross_entropy:
+            guesses, wanted = logits.argmax(1), np.asarray(wanted)
+            labels = wanted.argmax(1) if wanted.shape == logits.shape else wanted.reshape(guesses.shape)
+            counted = labels != options.get("ignore_index", -100)
+            return int(np.sum((guesses == labels) & counted)), int(np.sum(counted))
+    return 0, 0
+
+
+def _score(model: Layer, source: Any, loss: Losses) -> Score:
+    total, samples, counts = 0.0, 0, np.zeros(2, np.int64)
+    for x, target in map(_pair, _batches(source, False)[0]):
+        output = model.predict(x, len(x))
+        total, samples = total + _loss_and_gradient(output, target, loss)[0] * len(x), samples + len(x)
+        counts += _right_labels(output, target, loss)
+    return Score(_mean(total, samples), float(counts[0] / counts[1]) if counts[1] else None)
+
+
+def evaluate(model: Layer, x: Any, y: Any = None, *, batch_size: int = 64, loss: Losses = cross_entropy) -> Score:
+    """Return the loss and the accuracy in evaluation mode. The arguments are as in `fit`."""
+    return _score(model, _source(x, y, batch_size, 1), loss)
+
+
+def _validation_source(validation: Any, batch_size: int, epochs: int) -> Any:
+    is_pair = isinstance(validation, tuple | list) and len(validation) == 2 and not isinstance(validation[0], tuple)
+    return _source(*(validation if is_pair else (validation, None)), batch_size, epochs)  # type: ignore[call-arg]
+
+
+def fit(
+    model: Layer,
+    x: Any,
+    y: Any = None,
+    *,
+    epochs: int = 1,
+    batch_size: int = 64,
+    optimizer: Optimizer | None = None,
+    loss: Losses = cross_entropy,
+    validation: Any = None,
+    seed: int | None = None,
+    shuffle: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> History:
+    """Train a model.
+
+    An error or Ctrl-C leaves the model as it was after the last whole step, with the history in ``model.history``.
+
+    Parameters
+    ----------
+    x, y : array_like
+        Samples and targets, of any real dtype, and perhaps memory-mapped: they are converted a batch at a time. `y` is
+        a tuple for a model with several heads. Without `y`, `x` is an iterable of ``(x, target)`` batches, or a
+        function that returns one for each epoch.
+    optimizer : Optimizer, optional
+        `Adam` with its defaults, unless given.
+    loss : callable, or one for each head
+    validation : (x, y), or batches as for `x`, optional
+        Scored after each epoch.
+    seed : int, optional
+        Fixes the shuffling and the dropout. `manual_seed` fixes the initial weights.
+    checkpoint : path, optional
+        The model and the optimiser are saved here after each epoch, and on Ctrl-C.
+    progress : bool
+        Show a progress bar.
+
+    Returns
+    -------
+    History
+    """
+    from tqdm import tqdm
+
+    epochs = whole_number(epochs, "epochs", 0)
+    source = _source(x, y, batch_size, epochs)
+    held_out = None if validation is None else _validation_source(validation, batch_size, epochs)
+    optimizer = Adam(model.parameters()) if optimizer is None else optimizer
+    if checkpoint is not None:
+        check_savable(model, checkpoint, optimizer)
+    if isinstance(held_out, _Samples):
+        _score(model, [next(held_out.batches(None))], loss)  # A wrong shape should not cost an epoch.
+    history, first_step = History(), optimizer.steps
+    model.history = history
+    try:
+        for epoch in range(epochs):
+            # Seeding each epoch by its first step makes a resumed run go on as an unbroken one would.
+            with setting(generator=None if seed is None else np.random.default_rng([seed, optimizer.steps])):
+                batches, count = _batches(source, shuffle)
+                with tqdm(desc=f"epoch {epoch + 1}/{epochs}", total=count, unit="batch", disable=not progress) as bar:
+                    _train_epoch(model, optimizer, batches, loss, history, bar)
+                    if held_out is not None:
+                        _record(_score(model, held_out, loss), history, bar)
+            if checkpoint is not None:
+                save(model, checkpoint, optimizer)
+    except KeyboardInterrupt as interrupt:
+        if checkpoint is not None and optimizer.steps > first_step:
+            with interrupts_deferred():
+                save(model, checkpoint, optimizer)
+            interrupt.add_note(f"The model after {optimizer.steps} steps is saved in {os.fspath(checkpoint)}.")
+        raise
+    return history
+
+
+def _train_epoch(
+    model: Layer, optimizer: Optimizer, batches: Iterable[Any], loss: Losses, history: History, bar: Any
+) -> None:
+    total, samples = 0.0, 0
+    for x, target in map(_pair, batches):
+        value = train_step(model, optimizer, x, target, loss)
+        history.step_loss.append(value)
+        total, samples = total + value * len(x), samples + len(x)
+        bar.set_postfix_str(f"loss {total / samples:.4g}", refresh=False)
+        bar.update()
+    history.loss.append(_mean(total, samples))
+
+
+def _record(score: Score, history: History, bar: Any) -> None:
+    history.validation_loss.append(score.loss)
+    note = f"loss {history.loss[-1]:.4g}, validation {score.loss:.4g}"
+    if score.accuracy is not None:
+        history.validation_accuracy.append(score.accuracy)
+        note += f", {score.accuracy:.1%} right"
+    bar.set_postfix_str(note, refresh=False)

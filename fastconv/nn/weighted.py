@@ -1,0 +1,212 @@
+"""The layers that run on the convolution kernels: Conv, ConvTranspose and Linear."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastconv._convolve import Call, convolve_backward, plan_call
+from fastconv._geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
+from fastconv._pooling import channel_sums
+from fastconv._routes import Activation, route_for
+from fastconv.nn._arguments import check_input, checked_padding, sizes
+from fastconv.nn._context import allocate, initial
+from fastconv.nn._passes import IDENTITY, channels_first, channels_last, dense, in_c_order
+from fastconv.nn.layer import Applied, Layer, Parameter, learns
+
+
+class Weighted(Layer):
+    """A layer with a weight and perhaps a bias, which can apply an activation as it stores its output."""
+
+    def _create(self, shape: Shape, outputs: int, bias: bool) -> None:
+        # PyTorch's default: uniform within one over the root of the fan-in.
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        self.weight = Parameter(initial(shape, bound=bound))
+        self.bias = Parameter(initial([outputs], bound=bound)) if bias else None
+
+    def _convolve(
+        self, x: np.ndarray, window: tuple[Any, ...], needed: bool, activation: Activation, sums_bias: bool
+    ) -> Applied:
+        """Convolve a C-ordered channels-last array. `window` has the arguments of `Call` from stride to padding mode.
+
+        The backward step takes the gradient before the activation. Without `sums_bias`, a later layer finds the bias's
+        gradient in a pass that it makes anyway.
+        """
+        weight = self.weight.data if self.weight.data.ndim > 2 else self.weight.data[..., None]
+        rank, dtype = x.ndim - 2, x.dtype
+        arguments = (*window, activation, "channels_last", "auto")
+        call = plan_call(rank, x.shape, x.strides, dtype, weight.shape, dtype, *arguments)
+        bias = None if self.bias is None else self.bias.data.astype(dtype, copy=False)
+        output = call.run(x, weight, bias, allocate(call.shape, dtype))
+        if not (needed or learns(self.weight) or learns(self.bias)):
+            return output, None
+
+        def backward(gradient: np.ndarray) -> np.ndarray | None:
+            if learns(self.weight):
+                self.weight.accumulate(_weight_gradient(call, x, gradient, weight).reshape(self.weight.shape))
+            if sums_bias and self.bias and learns(self.bias):
+                self.bias.accumulate(channel_sums(call.frame.view(gradient)))
+            if not needed:
+                return None
+            if call.layer.border != "zeros":
+                return convolve_backward(rank, gradient, x, weight, ["input"], *window, None, *arguments[-2:]).input
+            return _input_gradient(call, x, gradient, weight)
+
+        return output, backward
+
+
+def _weight_gradient(call: Call, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    result, source, sink = allocate(weight.shape, x.dtype), call.frame.view(x), call.frame.view(gradient)
+    route = route_for(call.layer, "gradient", call.options._replace(activation=IDENTITY))
+    route.weight_gradient(*((source, sink) if call.kind == "forward" else (sink, source)), result[call.weight_index])
+    return result
+
+
+def _input_gradient(call: Call, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    result, kind = allocate(x.shape, x.dtype), "transposed" if call.kind == "forward" else "forward"
+    route = route_for(call.layer, kind, call.options._replace(activation=IDENTITY))
+    route.run(call.frame.view(gradient), weight[call.weight_index], None, call.frame.view(result))
+    return result
+
+
+class Conv(Weighted):
+    """A convolution. `Conv1d`, `Conv2d` and `Conv3d` take these arguments.
+
+    Parameters
+    ----------
+    in_channels, out_channels : int
+    kernel_size, stride, padding, dilation, groups, padding_mode
+        As in `fastconv.conv2d`.
+    bias : bool
+        Whether to learn a bias for each output channel.
+    """
+
+    rank: int
+    transposed = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+    ) -> None:
+        self.in_channels = whole_number(in_channels, "in_channels", 1)
+        self.out_channels = whole_number(out_channels, "out_channels", 1)
+        self.kernel_size = sizes(kernel_size, "kernel_size", self.rank)
+        self.stride, self.dilation = sizes(stride, "stride", self.rank), sizes(dilation, "dilation", self.rank)
+        self.padding = checked_padding(padding, self.rank)
+        self.groups = whole_number(groups, "groups", 1)
+        self.padding_mode = one_of(padding_mode, "padding_mode", BORDERS)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
+        first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        self._create((first, second // groups, *self.kernel_size), out_channels, bias)
+
+    def _output_padding(self) -> tuple[Shape] | None:
+        return None
+
+    def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY, sums_bias: bool = True) -> Applied:
+        check_input(x, self.rank, self.in_channels)
+        dtype = self.weight.data.dtype
+        window = (self.stride, self.padding, self._output_padding(), self.dilation, self.groups, self.padding_mode)
+        output, convolved = self._convolve(channels_last(dense(x, dtype)), window, needed, activation, sums_bias)
+
+        def backward(gradient: np.ndarray) -> np.ndarray | None:
+            result = convolved(channels_last(dense(gradient, dtype)))  # type: ignore[misc]
+            return channels_first(result) if needed else None
+
+        return channels_first(output), convolved and backward
+
+
+class ConvTranspose(Conv):
+    """A transposed convolution, in 1d, 2d or 3d. `fastconv.conv_transpose2d` describes the arguments."""
+
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        self.output_padding = sizes(output_padding, "output_padding", self.rank, 0)
+
+    def _output_padding(self) -> tuple[Shape]:
+        return (self.output_padding,)
+
+
+class Conv1d(Conv):
+    """A `Conv` of signals, (batch, channels, length)."""
+
+    rank = 1
+
+
+class Conv2d(Conv):
+    """A `Conv` of images, (batch, channels, height, width)."""
+
+    rank = 2
+
+
+class Conv3d(Conv):
+    """A `Conv` of volumes, (batch, channels, depth, height, width)."""
+
+    rank = 3
+
+
+class ConvTranspose1d(ConvTranspose):
+    """A `ConvTranspose` of signals."""
+
+    rank = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    """A `ConvTranspose` of images."""
+
+    rank = 2
+
+
+class ConvTranspose3d(ConvTranspose):
+    """A `ConvTranspose` of volumes."""
+
+    rank = 3
+
+
+class Linear(Weighted):
+    """``x @ weight.T + bias``, along the last axis."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features = whole_number(in_features, "in_features", 1)
+        self.out_features = whole_number(out_features, "out_features", 1)
+        self._create((out_features, in_features), out_features, bias)
+
+    def _rows(self, array: np.ndarray) -> np.ndarray:
+        """The samples as the pixels of one row, for a convolution with one tap."""
+        return dense(in_c_order(array).reshape(-1, array.shape[-1]), self.weight.data.dtype).reshape(
+            1, -1, array.shape[-1]
+        )
+
+    def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY, sums_bias: bool = True) -> Applied:
+        shape = x.shape
+        if x.ndim < 2 or shape[-1] != self.in_features:
+            hint = f"; a Flatten before it would give {math.prod(shape[1:])} features" if x.ndim > 2 else ""
+            raise ValueError(f"input must have shape (batch, {self.in_features}), got shape {shape}{hint}")
+        output, convolved = self._convolve(self._rows(x), (1, 0, None, 1, 1, "zeros"), needed, activation, sums_bias)
+
+        def backward(gradient: np.ndarray) -> np.ndarray | None:
+            result = convolved(self._rows(gradient))  # type: ignore[misc]
+            return result.reshape(shape) if needed else None
+
+        return output.reshape(*shape[:-1], -1), convolved and backward
