@@ -1,0 +1,9 @@
+import numpy as np
+
+class Pass:
+    def __call__(self) -> None: ...
+
+def map_pass(arrays: list[np.ndarray], curve: int, slope: float, lower: float, upper: float, threads: int) -> Pass: ...
+def resample_pass(
+    out: np.ndarray, source: np.ndarray, axis: int, cells: np.ndarray, weights: np.ndarray, threads: int
+) -> Pass: ...

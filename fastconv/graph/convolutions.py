@@ -1,0 +1,153 @@
+"""Convolutions and matrix products, which both run on `Convolution`."""
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from fastconv._arrays import FLOAT64
+from fastconv._convolution import Convolution
+from fastconv._convolve import checked_bias, plan_call
+from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
+from fastconv.conv import conv1d
+from fastconv.graph.elementwise import NO_ACTIVATION, add, check_float, common_dtype, is_float
+from fastconv.graph.movement import reshape
+from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
+
+
+class _Packed:
+    """A `Convolution`, and the constant whose address is in its key and must stay taken."""
+
+    def __init__(self, convolution: Convolution, source: np.ndarray) -> None:
+        self.convolution, self.source = convolution, source
+
+
+# Plans for different shapes share packed weights, which live as long as one of them does. A graph owns its constants
+# and never changes them, so an address stands for their values.
+_packed: weakref.WeakValueDictionary[tuple[Any, ...], _Packed] = weakref.WeakValueDictionary()
+
+
+class Convolve(Step):
+    """``activation(convolution(input) * scale + bias + residual)``. The inputs are the input and the residual.
+
+    The input has its channels last; the output has them on `channel_axis`, and may lack axes of length one.
+    """
+
+    def __init__(self, input: Value, weight: np.ndarray, channel_axis: int, **options: Any) -> None:
+        super().__init__(input, None)
+        self.weight, self.channel_axis, self.options = weight, channel_axis, options
+        self.scale: np.ndarray | None = None
+        self.bias: np.ndarray | None = None
+        self.activation = NO_ACTIVATION
+        self.operation = "convolution" if channel_axis == 1 else "matrix product"
+
+    def _scaled_weight(self) -> np.ndarray:
+        if self.scale is None or not self.weight.size:
+            return self.weight
+        groups, taps = self.options.get("groups", 1), [1] * (self.weight.ndim - 2)
+        lengths = (1, -1) if self.options.get("transposed") else (-1, 1)
+        factors = self.scale.astype(self.weight.dtype).reshape(groups, *lengths, *taps)
+        return (self.weight.reshape(groups, -1, *self.weight.shape[1:]) * factors).reshape(self.weight.shape)
+
+    @functools.cached_property
+    def packed(self) -> _Packed:
+        weight = self.weight
+        vectors = [None if vector is None else vector.tobytes() for vector in (self.scale, self.bias)]
+        layout = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
+        key = (*layout, *vectors, self.activation, *self.options.items())
+        found = _packed.get(key)
+        if found is None:
+            options = {"activation": self.activation, "data_format": "channels_last", "cached": False, **self.options}
+            found = _packed[key] = _Packed(Convolution(self._scaled_weight(), self.bias, **options), weight)
+        return found
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        input, residual = inputs
+
+        def like_input(array: np.ndarray) -> np.ndarray:
+            return np.moveaxis(array, self.channel_axis, -1)[:, *[None] * (input.ndim - array.ndim)]
+
+        return [
+            self.packed.convolution.bind(input, like_input(out), None if residual is None else like_input(residual))
+        ]
+
+
+def convolution(
+    input: Value,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    transposed: bool = False,
+    output_padding: Sizes = 0,
+) -> Value:
+    """The arguments are those of `Convolution`, on (batch, channels, *spatial)."""
+    rank, dtype = input.ndim - 2, common_dtype(input, weight)
+    check_float(dtype)
+    if not 1 <= rank <= 3 or weight.ndim != input.ndim:
+        raise ValueError(f"an input of shape {input.shape} does not fit 1-D to 3-D weights of shape {weight.shape}")
+    if isinstance(input, Tensor) and input.unpadded and not transposed:
+        source, added, border = input.unpadded
+        own = padding_pairs(padding, windows(input.shape[2:], weight.shape[2:], stride, dilation))
+        if not np.any(added[:2]) and (border == padding_mode == "zeros" or not np.any(own)):
+            input, padding, padding_mode = source, np.add(added[2:], own).tolist(), border
+    stride, padding, dilation, output_padding = map(hashable, (stride, padding, dilation, output_padding))
+    arguments = (stride, padding, (output_padding,) if transposed else None, dilation, groups, padding_mode)
+    shape = plan_call(
+        rank, input.shape, None, dtype, weight.shape, dtype, *arguments, None, "channels_first", "auto"
+    ).shape
+    order = channels_last(input.ndim)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
+    step = Convolve(
+        transpose(input, order), weight, 1, groups=groups, padding_mode=padding_mode, transposed=transposed, **options
+    )
+    if bias is not None:
+        step.bias = checked_bias(bias, shape[1], FLOAT64)
+    return step.emit(shape, dtype, order)
+
+
+def _constant_product(input: Tensor, weight: np.ndarray) -> Value:
+    """Multiply by the transpose of an (out, in) matrix."""
+    shape, source = (*input.shape[:-1], len(weight)), input.unreshaped
+    if not 2 <= input.ndim <= 5:
+        return reshape(matrix_product(reshape(input, (math.prod(input.shape[:-1]), input.shape[-1])), weight.T), shape)
+    if source and input.step and input.ndim == 2 < source.ndim <= 5 and source.shape[0] == input.shape[0]:
+        # A kernel as large as the map saves putting the map in channels-first order.
+        kernel = weight.reshape(len(weight), *source.shape[1:])
+        step = Convolve(transpose(source, channels_last(source.ndim)), kernel, -1)
+    else:
+        step = Convolve(input, weight[:, :, *[None] * max(input.ndim - 2, 1)], -1)
+    return step.emit(shape, input.dtype)
+
+
+def _multiply_matrices(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    # NumPy's BLAS has threads of its own, which would spin on the same cores as ours.
+    for index in np.ndindex(out.shape[:-2]):
+        conv1d(left[index], right[index].T[:, :, None], data_format="channels_last", out=out[index])
+
+
+def matrix_product(left: Value, right: Value) -> Value:
+    """Like `np.matmul`."""
+    dtype = common_dtype(left, right)
+    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+        raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
+    if isinstance(left, Tensor) and isinstance(right, np.ndarray) and right.ndim == 2 and is_float(dtype):
+        return _constant_product(left, right.T)
+    rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = broadcast(left, (*stack, 1, 1)), right if columns else reshape(right, (right.size, 1))
+    function = _multiply_matrices if is_float(dtype) else np.matmul
+    step = Function(function, left, broadcast(right, (*stack, 1, 1)), operation="matrix product")
+    return reshape(step.emit((*stack, left.shape[-2], right.shape[-1]), dtype), (*stack, *rows, *columns))
+
+
+def linear(input: Value, weight: np.ndarray, bias: np.ndarray | None = None) -> Value:
+    """``input @ weight.T + bias``."""
+    product = matrix_product(input, weight.T)
+    return product if bias is None else add(product, bias)

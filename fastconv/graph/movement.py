@@ -1,0 +1,164 @@
+"""Layers that move cells about: reshaping, joining, padding and resampling."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._geometry import source_indices
+from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
+from fastconv.graph.tensors import (
+    Call,
+    Function,
+    Step,
+    Tensor,
+    Value,
+    broadcast,
+    channels_last,
+    check_constant_size,
+    checked_axis,
+    common_order,
+    cut,
+    memory_order,
+    reshaped_strides,
+    view_of,
+)
+
+
+class Reshape(Step):
+    """A copy into an output that can be viewed in the input's shape."""
+
+    operation = "reshape"
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        return bind_copy(out.reshape(inputs[0].shape), inputs[0])
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    """A view if the strides allow one. One length may be -1."""
+    known = math.prod(length for length in shape if length != -1)
+    wanted, shape = tuple(shape), tuple(value.size // known if length == -1 and known else length for length in shape)
+    if math.prod(shape) != value.size or min(shape, default=0) < 0 or wanted.count(-1) > 1:
+        raise ValueError(f"cannot reshape {value.shape} to {wanted}")
+    if isinstance(value, np.ndarray):
+        return value.reshape(shape)
+    result: Any
+    strides = reshaped_strides(value, shape)
+    if strides is None:
+        # After a channel shuffle, for one, the next convolution should again find the channels innermost.
+        order = channels_last(len(shape)) if len(shape) > 2 else None
+        fits = reshaped_strides(Tensor.dense(shape, value.dtype, order), value.shape) is not None
+        result = Reshape(value).emit(shape, value.dtype, order if fits else None)
+        result.pinned = True
+    else:
+        result = view_of(value, lambda array: array.reshape(shape), shape, strides)
+        value.root.pinned |= [n for n in shape if n != 1] != [n for n in value.shape if n != 1]
+    result.unreshaped = value
+    return result
+
+
+class Concatenation(Step):
+    """Copies its inputs side by side, but for those that were computed in their places."""
+
+    operation = "concatenate"
+
+    def __init__(self, values: Sequence[Value], axis: int) -> None:
+        super().__init__(*values)
+        bounds = itertools.pairwise(itertools.accumulate((value.shape[axis] for value in values), initial=0))
+        self.places = [(*[slice(None)] * axis, slice(*pair)) for pair in bounds]
+        self.placed: set[int] = set()
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        copied = (index for index in range(len(inputs)) if index not in self.placed)
+        return [call for index in copied for call in bind_copy(out[self.places[index]], inputs[index])]
+
+
+def concatenate(*values: Value, axis: int) -> Value:
+    axis = checked_axis(axis, values[0].ndim)
+    if len({(value.ndim, *value.shape[:axis], *value.shape[axis + 1 :]) for value in values}) > 1:
+        raise ValueError(f"cannot join shapes {', '.join(str(value.shape) for value in values)} along axis {axis}")
+    shape = _with_length(values[0], axis, sum(value.shape[axis] for value in values))
+    return Concatenation(values, axis).emit(shape, common_dtype(*values), common_order(values, len(shape)))
+
+
+def _with_length(value: Value, axis: int, length: int) -> tuple[int, ...]:
+    return (*value.shape[:axis], length, *value.shape[axis + 1 :])
+
+
+def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any = 0) -> Value:
+    """Add cells before and after each axis, or remove them where a count is negative. "zeros" adds `fill`."""
+    kept, added = {}, []
+    for axis, (length, (before, after)) in enumerate(zip(value.shape, pairs, strict=True)):
+        if before + length + after < 0:
+            raise ValueError(f"pads {list(pairs)} remove more cells than shape {value.shape} has")
+        if min(before, after) < 0:
+            kept[axis] = slice(max(-before, 0), max(length + min(after, 0), 0))
+        # Where more is removed than the axis has, the rest comes off the other end's padding.
+        added.append((max(before + min(length + after, 0), 0), max(after + min(length + before, 0), 0)))
+    result = value = cut(value, kept) if kept else value
+    for axis, (before, after) in reversed(list(enumerate(added))):
+        length = result.shape[axis]
+        if not before + after:
+            continue
+        if border == "zeros":
+            cell = np.asarray(fill).astype(value.dtype)
+            first, last = (broadcast(cell, _with_length(result, axis, count)) for count in (before, after))
+            result = concatenate(first, result, last, axis=axis)
+        elif length:
+            check_constant_size([before + length + after], np.dtype(np.intp))
+            result = take(result, source_indices(-before, length + after, length, border), axis)
+        else:
+            raise ValueError(f"there is nothing to repeat along axis {axis} of shape {value.shape}")
+    if isinstance(result, Tensor) and isinstance(value, Tensor) and result is not value and fill == 0:
+        result.unpadded = (value, added, border)
+    return result
+
+
+class Resampling(Step):
+    """Along `axis`, output ``i`` is the sum of ``weights[i] * input[cells[i]]``."""
+
+    operation = "resample"
+
+    def __init__(self, value: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> None:
+        super().__init__(value)
+        self.axis = axis
+        self.tables = np.ascontiguousarray(cells, np.intp), np.ascontiguousarray(weights, value.dtype)
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        order, threads = memory_order(out), _runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
+        arrays = out.transpose(order), inputs[0].transpose(order)
+        module = _runtime.kernels(out.dtype, "_graph_kernels")
+        return [module.resample_pass(*arrays, order.index(self.axis), *self.tables, threads)]
+
+
+def resample(value: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> Value:
+    """See `Resampling`. The cells must lie inside the axis."""
+    check_float(value.dtype)
+    shape = _with_length(value, axis, len(cells))
+    return Resampling(value, axis, cells, weights).emit(shape, value.dtype, memory_order(value))
+
+
+def take(value: Value, cells: Value, axis: int) -> Value:
+    """Like `np.take`."""
+    axis = checked_axis(axis, value.ndim)
+    length = value.shape[axis]
+
+    def checked(indices: np.ndarray) -> np.ndarray:
+        if indices.size and not -length <= indices.min() <= indices.max() < length:
+            raise ValueError(f"indices from {indices.min()} to {indices.max()} do not fit an axis of length {length}")
+        return indices
+
+    def gather(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
+        out[...] = array.take(checked(indices), axis)
+
+    if cells.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got {cells.dtype}")
+    shape = (*value.shape[:axis], *cells.shape, *value.shape[axis + 1 :])
+    if isinstance(value, Tensor) and isinstance(cells, np.ndarray) and is_float(value.dtype):
+        column = checked(cells).reshape(cells.size, 1) % max(length, 1)
+        result = resample(value, axis, column, np.ones(column.shape))
+        return result if cells.ndim == 1 else reshape(result, shape)
+    return Function(gather, value, cells).emit(shape, value.dtype)

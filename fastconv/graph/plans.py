@@ -1,0 +1,72 @@
+"""A graph as planned for one shape of input, and the memory in which one caller runs it."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastconv.graph.fusion import fuse
+from fastconv.graph.memory import Block, Layout
+from fastconv.graph.structure import Graph
+from fastconv.graph.tensors import Tensor, Value, memory_order
+
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_BYTES_PER_STEP = 4096
+
+
+class Plan:
+    """The fused steps that compute the values called `names`, and where their tensors lie."""
+
+    def __init__(self, graph: Graph, arrays: Sequence[np.ndarray], names: Sequence[str]) -> None:
+        inputs: list[Value] = [
+            array.astype(input.dtype)
+            if input.name in graph.static
+            else Tensor.dense(array.shape, input.dtype, memory_order(array))
+            for input, array in zip(graph.inputs, arrays, strict=True)
+        ]
+        values = graph.traced(inputs)
+        graph.check_sizes(values)
+        self.inputs = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
+        self.results = [values[name] for name in names]
+        self.steps = fuse(self.results)
+        self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
+        # Without these cycles, packed weights are freed with their last plan and not at some later collection.
+        for step in self.steps:
+            step.output.step = None
+        needed = self.layout.nbytes + sum(result.nbytes for result in self.results)
+        if needed > MEMORY_BYTES:
+            raise MemoryError(
+                f"inputs of shape {', '.join(str(array.shape) for array in arrays)} need {needed / 2**30:.1f} GiB of "
+                f"activations, and this computer has {MEMORY_BYTES / 2**30:.1f} GiB; use smaller batches or tiles"
+            )
+        own = (value for name, value in values.items() if isinstance(value, np.ndarray) and name not in graph.constants)
+        self.nbytes = sum(value.nbytes for value in own) + _BYTES_PER_STEP * len(self.steps)
+        #: Workspaces that no caller is using.
+        self.idle: list[Workspace] = []
+        self.last_use = 0
+
+
+class Workspace:
+    """A plan, bound to memory of its own."""
+
+    def __init__(self, plan: Plan) -> None:
+        array = Block(plan.layout).array
+        self.inputs = [(index, array(tensor)) for index, tensor in plan.inputs.items()]
+        self.results = [array(result) for result in plan.results]
+        with np.errstate(all="ignore"):
+            self.calls_by_step = [
+                step.bind(array(step.output), *map(array, step.inputs)) if step.output.size else []
+                for step in plan.steps
+            ]
+        self.calls = [call for calls in self.calls_by_step for call in calls]
+
+    def fill(self, arrays: Sequence[np.ndarray]) -> None:
+        for index, target in self.inputs:
+            target[...] = arrays[index]
+
+    @np.errstate(all="ignore")
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self.fill(arrays)
+        for call in self.calls:
+            call()
+        return [result.copy() for result in self.results]

@@ -1,0 +1,125 @@
+"""Pools, reductions, normalisations and softmax."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv import _pooling
+from fastconv._arrays import FLOAT64
+from fastconv.graph import elementwise
+from fastconv.graph.elementwise import Map, apply, check_float, is_float, multiply, number, subtract
+from fastconv.graph.movement import reshape
+from fastconv.graph.tensors import (
+    Call,
+    Function,
+    Step,
+    Value,
+    channels_last,
+    checked_axes,
+    checked_axis,
+    memory_order,
+    transpose,
+)
+
+# A mean of more standard deviations than this is subtracted first, or the rounding of the shift would show.
+_LARGEST_FOLDED_MEAN = 32
+
+
+class Pool(Step):
+    """`kind` and `window` are as for `fastconv._pooling.Pooling`."""
+
+    def __init__(self, input: Value, kind: str, window: tuple[Any, ...]) -> None:
+        super().__init__(input)
+        self.kind, self.window, self.operation = kind, window, f"{kind} pool"
+
+    def plan(self, input: Value) -> _pooling.Pooling:
+        if not 3 <= input.ndim <= 5:
+            raise ValueError(f"it needs a batch, channels and 1 to 3 spatial axes, got shape {input.shape}")
+        arguments = (input.shape, input.strides, input.dtype, "channels_first", self.kind, self.window)
+        return _pooling.plan_pooling(input.ndim - 2, *arguments)
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        plan = self.plan(inputs[0])
+        run = plan.run if inputs[0].dtype == plan.dtype else plan.run_converted
+        return [functools.partial(run, plan.frame.view(inputs[0]), plan.frame.view(out), None)]
+
+
+def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
+    step = Pool(input, kind, window)
+    plan = step.plan(input)
+    return step.emit(plan.shape, plan.result_dtype, memory_order(input))
+
+
+def reduce(function: Callable[..., Any], value: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    """Reduce by `np.mean`, `np.max` or their like."""
+    axes = tuple(sorted(checked_axes(axes, value.ndim)))
+    kind = {np.mean: "average", np.max: "max"}.get(function)
+    if kind and is_float(value.dtype) and value.size and axes and axes[0] >= 2 and value.ndim <= 5:
+        sizes = tuple(1 if axis in axes else None for axis in range(2, value.ndim))
+        result = pool(value, kind=kind, window=(sizes,))
+    else:
+        options: dict[str, Any] = {"axis": axes, "keepdims": True}
+        if function in (np.max, np.min):
+            options["initial"] = extremes(value.dtype)[function is np.min]
+        step = Function(functools.partial(function, **options), value, operation=function.__name__)
+        shape = [1 if axis in axes else length for axis, length in enumerate(value.shape)]
+        result = step.emit(shape, value.dtype, memory_order(value))
+    return result if keep else reshape(result, [n for axis, n in enumerate(value.shape) if axis not in axes])
+
+
+def extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _per_channel(input: Value, *vectors: np.ndarray) -> list[np.ndarray]:
+    """Vectors in a shape that broadcasts along the channels."""
+    if input.ndim < 2 or any(vector.shape != input.shape[1:2] for vector in vectors):
+        shapes = ", ".join(str(vector.shape) for vector in vectors)
+        raise ValueError(f"parameters of shapes {shapes} do not fit the channels of an input of shape {input.shape}")
+    return [vector.astype(FLOAT64).reshape(len(vector), *[1] * (input.ndim - 2)) for vector in vectors]
+
+
+def batch_norm(
+    input: Value, weight: np.ndarray, bias: np.ndarray, mean: np.ndarray, variance: np.ndarray, *, epsilon: float
+) -> Value:
+    weight, bias, mean, variance = _per_channel(input, weight, bias, mean, variance)
+    deviation = np.sqrt(variance + epsilon)
+    if (np.abs(mean) > _LARGEST_FOLDED_MEAN * deviation).any():
+        input, mean = subtract(input, number(mean, input)), mean - number(mean, input)
+    return Map(input, number(weight / deviation, input), number(bias - mean * weight / deviation, input)).result()
+
+
+def _power(value: Value, exponent: float) -> Value:
+    return apply(np.power, value, number(exponent, value))
+
+
+def instance_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, epsilon: float) -> Value:
+    weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
+    spatial = range(2, input.ndim)
+    centred = subtract(input, reduce(np.mean, input, spatial))
+    variance = elementwise.add(reduce(np.mean, multiply(centred, centred), spatial), number(epsilon, input))
+    return Map(centred, multiply(_power(variance, -0.5), weight), bias).result()
+
+
+def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
+    """Divide by ``(bias + alpha * mean of squares) ** beta``, over `size` neighbouring channels."""
+    checked_axis(1, input.ndim)
+    order = channels_last(input.ndim)
+    pixels = transpose(input, order)
+    squares = reshape(multiply(pixels, pixels), (1, 1, -1, input.shape[1]))
+    window = ((1, size), 1, (0, ((size - 1) // 2, size // 2)), 1, False, True, None)
+    means = reshape(pool(squares, kind="average", window=window), pixels.shape)
+    factors = _power(Map(means, number(alpha, input), number(bias, input)).result(), -beta)
+    return multiply(input, transpose(factors, np.argsort(order).tolist()))
+
+
+def softmax(input: Value, *, axis: int, logarithm: bool = False) -> Value:
+    check_float(input.dtype)
+    shifted = subtract(input, reduce(np.max, input, [axis]))
+    exponentials = apply(np.exp, shifted)
+    total = reduce(np.sum, exponentials, [axis])
+    return subtract(shifted, apply(np.log, total)) if logarithm else apply(np.divide, exponentials, total)

@@ -1,0 +1,118 @@
+"""What a network is made of, whatever the size of its input, and how it is traced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv.graph.tensors import MOST_CONSTANT_BYTES, Tensor, Value
+
+MOST_COMPUTED_BYTES = 2 * MOST_CONSTANT_BYTES
+
+
+class Node(NamedTuple):
+    """``outputs = function(*inputs, **attributes)``, by the names of the values. An empty name is one left out."""
+
+    name: str
+    kind: str
+    function: Callable[..., Any]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: dict[str, Any]
+    #: The inputs whose values must be known while tracing, such as weights and sizes.
+    static: Sequence[str] = ()
+    #: It reads only its first input's shape.
+    measures: bool = False
+    #: It sets its result's size by numbers that an exporter may have worked out for the declared input shapes.
+    sized: bool = False
+
+
+class Input(NamedTuple):
+    """A network's input. In a declared shape, None is a length that may vary."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...] | None = None
+
+
+def trace(nodes: Sequence[Node], values: dict[str, Any]) -> None:
+    """Call `nodes` in order, and add their outputs to `values`."""
+    computed_bytes = 0
+    for node in nodes:
+        try:
+            with np.errstate(all="ignore"):
+                results = node.function(*(values[name] if name else None for name in node.inputs), **node.attributes)
+            results = results if isinstance(results, tuple) else (results,)
+            computed_bytes += sum(result.nbytes for result in results if _is_new_array(result, node, values))
+            if computed_bytes > MOST_COMPUTED_BYTES:
+                raise ValueError(f"the constants computed so far are past the limit of {MOST_COMPUTED_BYTES >> 30} GiB")
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+            raise ValueError(f"in {node.kind} {node.name!r}: {error}") from error
+        values.update(zip(node.outputs, results, strict=False))
+        waiting = [result for result in results if isinstance(result, Tensor)]
+        while waiting:
+            step = waiting.pop().root.step
+            if step is not None and not step.names:
+                step.names.append(node.name)
+                waiting += step.tensors
+
+
+def _is_new_array(result: Value, node: Node, values: dict[str, Any]) -> bool:
+    sources = [values[name] for name in node.inputs if name and isinstance(values[name], np.ndarray)]
+    return isinstance(result, np.ndarray) and not any(np.may_share_memory(result, source) for source in sources)
+
+
+class Graph:
+    """Nodes in an order in which they can run. The graph owns `constants`, and nothing may change them."""
+
+    def __init__(
+        self, nodes: Sequence[Node], constants: dict[str, np.ndarray], inputs: Sequence[Input], outputs: Sequence[str]
+    ) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        known, fixed, self.nodes = {"", *constants}, [], []
+        for node in nodes:
+            if known.issuperset(node.inputs):
+                known.update(node.outputs)
+                fixed.append(node)
+            else:
+                self.nodes.append(node)
+        values = dict(constants)
+        trace(fixed, values)
+        used = {*outputs, *(name for node in self.nodes for name in node.inputs)}
+        self.constants = {name: value for name, value in values.items() if name in used and name}
+        #: Values that tracing needs. An input among them is a constant of each plan.
+        self.static: set[str] = set()
+        for node in reversed(self.nodes):
+            is_needed = not node.measures and self.static.intersection(node.outputs)
+            self.static.update(filter(None, node.inputs if is_needed else node.static))
+
+    def traced(self, inputs: Sequence[Value]) -> dict[str, Value]:
+        """Every value, by name."""
+        values = {**self.constants, **{input.name: value for input, value in zip(self.inputs, inputs, strict=True)}}
+        trace(self.nodes, values)
+        return values
+
+    def check_sizes(self, values: dict[str, Value]) -> None:
+        """Refuse inputs of other shapes than the declared ones if a node has sizes built in that they would break."""
+        sized = [node for node in self.nodes if node.sized and node.inputs[-1] in self.constants]
+        given = [values[input.name] for input in self.inputs]
+        declared = [
+            Tensor.dense(
+                [length or actual for length, actual in zip(input.shape, value.shape, strict=True)], value.dtype
+            )
+            if input.shape and isinstance(value, Tensor)
+            else value
+            for input, value in zip(self.inputs, given, strict=True)
+        ]
+        if not sized or all(first.shape == second.shape for first, second in zip(given, declared, strict=True)):
+            return
+        expected = self.traced(declared)
+        for node in sized:
+            now, then = ([found[node.inputs[0]].shape, found[node.outputs[0]].shape] for found in (values, expected))
+            keeps_batch = now[0][:1] == now[1][:1] and then[0][:1] == then[1][:1]
+            if now != then and not (keeps_batch and now[0][1:] == then[0][1:]):
+                raise ValueError(
+                    f"{node.kind} {node.name!r} has sizes built in for inputs of shape "
+                    f"{', '.join(str(value.shape) for value in declared)}; export the model with dynamic axes to run "
+                    f"it on {', '.join(str(value.shape) for value in given)}"
+                )

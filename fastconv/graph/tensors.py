@@ -1,0 +1,203 @@
+"""Placeholders for activations, the steps that compute them, and views of them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._arrays import empty
+from fastconv._geometry import Shape
+
+MOST_AXES = 16
+MOST_CONSTANT_BYTES = 1 << 31
+Call = Callable[[], Any]
+_numbers = itertools.count()
+
+
+class Tensor:
+    """An array that exists only while a network runs: a network's input, a step's output, or a view of `parent`."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype, strides: Shape) -> None:
+        if len(shape) > MOST_AXES:
+            raise ValueError(f"a tensor of {len(shape)} axes is past the limit of {MOST_AXES}")
+        self.shape, self.dtype, self.strides = tuple(shape), dtype, strides
+        self.ndim, self.size = len(shape), math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        self.step: Step | None = None
+        self.parent: Tensor | None = None
+        self.view: Callable[[np.ndarray], np.ndarray] = np.asarray
+        #: Something relies on these very strides, so the tensor cannot be moved into a larger one.
+        self.pinned = False
+        #: What a later layer may read instead: the tensor before a reshape, or one before padding and that padding.
+        self.unreshaped: Tensor | None = None
+        self.unpadded: tuple[Tensor, list[tuple[int, int]], str] | None = None
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> "Tensor":
+        """A tensor without gaps, whose axes lie in memory in `order`, outermost first."""
+        if any(length < 0 for length in shape):
+            raise ValueError(f"the result would have shape {tuple(shape)}")
+        strides, stride = [0] * len(shape), dtype.itemsize
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis] = stride
+            stride *= max(shape[axis], 1)
+        return cls(shape, dtype, tuple(strides))
+
+    @property
+    def root(self) -> "Tensor":
+        """The tensor whose memory this one uses."""
+        tensor = self
+        while tensor.parent is not None:
+            tensor = tensor.parent
+        return tensor
+
+
+Value = Tensor | np.ndarray
+
+
+class Step:
+    """One piece of work that writes one tensor. Steps run in the order of their numbers."""
+
+    operation: str
+    #: Whether the output may take the place of an input that has the same layout.
+    in_place = False
+
+    def __init__(self, *inputs: Value | None) -> None:
+        self.inputs = list(inputs)
+        self.number = next(_numbers)
+        self.names: list[str] = []
+        self.output: Tensor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self.inputs if isinstance(value, Tensor)]
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        """Functions without arguments that do the work on these very arrays."""
+        raise NotImplementedError
+
+    def emit(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Value:
+        """Record the step and return its output or, if all its inputs are constants, run it now."""
+        self.output = output = Tensor.dense(shape, dtype, order)
+        if self.tensors:
+            output.step = self
+            return output
+        check_constant_size(output.shape, dtype)
+        result = np.ndarray(output.shape, dtype, empty([output.size], dtype), 0, output.strides)
+        for call in self.bind(result, *self.inputs) if result.size else ():
+            call()
+        return result
+
+
+class Function(Step):
+    """A call of ``function(*inputs, out=out)``."""
+
+    def __init__(self, function: Callable[..., Any], *inputs: Value, operation: str = "") -> None:
+        super().__init__(*inputs)
+        self.function, self.operation = function, operation or function.__name__
+        self.in_place = isinstance(function, np.ufunc) and function.signature is None
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        return [functools.partial(self.function, *inputs, out=out)]
+
+
+def check_constant_size(shape: Sequence[int], dtype: np.dtype) -> None:
+    if math.prod(shape) * dtype.itemsize > MOST_CONSTANT_BYTES:
+        raise ValueError(f"a constant of shape {tuple(shape)} is past the limit of {MOST_CONSTANT_BYTES >> 30} GiB")
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} axes")
+    return axis % ndim
+
+
+def checked_axes(axes: Sequence[int], ndim: int) -> list[int]:
+    found = [checked_axis(axis, ndim) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ValueError(f"axes {tuple(axes)} name an axis twice")
+    return found
+
+
+def channels_last(ndim: int) -> Shape:
+    """The order of axes that moves axis 1 to the end."""
+    return (0, *range(2, ndim), 1)
+
+
+def memory_order(value: Value) -> list[int]:
+    """The axes from the outermost to the innermost. Where unit axes leave a choice, the channels go inside."""
+    return sorted(range(value.ndim), key=lambda axis: (-abs(value.strides[axis] or math.inf), axis == 1))
+
+
+def common_order(values: Sequence[Value | None], ndim: int) -> list[int] | None:
+    """The memory order of the largest activation among `values`."""
+    tensors = [value for value in values if isinstance(value, Tensor) and value.ndim == ndim]
+    return memory_order(max(tensors, key=lambda tensor: tensor.size)) if tensors else None
+
+
+def same_layout(first: Value, second: Value) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return all(a == b or length == 1 for a, b, length in zip(first.strides, second.strides, first.shape, strict=True))
+
+
+def view_of(value: Tensor, function: Callable[[np.ndarray], np.ndarray], shape: Shape, strides: Shape) -> Tensor:
+    tensor = Tensor(shape, value.dtype, strides)
+    tensor.parent, tensor.view = value, function
+    return tensor
+
+
+def transpose(value: Value, order: Sequence[int]) -> Value:
+    if sorted(order) != list(range(value.ndim)):
+        raise ValueError(f"{tuple(order)} is not an order of the axes of shape {value.shape}")
+    if isinstance(value, np.ndarray):
+        return value.transpose(order)
+    shape, strides = (tuple(values[axis] for axis in order) for values in (value.shape, value.strides))
+    return view_of(value, lambda array: array.transpose(order), shape, strides)
+
+
+def cut(value: Value, parts: dict[int, slice]) -> Value:
+    """Slice the axes that `parts` names."""
+    index: Any = (*(parts.get(axis, slice(None)) for axis in range(value.ndim)), ...)
+    if isinstance(value, np.ndarray):
+        return value[index]
+    ranges = [range(length)[part] for length, part in zip(value.shape, index, strict=False)]
+    strides = tuple(stride * cells.step for stride, cells in zip(value.strides, ranges, strict=True))
+    return view_of(value, lambda array: array[index], tuple(map(len, ranges)), strides)
+
+
+def broadcast(value: Value, shape: Sequence[int]) -> Value:
+    """Broadcast `value` and `shape` against each other."""
+    shape = np.broadcast_shapes(value.shape, tuple(shape))
+    if isinstance(value, np.ndarray):
+        check_constant_size(shape, value.dtype)
+        return np.broadcast_to(value, shape)
+    strides = [stride * (length > 1) for stride, length in zip(value.strides, value.shape, strict=True)]
+    return view_of(
+        value, lambda array: np.broadcast_to(array, shape), shape, (*[0] * (len(shape) - value.ndim), *strides)
+    )
+
+
+def reshaped_strides(tensor: Tensor, shape: Shape) -> Shape | None:
+    """The strides of `tensor` in another shape, or None if that takes a copy."""
+    if not tensor.size:
+        return Tensor.dense(shape, tensor.dtype).strides
+    runs: list[list[int]] = []  # evenly spaced cells, as length and stride, outermost first
+    for length, stride in zip(tensor.shape, tensor.strides, strict=True):
+        if length > 1 and runs and runs[-1][1] == length * stride:
+            runs[-1] = [runs[-1][0] * length, stride]
+        elif length > 1:
+            runs.append([length, stride])
+    strides: list[int] = []
+    cells, stride = 1, tensor.dtype.itemsize
+    for length in reversed(shape):
+        if cells == 1 < length:
+            cells, stride = runs.pop()
+        if cells % length:
+            return None
+        strides.insert(0, stride)
+        cells, stride = cells // length, stride * length
+    return tuple(strides)

@@ -1,0 +1,5 @@
+"""Run ONNX models. This needs the ``onnx`` package: ``pip install fastconv[onnx]``."""
+
+from fastconv.onnx.loading import UnsupportedModelError, load
+
+__all__ = ["UnsupportedModelError", "load"]

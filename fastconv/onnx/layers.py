@@ -1,0 +1,187 @@
+"""ONNX's convolutions, pools, normalisations and products."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from fastconv._geometry import Axis, padding_pairs, per_axis, windows
+from fastconv.graph import convolutions, elementwise, movement, statistics
+from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
+from fastconv.onnx.registry import Flag, Ints, integers, operator
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def _windows(input: Value, kernel: Ints, strides: Ints, dilations: Ints) -> list[Axis]:
+    if not 3 <= input.ndim <= 5 or len(kernel) != input.ndim - 2:
+        raise ValueError(f"an input of shape {input.shape} does not fit a 1-D to 3-D kernel of size {kernel}")
+    return windows(input.shape[2:], per_axis(kernel, "the kernel's size", len(kernel)), strides or 1, dilations or 1)
+
+
+def _padding(auto_pad: AutoPad, pads: Ints, axes: list[Axis]) -> tuple[tuple[int, int], ...]:
+    if auto_pad != "NOTSET":
+        if any(pads):
+            raise ValueError(f"pads={pads} contradicts auto_pad={auto_pad!r}")
+        pairs = padding_pairs("valid" if auto_pad == "VALID" else "same", axes)
+        return tuple((after, before) if auto_pad == "SAME_LOWER" else (before, after) for before, after in pairs)
+    if len(pads) not in (0, 2 * len(axes)):
+        raise ValueError(f"pads must have {2 * len(axes)} values, got {pads}")
+    return tuple(zip(pads[: len(axes)], pads[len(axes) :], strict=True)) or ((0, 0),) * len(axes)
+
+
+def _kernel(weight: np.ndarray, kernel_shape: Ints) -> Ints:
+    if kernel_shape not in ((), weight.shape[2:]):
+        raise ValueError(f"kernel_shape={kernel_shape} contradicts weights of shape {weight.shape}")
+    return weight.shape[2:]
+
+
+# One parameter a line would bury the operators in their signatures.
+# fmt: off
+
+
+@operator("Conv")
+def conv(
+    input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
+) -> Value:
+    padding = _padding(auto_pad, pads, _windows(input, _kernel(weight, kernel_shape), strides, dilations))
+    return convolutions.convolution(
+        input, weight, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group
+    )
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (), output_shape: Ints = (),
+    pads: Ints = (), strides: Ints = (),
+) -> Value:
+    axes = _windows(input, _kernel(weight, kernel_shape), strides, dilations)
+    extras = per_axis(output_padding or 0, "output_padding", len(axes), 0)
+    padding = list(_padding("NOTSET" if output_shape else auto_pad, pads, axes))
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-len(axes) :] or [axis.input * axis.stride for axis in axes]
+        for index, (axis, length) in enumerate(zip(axes, per_axis(wanted, "output_shape", len(axes)), strict=True)):
+            total = axis.span(axis.input) + extras[index] - length
+            # An output that is longer than the taps reach grows at its end.
+            extras[index], total = extras[index] + max(-total, 0), max(total, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            padding[index] = (before, total - before)
+    return convolutions.convolution(
+        input, weight, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group,
+        transposed=True, output_padding=extras,
+    )
+
+
+@operator("MaxPool")
+def max_pool(
+    input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0, dilations: Ints = (),
+    pads: Ints = (), storage_order: Flag = 0, strides: Ints = (),
+) -> Value:
+    """`storage_order` concerns only the output of indices, which is refused."""
+    return _pool("max", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, True)
+
+
+@operator("AveragePool")
+def average_pool(
+    input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0, dilations: Ints = (), pads: Ints = (), strides: Ints = (),
+) -> Value:
+    return _pool("average", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, count_include_pad)
+
+
+def _pool(
+    kind: str, input: Value, kernel: Ints, auto_pad: AutoPad, ceil_mode: int, dilations: Ints, pads: Ints,
+    strides: Ints, counts_padding: int,
+) -> Value:
+    padding = _padding(auto_pad, pads, _windows(input, kernel, strides, dilations))
+    window = (kernel, strides or 1, padding, dilations or 1, ceil_mode and auto_pad == "NOTSET", counts_padding, None)
+    return statistics.pool(input, kind=kind, window=window)
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    input: Value, scale: np.ndarray, bias: np.ndarray, mean: np.ndarray, variance: np.ndarray, *,
+    epsilon: float = 1e-5, momentum: float = 0.9, training_mode: Literal[0] = 0,
+) -> Value:
+    """`momentum` concerns only training, which is refused."""
+    return statistics.batch_norm(input, scale, bias, mean, variance, epsilon=epsilon)
+
+
+@operator("Gemm")
+def gemm(
+    left: Value, right: Value, term: Value | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: Flag = 0,
+    transB: Flag = 0,
+) -> Value:
+    if right.ndim != 2:
+        raise ValueError(f"its second input must be a matrix, got shape {right.shape}")
+    axes = range(left.ndim)
+    left = transpose(left, (*axes[:-2], *axes[:-3:-1])) if transA else left
+    right = transpose(right, (1, 0)) if transB else right
+    product = elementwise.scale(convolutions.matrix_product(left, right), alpha)
+    return product if term is None or beta == 0 else elementwise.add(product, elementwise.scale(term, beta))
+
+
+# fmt: on
+
+
+@operator("MatMul")
+def matmul(left: Value, right: Value) -> Value:
+    return convolutions.matrix_product(left, right)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(input: Value) -> Value:
+    return statistics.reduce(np.mean, input, range(2, input.ndim))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(input: Value) -> Value:
+    return statistics.reduce(np.max, input, range(2, input.ndim))
+
+
+@operator("InstanceNormalization")
+def instance_normalization(input: Value, scale: np.ndarray, bias: np.ndarray, *, epsilon: float = 1e-5) -> Value:
+    return statistics.instance_norm(input, scale, bias, epsilon=epsilon)
+
+
+@operator("LRN")
+def lrn(input: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    return statistics.local_response_norm(input, size=size, alpha=alpha, beta=beta, bias=bias)
+
+
+def _flat_softmax(logarithm: bool, input: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, all axes from `axis` on count as one."""
+    rows = movement.reshape(input, (*input.shape[: checked_axis(axis, input.ndim)], math.prod(input.shape[axis:])))
+    return movement.reshape(statistics.softmax(rows, axis=-1, logarithm=logarithm), input.shape)
+
+
+def _softmax(logarithm: bool, input: Value, *, axis: int = -1) -> Value:
+    return statistics.softmax(input, axis=axis, logarithm=logarithm)
+
+
+def _reduce(
+    function: Any, input: Value, axes: np.ndarray | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+) -> Value:
+    listed = integers(axes)
+    if not listed and noop_with_empty_axes:
+        return input
+    return statistics.reduce(function, input, listed or range(input.ndim), bool(keepdims))
+
+
+@operator("ArgMax")
+def argmax(input: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
+    axis = checked_axis(axis, input.ndim)
+    source = cut(input, {axis: slice(None, None, -1)}) if select_last_index else input
+    step = Function(functools.partial(np.argmax, axis=axis, keepdims=bool(keepdims)), source, operation="argmax")
+    found = step.emit((*input.shape[:axis], *[1] * keepdims, *input.shape[axis + 1 :]), np.dtype(np.int64))
+    return elementwise.subtract(elementwise.number(input.shape[axis] - 1, found), found) if select_last_index else found
+
+
+for _name, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
+    operator(_name)(functools.partial(_flat_softmax, _logarithm))
+    operator(_name, since=13)(functools.partial(_softmax, _logarithm))
+for _name, _function in (("Mean", np.mean), ("Max", np.max), ("Min", np.min), ("Prod", np.prod), ("Sum", np.sum)):
+    operator(f"Reduce{_name}", moved=(13 if _name == "Sum" else 18, ("axes",)))(functools.partial(_reduce, _function))

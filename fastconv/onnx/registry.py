@@ -1,0 +1,84 @@
+"""The table of ONNX operators, whose Python signatures say what they support.
+
+An operator's positional parameters are its inputs. One that is annotated `np.ndarray` must be known while tracing; a
+`Value` need not be. Its keyword-only parameters are its attributes, and a `Literal` lists the values that work.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Flag = Literal[0, 1]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Operator(NamedTuple):
+    """One operator, from one opset on."""
+
+    function: Callable[..., Any]
+    since: int
+    #: How many outputs it computes. With None, it is told how many by the attribute ``outputs``.
+    outputs: int | None
+    #: The opset in which attributes became inputs 1, 2 and so on, and their old names.
+    moved: tuple[int, tuple[str, ...]]
+    #: The input that gives the result's size outright, if any.
+    size_input: int | None
+
+
+OPERATORS: dict[str, list[Operator]] = {}
+
+
+def operator(
+    name: str,
+    since: int = 0,
+    outputs: int | None = 1,
+    moved: tuple[int, tuple[str, ...]] = (0, ()),
+    size_input: int | None = None,
+) -> Callable[[_Function], _Function]:
+    """Register a function, after those for earlier opsets."""
+
+    def register(function: _Function) -> _Function:
+        OPERATORS.setdefault(name, []).append(Operator(function, since, outputs, moved, size_input))
+        return function
+
+    return register
+
+
+def find(name: str, opset: int) -> Operator | None:
+    return next((found for found in reversed(OPERATORS.get(name, ())) if found.since <= opset), None)
+
+
+@functools.cache
+def parameters(function: Callable[..., Any]) -> tuple[list[inspect.Parameter], dict[str, inspect.Parameter]]:
+    """The inputs and the attributes."""
+    every = inspect.signature(function).parameters.values()
+    attributes = {parameter.name: parameter for parameter in every if parameter.kind is parameter.KEYWORD_ONLY}
+    return [parameter for parameter in every if parameter.name not in attributes], attributes
+
+
+def is_static(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in (np.ndarray, np.ndarray | None)
+
+
+def allows(annotation: Any, value: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return isinstance(value, int | str) and value in arguments
+    if origin is tuple:
+        return isinstance(value, tuple) and all(isinstance(item, arguments[0]) for item in value)
+    return any(allows(option, value) for option in arguments) if arguments else isinstance(value, annotation)
+
+
+def integers(array: np.ndarray | None) -> list[int]:
+    """An input that lists axes or lengths."""
+    if array is None:
+        return []
+    if array.dtype.kind not in "iu" or array.ndim > 1 or array.size > 1 << 16:
+        raise ValueError(f"expected a short list of integers, got {array.dtype} of shape {array.shape}")
+    return array.ravel().tolist()
