@@ -4,6 +4,9 @@ Arrays are ``(batch, channels, *size)`` and weights ``(out_channels, in_channels
 sums the input cells from ``i - before`` on. The weights' dtype, float32 or float64, is the working precision.
 """
 
+# NumPy's stubs cannot type a subscript that unpacks a sequence.
+# mypy: disable-error-code="index, arg-type"
+
 import collections
 import functools
 import itertools
@@ -71,6 +74,7 @@ def correlate(
     if out.size == 0:
         return
     tiling = _Tiling(len(out), weight, groups, out.shape[2:])
+    weight, units = _in_even_units(_by_group(weight, 0, groups))
     gain = float(np.abs(weight).sum(dtype=np.float64))
     # Sums of larger cells could overflow inside a transform.
     ceiling = float(np.finfo(weight.dtype).max) / (4 * math.prod(tiling.tile) * max(gain, 1))
@@ -78,16 +82,19 @@ def correlate(
         for sample in range(len(out)):
             redo(sample, tuple(slice(0, size) for size in out.shape[2:]))
         return
-    spectrum = tiling.kernel_spectrum(_by_group(weight, 0, groups))
+    spectrum = tiling.kernel_spectrum(weight)
+    support = weight.any(axis=(0, 1, 2))
     input, out = _by_group(input, 1, groups), _by_group(out, 1, groups)
 
     @functools.cache
     def window_spectrum(with_zero_weights: bool) -> np.ndarray:
-        window = weight.any(axis=(0, 1)) | with_zero_weights
+        window = support | with_zero_weights
         return tiling.kernel_spectrum(window[None, None, None].astype(np.float64))
 
     def run(piece: _Piece) -> tuple[_Piece, np.ndarray | None]:
         region = tiling.read(input, piece, padding)
+        if units is not None:
+            region *= units[piece.groups]
         kept = (..., *(slice(0, part.stop - part.start) for part in piece.box))
         target = out[piece.samples, piece.groups, :, *piece.box]
 
@@ -95,10 +102,12 @@ def correlate(
             return tiling.correlate(cells, spectrum[piece.groups])[kept]
 
         def windows_holding(marks: np.ndarray, with_zero_weights: bool) -> np.ndarray:
-            marks = marks.any(axis=2, keepdims=True).astype(np.float64)
-            return tiling.correlate(marks, window_spectrum(with_zero_weights))[kept] > 0.5
+            ones = np.asarray(marks.any(axis=2, keepdims=True), np.float64)
+            return tiling.correlate(ones, window_spectrum(with_zero_weights))[kept] > 0.5
 
-        if _is_even(region[..., *tiling.data_box(input.shape[3:], piece, padding)], tiling.kernel, ceiling):
+        data = list(tiling.data_box(input.shape[3:], piece, padding))
+        # A window with holes may miss the very cell that makes its block look large enough.
+        if _is_even(region, data, piece.box, tiling.kernel, ceiling) and (support.all() or not _has_outlier(region)):
             target[...] = transform(region)
             return piece, None
         return piece, _correlate_by_level(region, target, ceiling, transform, windows_holding)
@@ -135,7 +144,7 @@ def weight_gradient(
     def run(piece: _Piece) -> tuple[_Piece, np.ndarray | None]:
         region = tiling.read(input, piece, padding)
         gradient = grad_output[piece.samples, piece.groups, :, *piece.box]
-        if _has_outlier(region) or _has_outlier(gradient):
+        if _has_outlier(region) or _has_outlier(gradient) or _masks_large_cells(gradient, region, tiling.kernel):
             return piece, None
         spectra = tiling.forward(tiling.tiles(region))
         steps = np.zeros((*gradient.shape[:3], *spectra.shape[3:4], *tiling.tile), out.dtype)
@@ -211,7 +220,7 @@ class _Tiling:
 
     def pieces(self) -> Iterator[_Piece]:
         room = _PIECE_BYTES // (math.prod(self.tile) * self.channels * self.dtype.itemsize)
-        room = max(room, _SIDE_BY_SIDE if len(self.tile) == 1 else 1)
+        room = max(room, _SIDE_BY_SIDE // self.channels if len(self.tile) == 1 else 1, 1)
         tiles = min(room, -(-self.out_size[-1] // self.step[-1]))
         groups = min(room // tiles, self.groups)
         spans = (room // tiles // groups, groups, *self.step[:-1], tiles * self.step[-1])
@@ -299,7 +308,11 @@ def _best_tile(batch: int, weight_shape: Shape, groups: int, out_size: Shape, it
         per_tile = channels * transform + pairs * _CYCLES_PER_PRODUCT[itemsize]
         return _CYCLES_PER_CALL + cells * spill * (batch * math.prod(counts) * per_tile + 2 * pairs * transform), tile
 
-    return min(map(cost, itertools.product(*map(choices, kernel, out_size))))
+    def cost_with_memory(candidate: tuple[float, Shape]) -> float:
+        held = math.prod(candidate[1]) * itemsize * (channels // groups - 2)
+        return candidate[0] * max(1, held / _PIECE_BYTES)
+
+    return min(map(cost, itertools.product(*map(choices, kernel, out_size))), key=cost_with_memory)
 
 
 def _by_group(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
@@ -307,17 +320,34 @@ def _by_group(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
     return array.reshape(*array.shape[:axis], groups, array.shape[axis] // groups, *array.shape[axis + 1 :])
 
 
-def _is_even(region: np.ndarray, kernel: Shape, ceiling: float) -> bool:
+def _in_even_units(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Scale up the weights of input channels that count for little, and give what scales down their cells.
+
+    The guard compares cells across channels, so one channel in large units would hide another's outliers.
+    """
+    peaks = np.abs(weight).max(axis=(1, *range(3, weight.ndim)), keepdims=True)
+    with np.errstate(all="ignore"):
+        shares = np.fmax(peaks / peaks.max(axis=2, keepdims=True), 2.0**-60)
+    if weight.shape[2] == 1 or shares.min() > 1 / 8:
+        return weight, None
+    units = np.ldexp(weight.dtype.type(2), np.frexp(shares)[1] - 2)
+    return weight / units, units[:, 0]
+
+
+def _is_even(region: np.ndarray, data: Sequence[slice], box: Box, kernel: Shape, ceiling: float) -> bool:
     """Whether every window holds a cell near the largest in size, so that no output drowns in rounding errors."""
-    peaks = np.abs(region)
+    peaks = np.abs(region[..., *data])
+    peaks = peaks.max(axis=2) if peaks.shape[2] > 1 else peaks[:, :, 0]
     largest = peaks.reshape(*peaks.shape[:2], -1).max(axis=2)
-    # Every window holds a whole block of half its size.
-    for axis, side in enumerate((region.shape[2], *((taps + 1) // 2 for taps in kernel)), start=2):
-        side = min(side, peaks.shape[axis])
+    # Every window holds a whole block of half its size, or else the data that the first or the last window holds.
+    for axis, (taps, part, outputs) in enumerate(zip(kernel, data, box, strict=True), start=2):
+        along = [slice(None)] * axis
+        side = min((taps + 1) // 2, peaks.shape[axis])
         count = peaks.shape[axis] // side
-        if side > 1:
-            blocks = peaks[*[slice(None)] * axis, : count * side]
-            peaks = _by_group(blocks, axis, count).max(axis=axis + 1)
+        last_window = max(outputs.stop - outputs.start - 1 - part.start, 0)
+        ends = (peaks[*along, : taps - part.start], peaks[*along, last_window:])
+        blocks = _by_group(peaks[*along, : count * side], axis, count).max(axis=axis + 1)
+        peaks = np.concatenate([blocks, *(end.max(axis=axis, keepdims=True) for end in ends)], axis)
     faintest = peaks.reshape(*peaks.shape[:2], -1).min(axis=2)
     return bool(((largest <= ceiling) & (largest / _OUTLIER_RATIO <= faintest)).all())
 
@@ -364,6 +394,16 @@ def _has_outlier(cells: np.ndarray) -> bool:
     return bool(largest and largest / _OUTLIER_RATIO > np.sort(sample)[(len(sample) - 1) // 2])
 
 
+def _masks_large_cells(gradient: np.ndarray, region: np.ndarray, kernel: Shape) -> bool:
+    """Whether the cells that count are far below the largest, as when a loss is masked where a fill value lies."""
+    cells, shares = (np.abs(array).max(axis=2).astype(np.float64) for array in (region, gradient))
+    for corner in ([0] * len(kernel), [taps - 1 for taps in kernel]):
+        met = cells[..., *(slice(tap, tap + size) for tap, size in zip(corner, shares.shape[2:], strict=True))]
+        if cells.max() * shares.sum(where=met > 0) > _OUTLIER_RATIO * (met * shares).sum():
+            return True
+    return False
+
+
 def _runs(marks: np.ndarray, offset: int) -> list[slice]:
     edges = np.flatnonzero(np.diff(marks, prepend=False, append=False)) + offset
     return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
@@ -375,11 +415,14 @@ def _in_order(function: Callable[[Any], Any], items: Iterable[Any], threads: int
     if threads == 1:
         yield from map(quiet, items)
         return
-    with ThreadPoolExecutor(threads) as pool:
-        running: collections.deque[Future[Any]] = collections.deque()
+    pool = ThreadPoolExecutor(threads)
+    running: collections.deque[Future[Any]] = collections.deque()
+    try:
         for item in items:
             running.append(pool.submit(quiet, item))
             if len(running) > 2 * threads:
                 yield running.popleft().result()
         for future in running:
             yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -98,6 +98,14 @@ def test_windows_of_zeros_give_exact_zeros():
     np.testing.assert_array_equal(out == 0, expected == 0)
 
 
+@pytest.mark.parametrize("place", [0, -1])
+def test_outlier_in_an_input_shorter_than_the_kernel(place):
+    input = np.ones((1, 1, 20))
+    input[..., place] = 1e30
+    out, expected, _ = transformed(input, np.ones((1, 1, 99)), (118,), _fft.Padding([98]))
+    np.testing.assert_allclose(out, expected, rtol=1e-12)
+
+
 def test_nan_weight_is_left_to_direct_sums():
     assert transformed(np.ones((1, 1, 50)), np.array([[[1, np.nan]]]), (49,), _fft.Padding([0]))[2] == 49
 
