@@ -1,0 +1,108 @@
+"""`filter2d`, the short way to filter an image."""
+
+import sys
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty
+from fastconv.filters._linear import Dense, apply, as_input, omits_nan
+from fastconv.filters._window import BORDERS, KEEP, SATURATE, Window
+
+
+def _constant(rows: list[list[int]], divisor: int = 1) -> np.ndarray:
+    kernel = np.array(rows) / divisor
+    kernel.flags.writeable = False
+    return kernel
+
+
+KERNELS = MappingProxyType(
+    {
+        "edges": _constant([[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
+        "sharpen": _constant([[0, -1, 0], [-1, 5, -1], [0, -1, 0]]),
+        "blur": _constant([[1, 2, 1], [2, 4, 2], [1, 2, 1]], 16),
+        "sobel_x": _constant([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]]),
+        "sobel_y": _constant([[-1, -2, -1], [0, 0, 0], [1, 2, 1]]),
+    }
+)
+
+
+def filter2d(
+    image: Any,
+    kernel: ArrayLike | str,
+    *,
+    border: str = "symmetric",
+    nan_policy: str = "propagate",
+    dtype: DTypeLike | None = None,
+) -> np.ndarray:
+    """Correlate an image with a kernel, each channel by itself.
+
+    Parameters
+    ----------
+    image : array_like or PIL.Image.Image
+        Of shape (height, width) or (height, width, channels), and any real dtype. A palette image gives its colours.
+    kernel : array_like or {"edges", "sharpen", "blur", "sobel_x", "sobel_y"}
+        Rows of weights, laid on the image as written, with cell ``(rows // 2, columns // 2)`` on the output pixel.
+        A zero weight leaves out its pixel, even a NaN.
+    border : {"symmetric", "reflect", "edge", "wrap", "constant"}
+        What lies beyond the edge, as in `numpy.pad`. The constant is zero.
+    nan_policy : {"propagate", "omit"}
+        "omit" leaves out NaN and masked pixels, and rescales by the weights that remain.
+    dtype : dtype, optional
+        Of the result. By default float32 for float32 and for images of up to 16 bits, and otherwise float64.
+        An integer type rounds to the nearest value that it can hold.
+
+    Returns
+    -------
+    ndarray
+        Of the image's shape.
+
+    Examples
+    --------
+    >>> filter2d(np.array([[0, 0, 90, 90]], np.uint8), "sobel_x")
+    array([[  0., 360., 360.,   0.]], dtype=float32)
+    >>> filter2d(np.array([[0, 0, 90, 90]], np.uint8), "sobel_x", dtype=np.uint8)
+    array([[  0, 255, 255,   0]], dtype=uint8)
+    """
+    omits = omits_nan(nan_policy)
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and isinstance(image, pillow.Image):
+        from fastconv._pictures import without_palette
+
+        image = without_palette(image)
+    image, weights = as_input(image, "image", omits), _weights(kernel)
+    if image.dtype.kind != "f":
+        check_real(image.dtype, "image")
+    if image.ndim not in (2, 3):
+        raise ValueError(f"image must have shape (height, width) or (height, width, channels), got {image.shape}")
+    if border not in BORDERS:
+        raise ValueError(f"border must be one of {', '.join(map(repr, BORDERS))}, got {border!r}")
+    if dtype is None:
+        dtype = FLOAT32 if image.itemsize <= 2 else image.dtype.char if image.dtype.kind == "f" else FLOAT64
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "iuf":
+        raise TypeError(f"dtype must be an integer or a float type, got {dtype}")
+    window = Window((0, 1), (len(weights) // 2, weights.shape[1] // 2), BORDERS.index(border), False, True)
+    out = empty(image.shape, dtype)
+    apply(Dense(weights, window), image, out, 0.0, KEEP if dtype.kind == "f" else SATURATE, omits, True)
+    return out
+
+
+def named_kernel(name: str) -> np.ndarray | None:
+    return KERNELS.get(name.strip().lower().replace("-", "_"))
+
+
+def _weights(kernel: Any) -> np.ndarray:
+    if isinstance(kernel, str):
+        named = named_kernel(kernel)
+        if named is None:
+            raise ValueError(f"no kernel is named {kernel!r}; the names are {', '.join(KERNELS)}")
+        return named
+    weights = as_array(kernel, "kernel")
+    if weights.dtype.kind != "f":
+        check_real(weights.dtype, "kernel")
+    if weights.ndim != 2 or not weights.size:
+        raise ValueError(f"kernel must have rows and columns, such as [[1, 2, 1]], got shape {weights.shape}")
+    return weights

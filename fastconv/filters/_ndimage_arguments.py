@@ -1,0 +1,276 @@
+"""Turns the arguments of `fastconv.ndimage` into filters and outputs. The errors have the types that SciPy's have."""
+
+import functools
+import math
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fastconv._arrays import FLOAT64, as_array, empty
+from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply
+from fastconv.filters._numbers import rounding_for
+from fastconv.filters._window import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP, Pass, Window
+
+_BORDERS = {
+    "reflect": SYMMETRIC,
+    "grid-mirror": SYMMETRIC,
+    "constant": CONSTANT,
+    "grid-constant": CONSTANT,
+    "nearest": EDGE,
+    "mirror": REFLECT,
+    "wrap": WRAP,
+    "grid-wrap": WRAP,
+}
+_LONGEST_KEPT_KERNEL = 1024
+_SMALL_INPUT = 2048
+
+# Keyed on values alone. Only the number of entries is capped, so each must be small.
+_cached = functools.lru_cache(maxsize=256, typed=True)
+
+
+def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, complex_weights: bool = False) -> Any:
+    """Filter into what `output` asks for."""
+    dtype, rounding = _default_output(input.dtype, complex_weights)
+    if type(cval) is not float:
+        cval = as_fill(cval, input.dtype)
+    if output is None:
+        if 1 < input.size < _SMALL_INPUT and not rounding and not omits:  # every call that is spared shows here
+            out = np.empty(input.shape, dtype)
+            filter.write(input, out, cval, rounding)
+        else:
+            out = empty(input.shape, dtype)
+            apply(filter, input, out, cval, rounding, omits, True)
+        return out
+    is_fresh = isinstance(output, (type, np.dtype, str))
+    out = _output(output, input.shape, dtype.kind == "c", is_fresh)
+    rounding = _default_output(out.dtype, False)[1]
+    is_widened = out.dtype.kind == "c" and dtype.kind != "c"
+    apply(filter, input, out.real if is_widened else out, cval, rounding, omits, is_fresh)
+    if is_widened:
+        out.imag[...] = 0
+    return output if isinstance(output, np.ndarray) else out
+
+
+@_cached
+def _default_output(dtype: np.dtype, complex_weights: bool) -> tuple[np.dtype, int]:
+    if dtype.kind not in "biu" and dtype.char not in "fdFD":
+        raise RuntimeError(f"data type {dtype} is not supported; use np.float32 or np.float64")
+    dtype = np.promote_types(dtype, np.complex64) if complex_weights else np.dtype(dtype.name)
+    return dtype, rounding_for(dtype)
+
+
+def as_fill(cval: Any, dtype: np.dtype) -> Any:
+    if isinstance(cval, int):
+        return cval
+    if not np.iscomplexobj(cval):
+        return float(cval)
+    if dtype.kind != "c":
+        raise ValueError(f"cval is {cval}, but a real input cannot have a complex border")
+    return complex(cval)
+
+
+def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: bool) -> np.ndarray:
+    if not is_dtype:
+        out = np.asarray(output)
+        if out.shape != shape:
+            raise RuntimeError(f"output shape not correct: it is {out.shape}, and the input's is {shape}")
+        if not out.flags.writeable:
+            raise ValueError("output is read-only")
+    else:
+        dtype = np.dtype(output)
+        if is_complex and dtype.kind != "c" and not isinstance(output, str):
+            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+            dtype = np.promote_types(dtype, np.complex64)
+        out = empty(shape, dtype)
+    if is_complex and out.dtype.kind != "c":
+        raise RuntimeError(f"output must have complex dtype, got {out.dtype}")
+    return out
+
+
+def frozen(value: Any) -> Any:
+    """One value, or a tuple for a sequence of them, so that it can be part of a cache's key."""
+    if value is None or isinstance(value, (int, float, str, tuple)):
+        return value
+    return tuple(np.asarray(value, object).tolist()) if np.ndim(value) else np.asarray(value).item()
+
+
+def _each(value: Any, count: int, name: str) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        return (value,) * count
+    if len(value) != count:
+        raise RuntimeError(
+            f"sequence argument must have length equal to input rank: {name} has {len(value)}, not {count}"
+        )
+    return value
+
+
+def _border(mode: Any) -> int:
+    if isinstance(mode, tuple):
+        raise RuntimeError("A sequence of modes is not supported by this filter; pass one mode for all axes")
+    if mode not in _BORDERS:
+        raise RuntimeError(f"boundary mode not supported: {mode!r}; choose from {', '.join(_BORDERS)}")
+    return _BORDERS[mode]
+
+
+def _axes(axes: Any, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    numbers = [operator.index(axis) for axis in (axes if isinstance(axes, tuple) else (axes,))]
+    for axis in numbers:
+        if not -rank <= axis < rank:
+            raise np.exceptions.AxisError(f"specified axis: {axis} is out of range for an input of {rank} axes")
+    if len({axis % rank for axis in numbers}) < len(numbers):
+        raise ValueError(f"axes must be unique, got {axes}")
+    return tuple(axis % rank for axis in numbers)
+
+
+def _before(taps: int, origin: Any, is_flipped: bool = False) -> int:
+    before = taps // 2 + operator.index(origin)
+    if not 0 <= before < taps:
+        raise ValueError(
+            f"invalid origin {origin}: for {taps} taps it must be from {-(taps // 2)} to {(taps - 1) // 2}"
+        )
+    return taps - 1 - before if is_flipped else before
+
+
+def as_weights(weights: Any, is_flipped: bool) -> np.ndarray:
+    if type(weights) is not np.ndarray:
+        weights = as_array(weights, "weights")
+    elif weights.dtype is FLOAT64:
+        return weights
+    kind = weights.dtype.kind
+    if kind == "c":
+        weights = weights.astype(np.complex128)
+        return weights if is_flipped else weights.conj()
+    return weights if kind in "biuf" and weights.itemsize <= 8 else weights.astype(np.float64)
+
+
+@_cached
+def window(
+    rank: int, shape: tuple[int, ...], axes: Any, mode: Any, origin: Any, is_flipped: bool, skips_zeros: bool
+) -> Window:
+    """As in SciPy, the axes of the weights lie along `axes` in ascending order, however those are listed."""
+    axes = _axes(axes, rank)
+    origins = _each(origin, len(axes), "origin")
+    if 0 in shape:
+        raise RuntimeError(f"no filter weights given: their shape is {shape}")
+    if len(shape) != len(axes):
+        raise RuntimeError(f"weights.ndim ({len(shape)}) must match len(axes) ({len(axes)})")
+    if len(axes) < rank:
+        origins = tuple(origin for _, origin in sorted(zip(axes, origins, strict=True)))
+    before = tuple(_before(taps, origin, is_flipped) for taps, origin in zip(shape, origins, strict=True))
+    return Window(tuple(sorted(axes)), before, _border(mode), is_flipped, skips_zeros)
+
+
+def gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> Separable:
+    arguments = (rank, frozen(axes), frozen(sigma), frozen(order), frozen(mode), float(truncate), frozen(radius))
+    is_small = radius is None and isinstance(sigma, (int, float)) and 2 * sigma * truncate < _LONGEST_KEPT_KERNEL
+    return (_kept_gaussian if is_small else _gaussian)(*arguments)
+
+
+def _gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> Separable:
+    axes = _axes(axes, rank)
+    options = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
+    passes = []
+    for axis, width, derivative, border, reach in zip(
+        axes, *(_each(value, len(axes), name) for name, value in options.items()), strict=True
+    ):
+        if not math.isfinite(width):
+            raise ValueError(f"sigma must be finite, got {width}")
+        if width > 1e-15:
+            reach = int(truncate * float(width) + 0.5) if reach is None else reach
+            if not isinstance(reach, (int, np.integer)) or reach < 0:
+                raise ValueError(f"the radius must be an integer of at least 0, got {reach!r}")
+            make = _gaussian_weights if reach > _LONGEST_KEPT_KERNEL else _kept_gaussian_weights
+            weights, rounded = make(float(width), derivative, int(reach))
+            passes.append(Pass(axis, weights, int(reach), _border(border), float32_weights=rounded))
+    return Separable(passes)
+
+
+def _gaussian_weights(sigma: float, order: int, radius: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """A sampled Gaussian that sums to 1 and its float32 form, or its derivative, mirrored for use in a correlation."""
+    if operator.index(order) < 0:
+        raise ValueError(f"order must be non-negative, got {order}")
+    places = np.arange(-radius, radius + 1) / sigma
+    bell = np.exp(-0.5 * places**2)
+    # The n-th derivative of a Gaussian is the Gaussian times the n-th Hermite polynomial.
+    previous, current = np.zeros_like(bell), bell / bell.sum()
+    for degree in range(order):
+        previous, current = current, places * current - degree * previous
+    return current / sigma**order, None if order else _unbiased_float32(current)
+
+
+def _unbiased_float32(bell: np.ndarray) -> np.ndarray:
+    """Round the central weights up or down so that the sum stays nearest to 1, and blurring keeps the total flux."""
+    rounded, radius = bell.astype(np.float32), len(bell) // 2
+    excess = float(rounded.sum(dtype=np.float64)) - 1
+    others = np.nextafter(rounded, np.where(rounded > bell, np.float32(0), np.float32(1)))
+    for offset, step in enumerate((others - rounded)[radius : radius + 8].tolist()):
+        change = 2 * step if offset else step
+        if abs(excess + change) < abs(excess):
+            rounded[radius - offset] = rounded[radius + offset] = others[radius + offset]
+            excess += change
+    return rounded
+
+
+_kept_gaussian = _cached(_gaussian)
+_kept_gaussian_weights = _cached(_gaussian_weights)
+
+
+def gaussian_derivatives(
+    rank: int, axes: Any, sigma: Any, mode: Any, order: int, truncate: float = 4.0, radius: Any = None
+) -> Filter:
+    """The Laplacian for order 2 and the gradient's magnitude for order 1. Each term has one mode on all its axes."""
+    axes, sigma = _axes(frozen(axes), rank), frozen(sigma)
+    # SciPy's gradient magnitude smooths along every axis, and its Laplacian only along those chosen.
+    if order == 2 and len(axes) < rank:
+        chosen = dict(zip(axes, _each(sigma, len(axes), "sigma"), strict=True))
+        sigma = tuple(chosen.get(axis, 0) for axis in range(rank))
+    terms = [
+        gaussian(rank, None, sigma, tuple(order * (other == axis) for other in range(rank)), border, truncate, radius)
+        for axis, border in zip(axes, _each(frozen(mode), len(axes), "mode"), strict=True)
+    ]
+    return Combined(terms, is_magnitude=order == 1) if terms else Separable(())
+
+
+@_cached
+def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: int) -> Separable:
+    """An axis whose size is below `smallest` is left alone."""
+    axes = _axes(axes, rank)
+    options = {"size": size, "mode": mode, "origin": origin}
+    passes = []
+    for axis, taps, border, shift in zip(
+        axes, *(_each(value, len(axes), name) for name, value in options.items()), strict=True
+    ):
+        if taps > smallest - 1:
+            taps = int(taps)
+            # A power of two scales exactly, and keeps a sum of huge values finite. This one is never 1 / taps.
+            scale = 0.5 ** taps.bit_length()
+            weights = np.broadcast_to(scale, (taps,))
+            passes.append(Pass(axis, weights, _before(taps, shift), _border(border), divisor=taps * scale))
+    return Separable(passes)
+
+
+@_cached
+def edge_detector(rank: int, axis: int, mode: Any, middle: int) -> Separable:
+    """A central difference along `axis`, then ``[1, middle, 1]`` along the others."""
+    (axis,), modes = _axes(axis, rank), _each(mode, rank, "mode")
+    smoothing = [Pass(other, np.array([1, middle, 1]), 1, _border(modes[other])) for other in range(rank)]
+    del smoothing[axis]
+    return Separable([Pass(axis, np.array([-1, 0, 1]), 1, _border(modes[axis])), *smoothing])
+
+
+@_cached
+def laplacian(rank: int, axes: Any, mode: Any, truncates_terms: bool) -> Filter:
+    axes = _axes(axes, rank)
+    borders = [_border(border) for border in _each(mode, len(axes), "mode")]
+    if not axes:
+        return Separable(())
+    if len(axes) > 3 or len(set(borders)) > 1 or truncates_terms:
+        passes = [Pass(axis, np.array([1, -2, 1]), 1, border) for axis, border in zip(axes, borders, strict=True)]
+        return Combined([Separable([step]) for step in passes], is_magnitude=False)
+    steps_from_centre = np.abs(np.indices((3,) * len(axes)) - 1).sum(axis=0)
+    cross = np.select([steps_from_centre == 0, steps_from_centre == 1], [-2 * len(axes), 1])
+    return Dense(cross, Window(tuple(sorted(axes)), (1,) * len(axes), borders[0], skips_zeros=True))
