@@ -93,7 +93,8 @@ def variants(extension: Extension) -> list[Extension]:
                     f"-DREAL_BYTES={size}",
                     # `cdef inline` must inline, or loops with constant bounds would not unroll into registers.
                     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
-                    "--param=max-completely-peeled-insns=2000",
+                    "--param=max-completely-peeled-insns=4000",
+                    "--param=max-peel-branches=200",
                 ]
                 Path(*variant.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
                 found.append(variant)
@@ -104,7 +105,9 @@ def extensions() -> list[Extension]:
     sanitizers = "undefined,address" if CHECKED == "address" else "undefined"
     checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if CHECKED else []
     flags = ["-O1", "-g1", *checks] if CHECKED else ["-O3", "-g0"]
-    sources = [source for source in sorted(Path("fastconv").glob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)]
+    sources = [
+        source for source in sorted(Path("fastconv").glob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)
+    ]
     return cythonize(
         [
             Extension(

@@ -14,6 +14,7 @@ cdef extern from "simd.h" nogil:
     int omp_get_max_threads()
     int omp_get_num_procs()
     int release_openmp_threads()
+    int prefer_huge_pages(void* memory, size_t size)
 
 cdef extern from "Python.h":
     # Declared without `except`, so that an error waits until the threads have stopped.
@@ -27,6 +28,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:
     CACHE_LINE = 64
+    HUGE_PAGE = 2 << 20
     MOST_THREADS = 512
     MOST_KEPT_BYTES = 48 << 20
 
@@ -60,7 +62,13 @@ cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
     pthread_setspecific(key, NULL)
     if block == NULL or (<size_t*>block)[0] < size or poisoning:
         free(block)
-        if posix_memalign(&block, CACHE_LINE, size + CACHE_LINE):
+        if size >= HUGE_PAGE // 8 and not poisoning:
+            # Kernels walk many distant planes at once, which small pages would make miss the TLB and clash in the cache.
+            size += -(size + CACHE_LINE) % HUGE_PAGE
+            if posix_memalign(&block, HUGE_PAGE, size + CACHE_LINE):
+                return NULL
+            prefer_huge_pages(block, size + CACHE_LINE)
+        elif posix_memalign(&block, CACHE_LINE, size + CACHE_LINE):
             return NULL
         (<size_t*>block)[0] = size
     if poisoning:

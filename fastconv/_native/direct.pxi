@@ -11,11 +11,10 @@ ctypedef struct Direct:
     Reader reader
     bint reads_in_place
     Size window_step[AXES]
-    Size channel_step
+    Shelf shelf
     # Byte offsets into each thread's scratch memory.
     Size patch
     Size staging
-    Size weights
     Size row_offsets
     Size depth_offsets
 
@@ -48,7 +47,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
             direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
     direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
     direct.staging = reserve(&total, (off_power_of_two(pixels) if by_pixels else pixels) * plan.panel, sizeof(real))
-    direct.weights = reserve(&total, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, sizeof(real))
+    direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
     return total
@@ -74,17 +73,20 @@ cdef void multiply_panel(
     """Sum over all input channels, a chunk at a time, into a product whose rows and output are set."""
     cdef const Job* job = &direct.job
     cdef const real* bias = product.bias
-    cdef const real* weights
+    cdef real* weights
     cdef Size chunk, ahead_bytes = 0
     cdef Part part
     for chunk in range(job.chunks):
         part = part_at(job, panel_index * job.chunks + chunk)
-        weights = packed_weights(job, &part, <real*>(scratch + direct.weights))
+        if job.stage == PACKED:
+            weights = job.prepared + part.offset
+        elif not is_on_shelf(&direct.shelf, panel_index * job.chunks + chunk, scratch, &weights):
+            move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
         product.depth = part.inputs * job.taps
         product.bias = bias if chunk == job.chunks - 1 else NULL
         product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
         product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
-        if job.stage == PACKED and job.chunks * job.panels > 1:
+        if (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1:
             product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
         multiply(product, ahead_bytes)
         product.addend = product.out
@@ -147,6 +149,7 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef int axis
 
     if worker.holds < 0:
+        clear_shelf(&direct.shelf, worker.scratch)
         list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels

@@ -32,6 +32,7 @@ ctypedef struct Plan:
     Activation activation
     Method method
     bint unfold
+    bint keeps  # each thread keeps all the weights that it prepares, and not only the latest part
     Size box[AXES]  # outputs in a task; for Winograd, in a box that the guard can have redone
     Size panel  # output channels in a task
     Size chunk  # input channels in one product; for a weight gradient, in a task

@@ -3,6 +3,7 @@
 #define FASTCONV_SIMD_H
 
 #include <stdint.h>
+#include <sys/mman.h>
 
 #define PRIMITIVE static inline __attribute__((always_inline))
 
@@ -15,6 +16,11 @@
 #endif
 #define CPU_HAS_AVX2 (CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi") && CPU_HAS("bmi2"))
 #define CPU_HAS_AVX512 (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))
+#ifdef MADV_HUGEPAGE
+#define prefer_huge_pages(memory, size) madvise(memory, size, MADV_HUGEPAGE)
+#else
+#define prefer_huge_pages(memory, size) 0
+#endif
 #ifdef _OPENMP
 #include <omp.h>
 #define HAS_OPENMP 1
@@ -104,16 +110,12 @@ PRIMITIVE vec maximum(vec left, vec right) { return if_greater(left, right, left
 PRIMITIVE vec minimum(vec left, vec right) { return if_greater(right, left, left, right); }
 #endif
 
-/* Compares magnitudes as integers, so NaN beats infinity. `largest` must have no sign bit. */
+/* `largest` must not be negative. A NaN in `value` is passed over. */
 PRIMITIVE vec larger_magnitude(vec largest, vec value) {
-#if defined(__AVX512F__) && REAL_BYTES == 4
-    return (vec)_mm512_max_epi32((__m512i)largest, (__m512i)absolute(value));
-#elif defined(__AVX512F__)
-    return (vec)_mm512_max_epi64((__m512i)largest, (__m512i)absolute(value));
-#elif defined(__AVX2__) && REAL_BYTES == 4
-    return (vec)_mm256_max_epi32((__m256i)largest, (__m256i)absolute(value));
+#if defined(__AVX512F__)
+    return INTRINSIC(range)(largest, value, 0xB);
 #else
-    return if_equal(value, value, maximum(absolute(value), largest), absolute(value));
+    return maximum(absolute(value), largest);
 #endif
 }
 

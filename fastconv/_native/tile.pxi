@@ -1,5 +1,7 @@
 # The register-tiled matrix product under the direct, im2col and Winograd algorithms and their gradients.
 
+from libc.math cimport INFINITY
+
 from fastconv._native.simd cimport (
     LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, prefetch_far, real, splat,
     store, store_part, vec,
@@ -40,6 +42,10 @@ ctypedef struct Product:
     const Activation* activation  # optional
     const char* ahead  # memory that the caller needs next, fetched a little on every step
     Size ahead_step
+
+
+cdef inline Activation no_activation() noexcept nogil:
+    return Activation(False, False, 1, -INFINITY, INFINITY)
 
 
 cdef inline vec activate(vec value, const Activation* activation) noexcept nogil:

@@ -22,6 +22,9 @@ ctypedef struct Tiling:
     Size output_spacing[AXES]
     Size tap_spacing[AXES]
     Size counts[AXES]
+    TileShape with_outputs
+    TileShape with_taps
+    TileShape with_points
     Size segments
     Size first_taps[MOST_SEGMENTS][AXES]
     Size run  # the most tiles in a run
@@ -71,6 +74,11 @@ cdef bint plan_tiling(Tiling* tiling, const Plan* plan) noexcept nogil:
             return False
     tiling.segments = volume(along)
     if tiling.segments > MOST_SEGMENTS or not 1 < volume(tiling.points) <= MOST_POINTS:
+        return False
+    tiling.with_outputs = tile_shape(tiling.points, tiling.outputs)
+    tiling.with_taps = tile_shape(tiling.points, tiling.taps)
+    tiling.with_points = tile_shape(tiling.points, tiling.points)
+    if tiling.with_points.points[1] * tiling.with_points.points[2] == 4 * 8:
         return False
     for segment in range(tiling.segments):
         rest = segment
@@ -190,20 +198,17 @@ cdef inline void point_at_cells(
 
 cdef real spread_tile(
     const Source* source, const Tiling* tiling, const Cells* cells, Size channels, real* row, Size plane,
-    const Workshop* workshop,
+    const real* zeros,
 ) noexcept nogil:
     """Transform a tile's segments into one row of each plane, and return the largest magnitude in them."""
     cdef real* pointers[MOST_POINTS]
-    cdef Grid inputs = Grid(&pointers[0], 0, NULL, 0), target
-    cdef real largest = 0, magnitude
+    cdef real largest = 0
     cdef Size segment
     for segment in range(tiling.segments):
-        point_at_cells(source, cells, tiling.first_taps[segment], workshop.zeros, pointers)
+        point_at_cells(source, cells, tiling.first_taps[segment], zeros, pointers)
         # Whole vectors are stored, so each segment overwrites the spare lanes of the one before.
-        target = Grid(NULL, 0, row + segment * channels, plane)
-        magnitude = transform_tile(SPREAD, tiling.points, tiling.points, &inputs, &target, channels, workshop, NULL)
-        if magnitude > largest or magnitude != magnitude:
-            largest = magnitude
+        largest = larger_or_nan(largest, transform_tile(spread_planes, &tiling.with_points, pointers, row, plane, channels, NULL))
+        row += channels
     return largest
 
 

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy, memset
 
 from fastconv._native.simd cimport LANES, divide_up, real
-from fastconv._native.tensor cimport AXES, Size, Tensor
+from fastconv._native.tensor cimport AXES, Size, Tensor, reserve
 from fastconv._parallel cimport Worker
 
 
@@ -93,11 +93,30 @@ cdef void pack_task(const void* shared, Size index, Worker* worker) noexcept nog
     move_weights(job, &part.panel, part.first_input, part.inputs, job.prepared + part.offset, True)
 
 
-cdef inline const real* packed_weights(const Job* job, const Part* part, real* scratch) noexcept nogil:
-    if job.stage == PACKED:
-        return job.prepared + part.offset
-    move_weights(job, &part.panel, part.first_input, part.inputs, scratch, True)
-    return scratch
+# Where a thread prepares weights for itself. Taking them from another core's cache would cost more than that.
+ctypedef struct Shelf:
+    Size parts
+    Size part_size
+    Size data  # byte offsets into the thread's scratch memory
+    Size held
+
+
+cdef Shelf reserve_shelf(const Job* job, Size part_size, Size* total) noexcept nogil:
+    cdef Size parts = panel_count(job) * job.chunks if job.plan.keeps else 1
+    return Shelf(parts, part_size, reserve(total, parts * part_size, sizeof(real)), reserve(total, parts, sizeof(Size)))
+
+
+cdef inline void clear_shelf(const Shelf* shelf, char* scratch) noexcept nogil:
+    memset(scratch + shelf.held, 0xFF, shelf.parts * sizeof(Size))
+
+
+cdef inline bint is_on_shelf(const Shelf* shelf, Size index, char* scratch, real** place) noexcept nogil:
+    """Find a part's place. If the part is not there yet, the caller must put it there."""
+    cdef Size slot = index % shelf.parts
+    cdef Size* held = <Size*>(scratch + shelf.held) + slot
+    cdef bint found = held[0] == index
+    held[0], place[0] = index, <real*>(scratch + shelf.data) + slot * shelf.part_size
+    return found
 
 
 cdef inline void add_vectors(real* sums, const real* terms, Size count) noexcept nogil:

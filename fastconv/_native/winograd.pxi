@@ -26,11 +26,10 @@ ctypedef struct Winograd:
     Size output_plane
     Size weight_plane
     Size zero_count
+    Shelf shelf  # for a weight gradient, the place of its sums
     # Byte offsets into each thread's scratch memory.
-    Size between
     Size zeros
     Size packed
-    Size weights
     Size inputs
     Size outputs
     Size staging
@@ -55,14 +54,13 @@ cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil
     winograd.input_plane = off_power_of_two(plan.block * winograd.row_pitch)
     winograd.output_plane = off_power_of_two(plan.block * plan.panel)
     winograd.weight_plane = transformed_plane(plan, tiling)
-    winograd.zero_count = channels + plan.panel + SWEEP_BYTES
+    winograd.zero_count = max(channels, plan.panel)
     plan_source(&winograd.source, job, tiling, False, channels, &total)
     if for_gradient:
         plan_source(&winograd.gradient_source, job, tiling, True, plan.panel, &total)
-    winograd.between = reserve(&total, 2 * winograd.points, SWEEP_BYTES)
     winograd.zeros = reserve(&total, winograd.zero_count, sizeof(real))
     winograd.packed = reserve(&total, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, sizeof(real))
-    winograd.weights = reserve(&total, winograd.weight_plane * winograd.points * (job.stage != TRANSFORMED), sizeof(real))
+    winograd.shelf = reserve_shelf(job, winograd.weight_plane * winograd.points * (job.stage != TRANSFORMED), &total)
     winograd.inputs = reserve(&total, winograd.input_plane * winograd.points, sizeof(real))
     winograd.outputs = reserve(&total, winograd.output_plane * winograd.points, sizeof(real))
     winograd.staging = reserve(
@@ -78,38 +76,41 @@ cdef inline bint is_staged(const Job* job) noexcept nogil:
     return job.phases > 1 or job.output.channel_step != 1
 
 
-cdef Workshop open_workshop(const Winograd* winograd, Worker* worker) noexcept nogil:
+cdef const real* start_worker(const Winograd* winograd, Worker* worker) noexcept nogil:
+    """Return a run of zeros, for cells and taps that do not exist."""
     if worker.holds < 0:
+        clear_shelf(&winograd.shelf, worker.scratch)
         memset(worker.scratch + winograd.zeros, 0, winograd.zero_count * sizeof(real))
         list_multiples(winograd.job.plan.block, winograd.row_pitch, <Size*>(worker.scratch + winograd.row_offsets))
-    return Workshop(<real*>(worker.scratch + winograd.between), <real*>(worker.scratch + winograd.zeros))
+    return <real*>(worker.scratch + winograd.zeros)
 
 
 cdef void transform_weights(
-    const Winograd* winograd, const Part* part, real* transformed, const Workshop* workshop, char* scratch,
+    const Winograd* winograd, const Part* part, real* transformed, const real* zeros, char* scratch,
 ) noexcept nogil:
     cdef const Job* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
-    cdef real* packed = <real*>packed_weights(job, part, <real*>(scratch + winograd.packed))
+    cdef real* packed = job.prepared + part.offset if job.stage == PACKED else <real*>(scratch + winograd.packed)
     cdef real* pointers[MOST_POINTS]
-    cdef Grid taps = Grid(&pointers[0], 0, NULL, 0), target
     cdef Size channel, segment
+    if job.stage == RAW:
+        move_weights(job, &part.panel, part.first_input, part.inputs, packed, True)
     for channel in range(part.inputs):
         for segment in range(tiling.segments):
             point_at_taps(
-                &job.plan, tiling, segment, packed + channel * job.taps * job.plan.panel, <real*>workshop.zeros, pointers
+                &job.plan, tiling, segment, packed + channel * job.taps * job.plan.panel, <real*>zeros, pointers
             )
-            target = Grid(NULL, 0, transformed + (channel * tiling.segments + segment) * job.plan.panel, winograd.weight_plane)
-            transform_tile(EVALUATE, tiling.points, tiling.taps, &taps, &target, part.panel.count, workshop, NULL)
+            transform_tile(evaluate_planes, &tiling.with_taps, pointers, transformed, winograd.weight_plane, part.panel.count, NULL)
+            transformed += job.plan.panel
 
 
 cdef void transform_weights_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Winograd* winograd = <const Winograd*>shared
     cdef Part part = part_at(&winograd.job, index)
-    cdef Workshop workshop = open_workshop(winograd, worker)
+    cdef const real* zeros = start_worker(winograd, worker)
     cdef real* transformed = winograd.job.prepared + index * winograd.points * winograd.weight_plane
     worker.holds = index
-    transform_weights(winograd, &part, transformed, &workshop, worker.scratch)
+    transform_weights(winograd, &part, transformed, zeros, worker.scratch)
 
 
 cdef inline bint holds_enough(const Cells* cells, Size z, Size y, Size x, Size channels, real enough) noexcept nogil:
@@ -199,7 +200,7 @@ cdef inline void move_to_tile(const Winograd* winograd, const Run* run, Size ind
 
 
 cdef void transform_inputs(
-    const Winograd* winograd, Size first, Size stop, Size group, const Workshop* workshop, char* scratch,
+    const Winograd* winograd, Size first, Size stop, Size group, const real* zeros, char* scratch,
 ) noexcept nogil:
     """Tile `i` of the block gets row `slots[i]`, unless `slots[i + 1]` is the same: then the guard dropped it."""
     cdef Size channels = winograd.job.plan.inputs, index
@@ -220,7 +221,7 @@ cdef void transform_inputs(
             if tile.count[X]:
                 locate_axis(&winograd.source, &run, X, tile.start[X], &cells)
                 row = <real*>(scratch + winograd.inputs) + slots[0] * winograd.row_pitch
-                largest = spread_tile(&winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, workshop)
+                largest = spread_tile(&winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, zeros)
                 if is_even(winograd, &cells, tile.count, largest):
                     slots[1] += 1
                 else:
@@ -230,12 +231,12 @@ cdef void transform_inputs(
 
 
 cdef void multiply_points(
-    const Winograd* winograd, Size panel_index, Size rows, const Workshop* workshop, char* scratch,
+    const Winograd* winograd, Size panel_index, Size rows, const real* zeros, char* scratch,
 ) noexcept nogil:
     cdef const Job* job = &winograd.job
     cdef Size chunk, point, index, ahead_bytes
     cdef Product product = plain_product()
-    cdef real* weights = <real*>(scratch + winograd.weights)
+    cdef real* weights
     cdef Part part
     product.row_offsets = <Size*>(scratch + winograd.row_offsets)
     product.depth_offsets = <Size*>(scratch + winograd.depth_offsets)
@@ -245,15 +246,15 @@ cdef void multiply_points(
         part = part_at(job, index)
         if job.stage == TRANSFORMED:
             weights = job.prepared + index * winograd.points * winograd.weight_plane
-        else:
-            transform_weights(winograd, &part, weights, workshop, scratch)
+        elif not is_on_shelf(&winograd.shelf, index, scratch, &weights):
+            transform_weights(winograd, &part, weights, zeros, scratch)
         product.rows, product.columns, product.depth = rows, part.panel.count, part.inputs * winograd.tiling.segments
         for point in range(winograd.points):
             product.scalars = <real*>(scratch + winograd.inputs) + point * winograd.input_plane + part.first_input
             product.vectors = weights + point * winograd.weight_plane
             product.out = <real*>(scratch + winograd.outputs) + point * winograd.output_plane
             product.addend = product.out if chunk else NULL
-            if job.stage == PACKED:
+            if job.stage == PACKED and not job.plan.keeps:
                 ahead_bytes = part.size * sizeof(real) // winograd.points
                 product.ahead = <const char*>(job.prepared + part.offset + part.size) + point * ahead_bytes
             else:
@@ -286,7 +287,7 @@ cdef inline void point_at_outputs(const Size* shape, const Size* inside, real* f
 
 
 cdef void transform_outputs(
-    const Winograd* winograd, Size first, Size stop, const Panel* panel, const Workshop* workshop, char* scratch,
+    const Winograd* winograd, Size first, Size stop, const Panel* panel, char* scratch,
 ) noexcept nogil:
     cdef const Job* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
@@ -294,7 +295,7 @@ cdef void transform_outputs(
     cdef bint staged = is_staged(job)
     cdef Finish finish = Finish(bias_of(job, panel), job.residual != NULL, 0, job.plan.activation)
     cdef real* pointers[MOST_POINTS]
-    cdef Grid source, target = Grid(&pointers[0], 0, NULL, 0)
+    cdef real* sums
     cdef Size shape[AXES]
     cdef Size step[AXES]
     cdef Size index, along_row
@@ -328,9 +329,9 @@ cdef void transform_outputs(
                 continue
             move_to_tile(winograd, &run, index, &tile)
             point_at_outputs(tiling.outputs, tile.count, row_start + (tile.start[X] - run.box.start[X]) * along_row, step, pointers)
-            source = Grid(NULL, 0, <real*>(scratch + winograd.outputs) + slots[index] * job.plan.panel, winograd.output_plane)
-            # Infinite weights and overflows show only here.
-            if not isfinite(transform_tile(GATHER, tiling.points, tiling.outputs, &source, &target, panel.count, workshop, &finish)):
+            sums = <real*>(scratch + winograd.outputs) + slots[index] * job.plan.panel
+            # Infinite weights, overflows and a NaN at the tile's rim show only here.
+            if transform_tile(gather_planes, &tiling.with_outputs, pointers, sums, winograd.output_plane, panel.count, &finish) != 0:
                 mark_for_redo(winograd, tile.start, tile.count)
         if staged:
             transfer_run(winograd, &run, panel, staging, False)
@@ -344,13 +345,13 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
     cdef Size panel_index = index % panel_count(job), first = index // panel_count(job) * job.plan.block
     cdef Size stop = min(first + job.plan.block, winograd.tiles)
     cdef Panel panel = panel_at(job, panel_index)
-    cdef Workshop workshop = open_workshop(winograd, worker)
+    cdef const real* zeros = start_worker(winograd, worker)
     if worker.holds < 0:
         list_depths(job.plan.chunk, winograd.tiling.segments, job.plan.inputs, <Size*>(worker.scratch + winograd.depth_offsets))
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
-        transform_inputs(winograd, first, stop, panel.group, &workshop, worker.scratch)
+        transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
     cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first]
     if rows:
-        multiply_points(winograd, panel_index, rows, &workshop, worker.scratch)
-        transform_outputs(winograd, first, stop, &panel, &workshop, worker.scratch)
+        multiply_points(winograd, panel_index, rows, zeros, worker.scratch)
+        transform_outputs(winograd, first, stop, &panel, worker.scratch)

@@ -8,6 +8,7 @@ from fastconv._planner.model import (
     CACHE_BYTES,
     CHANNEL_VECTORS,
     GROUP_VECTORS,
+    KEPT_BYTES,
     MOST_DEPTH,
     PACKED,
     PIXEL_VECTORS,
@@ -104,12 +105,14 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     panel = setting.panel(layer.columns)
     tasks_per_box = layer.groups * divide_up(layer.columns, panel)
     # Large weights stream through the cache once per box, so they want few boxes.
-    streams = weight_vectors * setting.lanes * setting.itemsize > CACHE_BYTES / 2
+    weight_bytes = weight_vectors * setting.lanes * setting.itemsize
+    streams = weight_bytes > CACHE_BYTES / 2
     wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
     wanted = min(wanted, max(_share(layer, setting, tasks_per_box * (2 if streams else 1)), 24))
     box = _box_within(layer, wanted, most_in_patch * (2 if streams else 1), unfold, 6)
-    stage = RAW if not setting.reused and math.prod(box) * 2 >= positions else PACKED
-    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold)
+    keeps = not setting.reused and weight_bytes <= KEPT_BYTES
+    stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
+    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps)
 
 
 def plan_redo(layer: Layer, setting: Setting) -> Choice:

@@ -12,6 +12,7 @@ RAW, PACKED, TRANSFORMED = range(3)
 CACHE_BYTES = 1 << 20  # a core's second-level cache
 PANEL_BYTES = 256  # of output channels that are computed together
 MOST_DEPTH = 256  # as in _native/tile.pxi
+KEPT_BYTES = 5 * CACHE_BYTES // 2  # of weights that each thread prepares for itself
 PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
 
 
@@ -46,6 +47,7 @@ class Choice(NamedTuple):
     tile_taps: Sequence[int] = (1, 1, 1, 1)
     block: int = 1
     partitions: int = 1
+    keeps: bool = False
     fallback: "Choice | None" = None
 
     @property

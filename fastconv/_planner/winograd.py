@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastconv._geometry import Axis, Layer, divide_up, even_split
 from fastconv._planner.model import (
     CACHE_BYTES,
+    KEPT_BYTES,
     PACKED,
     RAW,
     TRANSFORMED,
@@ -19,16 +20,19 @@ from fastconv._planner.model import (
 
 # The tables of _native/transforms.pxi and _native/tiling.pxi.
 _MOST_POINTS, _MOST_SEGMENTS, _MOST_REACH, _MOST_INTERLEAVED = 216, 64, 192, 8
-_MOST_INPUT_BYTES = 3 << 20  # of transformed tiles in a block
+_MOST_INPUT_BYTES = 4 << 20  # of transformed tiles in a block
 
-# How much one axis multiplies the rounding error, by the tile's (outputs, taps).
+_COLD_CYCLES = 3  # to fetch a vector from memory, beyond what the products hide
+
+# How much one axis multiplies the rounding error, by the tile's (outputs, taps). Measured on Gaussian data.
 _GROWTH = {
     (1, 1): 1.0,
-    (2, 3): 1.5, (3, 2): 1.6,
-    (2, 5): 2.8, (3, 4): 2.9, (4, 3): 3.0, (5, 2): 3.3,
-    (2, 7): 5.0, (3, 6): 5.5, (4, 5): 6.2, (5, 4): 7.5, (6, 3): 8.7,
+    (2, 3): 1.5, (3, 2): 1.4,
+    (2, 5): 2.1, (3, 4): 2.4, (4, 3): 3.0, (5, 2): 3.4,
+    (2, 7): 4.8, (3, 6): 4.7, (4, 5): 5.5, (5, 4): 5.3, (6, 3): 6.5, (7, 2): 7.0,
 }  # fmt: skip
-_MOST_GROWTH = {4: 40, 8: 150}
+# The error is about growth * sqrt(additions + 8) roundings of the largest result. So many make half the promised bound.
+_MOST_ROUNDINGS = {4: 205, 8: 1000}
 
 
 class _Tile(NamedTuple):
@@ -64,16 +68,21 @@ class _Tiling:
         self.points, self.segments, self.count = math.prod(points), math.prod(segments), math.prod(counts)
         # Tiles whose outputs alternate along the row stay in one block.
         self.multiple = spacings[-1] if spacings[-1] <= _MOST_INTERLEAVED else 1
-        self.growth = math.prod(_GROWTH[tile.outputs, tile.taps] for tile in tiles)
-        self.sweeps = self.points * sum(0.5 + count / 10 for count in points if count > 1)
+        self.sweeps = self.points * (1.5 + sum(count / 6 for count in points if count > 1))
+
+    def most_additions(self, results: int, setting: Setting, gradient: bool) -> float:
+        """How many additions in a row a product's sums can take. The largest of few results may be small by chance."""
+        pairs = zip(self.taps, self.outputs, strict=True) if gradient else zip(self.outputs, self.taps, strict=True)
+        roundings = _MOST_ROUNDINGS[setting.itemsize] * (1 if results >= 4096 else 0.6)
+        return (roundings / math.prod(_GROWTH[pair] for pair in pairs)) ** 2 - 8
 
     def transform_cycles(self, channels: int, setting: Setting) -> float:
-        return self.sweeps * (setting.vectors(channels) + 2 * divide_up(channels * setting.itemsize, 256)) + 100
+        return self.sweeps * setting.vectors(channels) + 2 * self.points + 100
 
     def block(self, wanted: float, row_bytes: int) -> int:
         most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes))
         multiple = math.lcm(6, self.multiple)
-        return even_split(self.count, most, multiple if multiple <= most < self.count else self.multiple)
+        return even_split(self.count, most, multiple if multiple <= most < self.count / 8 else self.multiple)
 
 
 def plan(layer: Layer, setting: Setting, gradient: bool) -> Choice | None:
@@ -83,58 +92,55 @@ def plan(layer: Layer, setting: Setting, gradient: bool) -> Choice | None:
         tiling = _Tiling(tiles)
         if (
             1 < tiling.points <= _MOST_POINTS
+            and not {4, 8} <= {tile.points for tile in tiles}
             and tiling.segments <= _MOST_SEGMENTS
-            and tiling.growth <= _MOST_GROWTH[setting.itemsize]
             and tiling.points * tiling.segments * layer.inputs * setting.itemsize * 4 <= _MOST_INPUT_BYTES
         ):
             choices.append((_plan_gradient if gradient else _plan_forward)(layer, setting, tiling))
-    return min(choices, key=lambda choice: choice.cycles, default=None)
+    return min(filter(None, choices), key=lambda choice: choice.cycles, default=None)
 
 
-def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice:
+def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | None:
     panel, depth = setting.panel(layer.columns), layer.inputs * tiling.segments
     panels, vectors = divide_up(layer.columns, panel), setting.vectors(layer.columns)
-    weight_vectors = tiling.points * depth * vectors
-    weight_bytes = weight_vectors * setting.lanes * setting.itemsize
+    additions = tiling.most_additions(math.prod(layer.output_shape), setting, False)
+    chunks = (even_split(layer.inputs, most // tiling.segments) for most in (128, 64, 32))
+    chunk = next((count for count in chunks if count * tiling.segments + layer.inputs / count <= additions), 0)
+    if not chunk:
+        return None
     row_bytes = depth * setting.itemsize
-    transforming = depth * panels * tiling.transform_cycles(panel, setting) * 0.7
-    packing = 0 if setting.reused else 4 * layer.inputs * layer.taps * vectors
-
-    # Weights that are transformed beforehand are read once per block. Otherwise each block transforms them again.
-    wanted = 24 if weight_bytes < 0.7 * CACHE_BYTES else 48
-    blocks = tiling.count / tiling.block(wanted, row_bytes)
-    reading = 0 if weight_bytes < 0.7 * CACHE_BYTES else weight_vectors * (1 if weight_bytes < 16 << 20 else 4)
-    beforehand = blocks * reading + (
-        weight_vectors * 6 * setting.cold if setting.reused else transforming + 3 * reading
-    )
-    on_the_fly = divide_up(tiling.count, tiling.block(128, row_bytes)) * (transforming + packing) - packing
-    most_depth = 64 if tiling.growth > 20 else 128
-    if on_the_fly < beforehand:
-        stage, wanted = PACKED if setting.reused else RAW, 128
-        most_depth = min(most_depth, CACHE_BYTES // 3 // (tiling.points * panel * setting.itemsize))
-    else:
-        stage = TRANSFORMED
-    chunk = even_split(layer.inputs, most_depth // tiling.segments)
-
     cycles = (
-        tiling.points * divide_up(layer.inputs, chunk) * product_cycles(tiling.count, vectors, chunk * tiling.segments)
+        product_cycles(tiling.count, vectors, chunk * tiling.segments) * tiling.points * divide_up(layer.inputs, chunk)
     )
     cycles += tiling.count * tiling.segments * tiling.transform_cycles(layer.inputs, setting)
     cycles += tiling.count * panels * tiling.transform_cycles(panel, setting)
-    cycles += min(on_the_fly, beforehand) + packing
+
+    weight_vectors = tiling.points * depth * vectors
+    weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
+    transforming = 0.6 * depth * panels * tiling.transform_cycles(panel, setting)
+    packing = layer.inputs * layer.taps * vectors * (_COLD_CYCLES * setting.cold if setting.reused else 5)
+    is_cached = weight_bytes < 0.7 * CACHE_BYTES
+    wanted = 18 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
+    blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
+    # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
+    keeps = weight_bytes <= KEPT_BYTES and blocks > 2
+    stage, for_weights = PACKED if setting.reused else RAW, (transforming + packing) * (2 if keeps else blocks)
+    reading = weight_vectors * (blocks * (not is_cached) + _COLD_CYCLES * (setting.cold or weight_bytes > 16 << 20))
+    if setting.reused and reading < for_weights:
+        stage, for_weights, keeps = TRANSFORMED, reading, False
 
     if setting.threads > 1:
         # Few tasks must come out even among the threads.
         per_block = layer.groups * panels
-        blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
         while blocks * per_block < 8 * setting.threads and blocks * per_block % setting.threads:
             blocks += 1
         wanted = max(divide_up(tiling.count, blocks), 4)
     block = tiling.block(wanted, row_bytes)
-    return Choice(cycles * layer.groups, WINOGRAD, stage, (), panel, chunk, False, tiling.outputs, tiling.taps, block)
+    cycles = (cycles + for_weights) * layer.groups
+    return Choice(cycles, WINOGRAD, stage, (), panel, chunk, False, tiling.outputs, tiling.taps, block, keeps=keeps)
 
 
-def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice:
+def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | None:
     panel = setting.panel(layer.outputs)
     most = max(0.6 * CACHE_BYTES / (tiling.points * tiling.segments * panel * setting.itemsize), 1)
     chunk = min(even_split(layer.inputs, int(most), setting.lanes if most >= setting.lanes else 1), layer.inputs)
@@ -148,5 +154,9 @@ def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice:
     finishing = tasks * depth * tiling.transform_cycles(panel, setting) * 1.5
     weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     partitions = partitions_for(cycles, min(blocks, max(int(cycles / finishing / 16), 2)), tasks, weight_bytes)
+    if block + blocks / partitions + partitions > tiling.most_additions(
+        weight_bytes // setting.itemsize, setting, True
+    ):
+        return None
     cycles += finishing * partitions + weight_bytes / 8
     return Choice(cycles, WINOGRAD, RAW, (), panel, chunk, False, tiling.outputs, tiling.taps, block, partitions)
