@@ -39,8 +39,7 @@ class Parameter:
     def __init__(self, data: ArrayLike, requires_grad: bool = True, dtype: DTypeLike = np.float32) -> None:
         data = as_array(data, "data")
         check_real(data.dtype, "data")
-        # A model that is being loaded brings arrays of its own, whose pages are not touched until they are filled.
-        self._data = np.array(data, _float_dtype(dtype), order="C", copy=True if context.budget is None else None)
+        self._data = np.array(data, _float_dtype(dtype), order="C")
         self.grad: np.ndarray | None = None
         self.requires_grad = requires_grad
 

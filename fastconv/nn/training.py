@@ -28,6 +28,7 @@ class History:
     loss: list[float] = dataclasses.field(default_factory=list)
     validation_loss: list[float] = dataclasses.field(default_factory=list)
     validation_accuracy: list[float] = dataclasses.field(default_factory=list)
+    steps: list[int] = dataclasses.field(default_factory=list, repr=False)  #: taken by the end of each epoch
     step_loss: list[float] = dataclasses.field(default_factory=list, repr=False)
 
 
@@ -275,6 +276,7 @@ def _train_epoch(
         bar.set_postfix_str(f"loss {total / samples:.4g}", refresh=False)
         bar.update()
     history.loss.append(_mean(total, samples))
+    history.steps.append(len(history.step_loss))
 
 
 def _record(score: Score, history: History, bar: Any) -> None:

@@ -1,0 +1,231 @@
+"""Well-known networks, built from `fastconv.nn`. ResNet and AlexNet have the ``state_dict`` keys of torchvision."""
+
+import functools
+import json
+import os
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastconv import nn
+from fastconv._geometry import whole_number
+from fastconv.nn._context import setting
+
+__all__ = [
+    "IMAGENET_MEAN",
+    "IMAGENET_STD",
+    "alexnet",
+    "alphago_zero",
+    "imagenet_classes",
+    "lenet",
+    "pretrained",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+]
+
+#: ImageNet models take RGB values from 0 to 1, less this mean and divided by this deviation.
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+Weights = str | os.PathLike[str] | None
+_MOST_CONFIG_BYTES = 16 << 20
+
+
+def lenet(num_classes: int = 10) -> nn.Sequential:
+    """LeNet-5 for images of shape (1, 28, 28), in today's form, with ReLU and max pooling."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, num_classes)),
+    )
+
+
+def _alexnet(classes: int) -> nn.Sequential:
+    features = nn.Sequential(
+        *(nn.Conv2d(3, 64, 11, stride=4, padding=2), nn.ReLU(), nn.MaxPool2d(3, 2)),
+        *(nn.Conv2d(64, 192, 5, padding=2), nn.ReLU(), nn.MaxPool2d(3, 2)),
+        *(nn.Conv2d(192, 384, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(384, 256, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(256, 256, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2)),
+    )
+    classifier = nn.Sequential(
+        *(nn.Dropout(), nn.Linear(9216, 4096), nn.ReLU()),
+        *(nn.Dropout(), nn.Linear(4096, 4096), nn.ReLU()),
+        nn.Linear(4096, classes),
+    )
+    return nn.Sequential(
+        features=features, avgpool=nn.AdaptiveAvgPool2d(6), flatten=nn.Flatten(), classifier=classifier
+    )
+
+
+def _normalized(inputs: int, outputs: int, kernel: int, stride: int = 1) -> tuple[nn.Layer, nn.Layer]:
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)
+
+
+def _block(inputs: int, width: int, stride: int = 1, bottleneck: bool = False) -> nn.Residual:
+    """A residual block, without the ReLU after its sum."""
+    convolutions = [(inputs, width, 3, stride), (width, width, 3, 1)]
+    if bottleneck:
+        convolutions = [(inputs, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+    layers: dict[str, nn.Layer] = {}
+    for number, arguments in enumerate(convolutions, 1):
+        layers[f"conv{number}"], layers[f"bn{number}"] = _normalized(*arguments)
+        if number < len(convolutions):
+            layers[f"relu{number}"] = nn.ReLU()
+    outputs = convolutions[-1][1]
+    shortcut = None if (inputs, stride) == (outputs, 1) else nn.Sequential(*_normalized(inputs, outputs, 1, stride))
+    return nn.Residual(shortcut=shortcut, **layers)
+
+
+def _stage(blocks: list[nn.Residual]) -> nn.Sequential:
+    layers: dict[str, nn.Layer] = {}
+    for index, block in enumerate(blocks):
+        layers[str(index)], layers[f"relu{index}"] = block, nn.ReLU()
+    return nn.Sequential(**layers)
+
+
+def _resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Sequential:
+    conv1, bn1 = _normalized(3, 64, 7, 2)
+    layers, channels = {"conv1": conv1, "bn1": bn1, "relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}, 64
+    for stage, depth in enumerate(depths):
+        width = 64 << stage
+        first = _block(channels, width, 2 if stage else 1, bottleneck)
+        channels = 4 * width if bottleneck else width
+        layers[f"layer{stage + 1}"] = _stage([first, *(_block(channels, width, 1, bottleneck) for _ in range(1, depth))])
+    return nn.Sequential(**layers, avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, classes))
+
+
+def _located(source: str | os.PathLike[str], file: str) -> Path:
+    """A file in a folder, or in a repository on the Hugging Face hub, which is asked only if it is not in the cache."""
+    name = os.fspath(source)
+    if os.path.isdir(name):
+        return Path(name, file)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".safetensors", ".pth", ".pt")):
+        raise FileNotFoundError(f"{name} is not a file, a folder, or a hub name such as timm/resnet18.a1_in1k")
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise ImportError(f"{name} is no folder, and the hub needs a package: pip install 'fastconv[hub]'") from error
+    cached = huggingface_hub.try_to_load_from_cache(name, file)
+    try:
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:  # Its errors and those of its HTTP client have no common base.
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"{name} is no folder, and its {file} cannot be fetched from the hub: {reason}") from error
+
+
+def _config(source: str | os.PathLike[str], key: str) -> Any:
+    path = _located(source, "config.json")
+    if path.stat().st_size > _MOST_CONFIG_BYTES:
+        raise ValueError(f"{path} is larger than {_MOST_CONFIG_BYTES >> 20} MiB")
+    try:
+        return json.loads(path.read_bytes())[key]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ValueError(f'config.json of {os.fspath(source)} is not JSON with an entry "{key}"') from error
+
+
+def _read(weights: str | os.PathLike[str]) -> Mapping[str, Any]:
+    path = Path(weights) if os.path.isfile(weights) else _located(weights, "model.safetensors")
+    if path.suffix.lower() not in (".pth", ".pt"):
+        return nn.read_weights(path)
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError(f"only PyTorch can read {path}; install it, or give a .safetensors file") from error
+    try:
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or holds something other than a state_dict") from error
+
+
+def _classifier(
+    build: Callable[[int], nn.Sequential], head: str, num_classes: int | None, weights: Weights
+) -> nn.Sequential:
+    if weights is None:
+        return build(1000 if num_classes is None else num_classes)
+    state = _read(weights)
+    if f"{head}.bias" not in state:
+        raise ValueError(f"{os.fspath(weights)} has no {head}.bias, so it holds the weights of another network")
+    classes = len(state[f"{head}.bias"])
+    # Random weights would only be overwritten. The allowance is for the network, whose size does not come from a file.
+    with setting(budget=1 << 30):
+        model = build(classes)
+    model.load_state_dict(state)
+    if num_classes not in (None, classes):
+        owner, _, name = head.rpartition(".")
+        model[owner].layers[name] = nn.Linear(model[head].in_features, num_classes)  # type: ignore[arg-type]
+    return model.eval()
+
+
+def alexnet(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
+    """AlexNet as torchvision has it, for RGB images of at least 63x63 pixels. `resnet18` describes the arguments."""
+    return _classifier(_alexnet, "classifier.6", num_classes, weights)
+
+
+def resnet18(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
+    """ResNet-18, for RGB images.
+
+    Parameters
+    ----------
+    num_classes : int, optional
+        By default that of the weights, or 1000. If it differs from the weights', the last layer is new.
+    weights : str or path, optional
+        A hub name such as "timm/resnet18.a1_in1k", a folder with a model.safetensors, or a .safetensors or .pth file.
+        With weights, the model comes in evaluation mode.
+    """
+    return _classifier(functools.partial(_resnet, (2, 2, 2, 2), False), "fc", num_classes, weights)
+
+
+def resnet34(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
+    """ResNet-34. `resnet18` describes the arguments."""
+    return _classifier(functools.partial(_resnet, (3, 4, 6, 3), False), "fc", num_classes, weights)
+
+
+def resnet50(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
+    """ResNet-50, with the stride in each block's 3x3 convolution. `resnet18` describes the arguments."""
+    return _classifier(functools.partial(_resnet, (3, 4, 6, 3), True), "fc", num_classes, weights)
+
+
+def pretrained(source: str | os.PathLike[str], num_classes: int | None = None) -> nn.Sequential:
+    """The ResNet that a hub name or a folder holds in timm's layout: a config.json and a model.safetensors."""
+    known = {build.__name__: build for build in (resnet18, resnet34, resnet50)}
+    architecture = str(_config(source, "architecture"))
+    if architecture not in known:
+        raise ValueError(f"{os.fspath(source)} is a {architecture:.80}, and fastconv.models has {', '.join(known)}")
+    return known[architecture](num_classes, source)
+
+
+def imagenet_classes(source: str | os.PathLike[str] = "microsoft/resnet-50") -> list[str]:
+    """The names of ImageNet's 1000 classes, from the "id2label" in the config.json of a hub name or a folder."""
+    names = _config(source, "id2label")
+    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
+        raise ValueError(f'"id2label" in config.json of {os.fspath(source)} must name the classes from "0" on')
+    return [str(names[str(index)]) for index in range(len(names))]
+
+
+def alphago_zero(blocks: int = 19, channels: int = 256, board_size: int = 19, planes: int = 17) -> nn.Sequential:
+    """AlphaGo Zero's residual tower, for positions of shape (planes, board_size, board_size).
+
+    It gives two outputs: the logits of each move and of passing, and the position's value, from -1 to 1.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fastconv import models
+    >>> policy, value = models.alphago_zero(blocks=2, channels=16, board_size=9).predict(np.zeros((4, 17, 9, 9)))
+    >>> policy.shape, value.shape
+    ((4, 82), (4, 1))
+    """
+    points = whole_number(board_size, "board_size", 1) ** 2
+    policy = nn.Sequential(*_normalized(channels, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(2 * points, points + 1))
+    value = nn.Sequential(
+        *(*_normalized(channels, 1, 1), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(points, 256), nn.ReLU(), nn.Linear(256, 1), nn.Tanh()),
+    )
+    return nn.Sequential(
+        stem=nn.Sequential(*_normalized(planes, channels, 3), nn.ReLU()),
+        tower=_stage([_block(channels, channels) for _ in range(whole_number(blocks, "blocks", 0))]),
+        heads=nn.Heads(policy=policy, value=value),
+    )
