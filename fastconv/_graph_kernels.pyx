@@ -10,6 +10,7 @@ from fastconv._native.simd cimport (
 from fastconv._native.tensor cimport Size
 from fastconv._parallel cimport Task, Worker, run_tasks
 
+include "_native/copy.pxi"
 include "_native/passes.pxi"
 
 
@@ -42,7 +43,7 @@ cdef class Pass:
 
     def __call__(self):
         with nogil:
-            run_tasks(self.task, &self.job, divide_up(self.job.size, self.job.task_size), 0, self.threads)
+            run_tasks(self.task, &self.job, self.job.tasks, 0, self.threads)
 
 
 def map_pass(list arrays, int curve, real slope, real lower, real upper, int threads):
@@ -52,6 +53,18 @@ def map_pass(list arrays, int curve, real slope, real lower, real upper, int thr
     bound.task, bound.job.curve = map_task, <Curve>curve
     bound.job.slope, bound.job.lower, bound.job.upper = slope, lower, upper
     merge_and_split(&bound.job)
+    return bound
+
+
+def copy_pass(out, source, int threads):
+    """Copy between arrays of up to six axes, with transposes in registers where their orders differ."""
+    cdef Pass bound = Pass()
+    bound.describe([out, source], -1, threads)
+    bound.task = copy_task
+    merge_and_split(&bound.job)
+    if bound.job.rank > COPY_AXES:
+        raise ValueError(f"a copy takes up to {COPY_AXES} axes, got shape {out.shape}")
+    split_longest_axis(&bound.job)
     return bound
 
 

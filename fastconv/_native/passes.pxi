@@ -6,6 +6,7 @@ cdef extern from "simd.h":
 
 cdef enum:
     MOST_AXES = 16
+    COPY_AXES = 6
     OPERANDS = 4
     TASK_NUMBERS = 8192
 
@@ -16,7 +17,9 @@ cdef enum Curve:
 ctypedef struct Job:
     int rank
     Size size
-    Size task_size
+    Size tasks
+    Size task_size  # in numbers or, for a copy, in cells of `split_axis`
+    int split_axis
     Size count[MOST_AXES]
     Size step[MOST_AXES][OPERANDS]
     real* data[OPERANDS]  # the output comes first
@@ -59,6 +62,30 @@ cdef void merge_and_split(Job* job) noexcept nogil:
             job.table_axis = kept
     job.rank = kept + 1
     job.task_size = TASK_NUMBERS - (TASK_NUMBERS % job.count[kept] if job.count[kept] < TASK_NUMBERS else 0)
+    job.tasks = divide_up(job.size, job.task_size)
+
+
+cdef void split_longest_axis(Job* job) noexcept nogil:
+    cdef int axis
+    for axis in range(job.rank):
+        if job.count[axis] > job.count[job.split_axis]:
+            job.split_axis = axis
+    cdef Size length = job.count[job.split_axis]
+    job.task_size = LANES * divide_up(length, LANES * job.tasks)
+    job.tasks = divide_up(length, job.task_size)
+
+
+cdef void copy_task(const void* shared, Size task, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>shared
+    cdef const Size* step = job.step[job.split_axis]
+    cdef Size start = task * job.task_size, count
+    cdef Copy copy
+    cdef int axis
+    copy.rank = 0
+    for axis in range(job.rank):
+        count = min(job.task_size, job.count[axis] - start) if axis == job.split_axis else job.count[axis]
+        add_axis(&copy, count, job.step[axis][1], job.step[axis][0])
+    copy_array(job.data[1] + start * step[1], job.data[0] + start * step[0], copy)
 
 
 cdef inline void start_rows(const Job* job, Size task, Row* row) noexcept nogil:

@@ -12,7 +12,7 @@ from fastconv._convolution import Convolution
 from fastconv._convolve import checked_bias, plan_call
 from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
 from fastconv.conv import conv1d
-from fastconv.graph.elementwise import NO_ACTIVATION, add, check_float, common_dtype, is_float
+from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
 from fastconv.graph.movement import reshape
 from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
 
@@ -145,9 +145,3 @@ def matrix_product(left: Value, right: Value) -> Value:
     function = _multiply_matrices if is_float(dtype) else np.matmul
     step = Function(function, left, broadcast(right, (*stack, 1, 1)), operation="matrix product")
     return reshape(step.emit((*stack, left.shape[-2], right.shape[-1]), dtype), (*stack, *rows, *columns))
-
-
-def linear(input: Value, weight: np.ndarray, bias: np.ndarray | None = None) -> Value:
-    """``input @ weight.T + bias``."""
-    product = matrix_product(input, weight.T)
-    return product if bias is None else add(product, bias)

@@ -12,6 +12,7 @@ from fastconv._routes import Activation
 from fastconv.graph.tensors import Call, Function, Step, Value, common_order, memory_order
 
 NO_ACTIVATION = Activation()
+_MOST_COPIED_AXES = 6
 
 
 class Curve(enum.IntEnum):
@@ -95,11 +96,11 @@ def number(value: Any, like: Value) -> np.ndarray:
 
 
 def bind_copy(out: np.ndarray, source: np.ndarray) -> list[Call]:
-    if not out.size:
-        return []
-    if is_float(out.dtype) and source.dtype == out.dtype:
-        return Map(source).bind(out, source, None, None)
-    return [lambda: np.copyto(out, source, "unsafe")]
+    """Copy between arrays of one shape and dtype."""
+    if not (is_float(out.dtype) and out.size and 1 <= out.ndim <= _MOST_COPIED_AXES):
+        return [lambda: np.copyto(out, source)]
+    order, module = memory_order(out), _runtime.kernels(out.dtype, "_graph_kernels")
+    return [module.copy_pass(out.transpose(order), source.transpose(order), _runtime.threads_for(out.size / 2))]
 
 
 def apply(function: Callable[..., Any], *values: Value, dtype: np.dtype | None = None) -> Value:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastconv._arrays import empty
+from fastconv.graph.elementwise import bind_copy
 from fastconv.graph.fusion import fuse
 from fastconv.graph.memory import Block, Layout
 from fastconv.graph.structure import Graph
@@ -12,6 +14,7 @@ from fastconv.graph.tensors import Tensor, Value, memory_order
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 4096
+_THREADED_FROM_BYTES = 1 << 18
 
 
 class Plan:
@@ -69,4 +72,13 @@ class Workspace:
         self.fill(arrays)
         for call in self.calls:
             call()
-        return [result.copy() for result in self.results]
+        return [_copied(result) for result in self.results]
+
+
+def _copied(result: np.ndarray) -> np.ndarray:
+    if result.nbytes < _THREADED_FROM_BYTES:
+        return result.copy()
+    copy = empty(result.shape, result.dtype)
+    for call in bind_copy(copy, result):
+        call()
+    return copy

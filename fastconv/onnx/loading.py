@@ -1,5 +1,8 @@
 """Check an ONNX model, and translate it into a graph."""
 
+import functools
+import importlib.machinery
+import importlib.util
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -51,13 +54,23 @@ def load(path: Any) -> Network:
         raise kind(f"cannot load {file or 'the ONNX model'}: {error}") from error
 
 
+@functools.cache
+def _messages() -> Any:
+    """The onnx package's protobuf classes alone. Importing all of it takes longer than loading a ResNet."""
+    package = importlib.util.find_spec("onnx")
+    spec = package and importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations or [])
+    if not (spec and spec.loader):
+        raise ImportError("ONNX models need the onnx package: pip install 'fastconv[onnx]'")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _parsed(source: Any) -> Any:
-    try:
-        from google.protobuf.message import DecodeError
-        from onnx import ModelProto
-    except ImportError as error:
-        raise ImportError("ONNX models need the onnx package: pip install fastconv[onnx]") from error
-    if isinstance(source, ModelProto):
+    model = _messages().ModelProto
+    from google.protobuf.message import DecodeError
+
+    if getattr(source, "DESCRIPTOR", None) is model.DESCRIPTOR:
         return source
     if isinstance(source, str):
         if os.path.getsize(source) > MOST_FILE_BYTES:
@@ -67,7 +80,7 @@ def _parsed(source: Any) -> Any:
     if not isinstance(source, bytes):
         raise TypeError(f"path must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
     try:
-        return ModelProto.FromString(source)
+        return model.FromString(source)
     except DecodeError as error:
         raise ValueError("it is not an ONNX model, or it is cut short or damaged") from error
 
@@ -113,9 +126,7 @@ class _Translation:
 
     def dtype(self, element_type: int) -> np.dtype:
         if element_type not in DTYPES:
-            from onnx import TensorProto
-
-            names = {number: name.lower() for name, number in TensorProto.DataType.items()}
+            names = {number: name.lower() for name, number in _messages().TensorProto.DataType.items()}
             self.unsupported.add(f"tensors of type {names.get(element_type, element_type)}")
         return DTYPES.get(element_type, FLOAT32)
 
@@ -176,7 +187,7 @@ class _Translation:
             positional = positional[:-1] + positional[-1:] * (len(inputs) - len(positional) + 1)
         required = sum(parameter.default is parameter.empty for parameter in positional)
         if not required <= len(inputs) <= len(positional) or not all(inputs[:required]):
-            raise ValueError(f"{kind} {name!r} takes {required} to {len(positional)} inputs, got {inputs}")
+            raise ValueError(f"{kind} {name!r} needs {required} inputs and takes {len(positional)}, got {inputs}")
         static = [input for input, parameter in zip(inputs, positional, strict=False) if registry.is_static(parameter)]
         sized = operator.size_input == len(inputs) - 1
         measures = kind in ("Shape", "Size")

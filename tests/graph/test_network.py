@@ -202,3 +202,12 @@ def test_batch_norm_of_a_large_mean():
     network = load(b.model(b.BatchNormalization("x", one, 0 * one, 10001.5 * one, 1.25 * one, epsilon=0.0)))
     expected = np.float32([[-3], [-1], [1], [3]]) / np.float32(math.sqrt(5))
     assert_close(network(np.arange(10000, 10004)[:, None]), [expected], 1e-6)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 21, 300])
+def test_passes_of_many_tasks(channels, instruction_set):
+    b, input = Builder(), random(2, channels, 70000 // (channels * 37), 37)
+    inner = b.conv("x", channels, channels, 1, group=channels)
+    outputs = b.Add(inner, "x"), b.norm("x", channels), b.Concat("x", inner, axis=2), b.Flatten(inner)
+    model = b.model(*outputs, b.Pad(inner, [0, 0, 2, 1] * 2, mode="reflect"), b.Pad("x", [0, 1, 2, 1] * 2, 2.0))
+    assert_close(load(model)(input), reference(model, input))

@@ -1,6 +1,8 @@
 """Unsupported, damaged and oversized models."""
 
 import contextlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -83,7 +85,7 @@ def test_flipped_bytes_give_an_answer_or_a_plain_error(monkeypatch):
         (lambda graph: graph.initializer.pop(0), "reads 'constant0', which nothing before it computes"),
         (lambda graph: graph.node.pop(), "nothing computes the output"),
         (lambda graph: graph.node.append(graph.node[0]), "already exists"),
-        (lambda graph: graph.node[1].input.pop(), "takes 5 to 5 inputs"),
+        (lambda graph: graph.node[1].input.pop(), "needs 5 inputs"),
         (lambda graph: graph.node[3].ClearField("attribute"), "lacks the attribute kernel_shape"),
     ],
 )
@@ -153,3 +155,14 @@ def test_external_data_outside_the_folder(way, external, tmp_path):
     external.write_bytes(model.SerializeToString())
     with pytest.raises(ValueError, match="outside the model's folder"):
         load(external)
+
+
+def test_loading_does_not_import_the_whole_onnx_package(external):
+    script = f"""
+import sys, fastconv
+fastconv.onnx.load({str(external)!r})
+assert "onnx" not in sys.modules
+import onnx
+fastconv.onnx.load(onnx.load({str(external)!r}))
+"""
+    subprocess.run([sys.executable, "-P", "-c", script], check=True)
