@@ -46,13 +46,12 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return {"": step}
     keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
     forward = partial(operator.attrgetter(case.function)(fastconv), input, *weights, **keywords)
+    call: Callable[..., Any] = forward
     if case.through == "convolution":
         call = partial(fastconv.Convolution(weights[0], weights[1], transposed=case.transposed, **keywords), input)
     elif case.backward:
         gradient = case.activations(forward().shape)
         call = partial(getattr(fastconv, f"{case.function}_backward"), gradient, input, *weights[:1], **keywords)
-    else:
-        call = forward
     if case.family == "conv":
         return {_algorithms(call): call}
     if not case.backward:
@@ -67,7 +66,7 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
 
 def _algorithms(call: Callable[[], Any]) -> str:
     """Watch which algorithms a call runs. `Convolution.explain` knows only the forward pass on packed weights."""
-    names = {}
+    names: dict[str, None] = {}
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
         is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient")
@@ -179,7 +178,7 @@ def _opencv(case: Case, threads: int, folder: Path) -> Ways:
 
 
 def _scipy(case: Case, threads: int, folder: Path) -> Ways:
-    if case.family != "filter" and not is_long(case):
+    if case.family != "filter" and not _is_long(case):
         return {}
     import scipy.fft
     import scipy.ndimage
@@ -212,7 +211,7 @@ def _for_convolution(case: Case, kernel: np.ndarray) -> np.ndarray:
     return np.flip(kernel).copy() if "correlate" in case.function else kernel
 
 
-def is_long(case: Case) -> bool:
+def _is_long(case: Case) -> bool:
     """Whether this is a convolution that someone might hand to SciPy's FFT."""
     is_dense = case.per_axis("stride") == case.per_axis("dilation") == (1,) * case.rank
     is_centred = _is_plain_convolution(case) and "padding" not in case.options
@@ -308,6 +307,9 @@ def usual_peers(case: Case) -> list[str]:
         names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]
     elif case.through == "convolution" or case.function in ("infer", "start"):
         names = ["torch", "onnxruntime", "openvino", "ncnn"]
+    elif _is_long(case):
+        # PyTorch has no FFT. On the longest kernels it takes seconds where SciPy takes milliseconds.
+        names = ["scipy"] if math.prod(case.per_axis("kernel")) > 2048 else ["torch", "scipy"]
     else:
-        names = ["torch", "scipy"] if is_long(case) else ["torch"]
+        names = ["torch"]
     return list(filter(is_installed, names)) or ["numpy"]

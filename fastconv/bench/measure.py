@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import sys
 import tempfile
@@ -36,14 +37,18 @@ class Method:
     seconds: float
     peers: list[str] | None = None
     algorithms: bool = False
+    least_fft_taps: int = 1
     scaling: bool = False
     instruction_set: str | None = None
 
     def contestants(self, case: Case) -> list[str]:
         """fastconv, then its rivals."""
-        can_force = self.algorithms and case.family == "conv" and case.through != "torch"
+        forced = []
+        if self.algorithms and case.family == "conv" and case.through != "torch":
+            taps = math.prod(case.per_axis("kernel"))
+            forced = [name for name in ALGORITHMS if name != "fft" or taps >= self.least_fft_taps]
         peers = libraries.usual_peers(case) if self.peers is None else self.peers
-        return [OURS, *peers, *[ONE_THREAD] * self.scaling, *ALGORITHMS * can_force]
+        return [OURS, *peers, *[ONE_THREAD] * self.scaling, *forced]
 
     def environment(self, threads: int) -> dict[str, str]:
         """The environment variables of a worker."""
@@ -140,7 +145,9 @@ def measure_case(case: Case, method: Method, machine: Machine, workers: dict[str
     for turn in range(method.rounds):
         for name in ready:
             # A call that takes far longer than a turn is its own average, and is not worth waiting for again.
-            if turn * result.seconds.get(name, 0) < 4 * method.rounds * seconds:
+            is_slow = turn * result.seconds.get(name, 0) > 4 * method.rounds * seconds
+            has_lost = turn and name in ALGORITHMS and result.seconds[name] > 3 * result.seconds[OURS]
+            if not (is_slow or has_lost):
                 try:
                     result.seconds[name], result.ways[name] = workers[name].ask("time", seconds)
                 except WorkerError as error:

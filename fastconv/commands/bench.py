@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("suites", nargs="*", type=str.lower, metavar="SUITE", help="see below")
     add("--case", action="append", default=[], help="a case of your own, written as reports print it; repeatable")
     add("--sweep", type=int, metavar="SEED", help="draw random cases of every function")
-    add("--count", type=count, default=300, help="how many cases a sweep draws (default: %(default)s)")
+    add("--count", type=count, default=400, help="how many cases a sweep draws (default: %(default)s)")
     add("-k", "--match", action="append", metavar="TEXT", help="keep the cases whose name holds TEXT; repeatable")
     add("--backward", action="store_true", help="all gradients of a convolution; forward then backward of a pool")
     add("--through", choices=["convolution", "torch"], help="call fastconv.Convolution or fastconv.torch")
@@ -105,6 +105,8 @@ def run(arguments: argparse.Namespace) -> None:
         seconds=seconds,
         peers=peers,
         algorithms=arguments.algorithms or is_sweep,
+        # On small kernels the FFT is hundreds of times slower, and would take most of a sweep's time.
+        least_fft_taps=1 if arguments.algorithms else 31,
         scaling=arguments.scaling,
         instruction_set=arguments.isa,
     )
