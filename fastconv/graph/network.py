@@ -60,7 +60,7 @@ class Network:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.inputs, self.outputs = graph.inputs, graph.outputs
-        self.names = tuple(name for node in graph.nodes for name in node.outputs if name)
+        self.names = tuple({name: None for node in graph.nodes for name in node.outputs if name})
         self.cache_bytes = 1 << 30
         self._static = [index for index, input in enumerate(graph.inputs) if input.name in graph.static]
         # Other threads may be reading it, so this dictionary is replaced and never changed.

@@ -113,10 +113,10 @@ class _Translation:
             raise UnsupportedModelError(f"fastconv does not support {'; '.join(sorted(self.unsupported))}")
         outputs = [value.name for value in source.output]
         _check_order(nodes, [*self.constants, *(input.name for input in inputs)], outputs)
-        for index, value in enumerate(source.output):
+        for value in source.output:
             if DTYPES.get(value.type.tensor_type.elem_type) == np.float16:
-                name = outputs[index] = f"{value.name} as float16"
-                nodes.append(Node(name, "Cast", elementwise.cast, [value.name], [name], {"dtype": np.dtype("f2")}))
+                names = [value.name]
+                nodes.append(Node(value.name, "Cast", elementwise.cast, names, names, {"dtype": np.dtype(np.float16)}))
         graph = Graph(nodes, self.constants, inputs, outputs)
         for node in graph.nodes:
             if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):

@@ -1,6 +1,7 @@
 """Unsupported, damaged and oversized models."""
 
 import contextlib
+import pathlib
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from onnx_models import Builder, assert_close, onnx, random, resnet
 
 from fastconv.graph import plans, tensors
 from fastconv.onnx import UnsupportedModelError, load, loading
+from fastconv.onnx.registry import OPERATORS
 
 
 def test_everything_unsupported_is_named_at_once():
@@ -166,3 +168,9 @@ import onnx
 fastconv.onnx.load(onnx.load({str(external)!r}))
 """
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+def test_the_manual_lists_the_operators():
+    manual = (pathlib.Path(__file__).parents[2] / "docs/inference.md").read_text()
+    rows = manual.partition("| Kind | Operators |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
+    assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == set(OPERATORS)

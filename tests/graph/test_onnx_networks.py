@@ -103,6 +103,27 @@ def test_resize(mode, coordinates, instruction_set):
     assert_close(load(model)(input), reference(model, input))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_windows(seed):
+    b, generator, input = Builder(19, seed), np.random.default_rng(seed), random(2, 4, 11, 8)
+    kernel, strides, dilations, ceil_mode, counts_padding = (
+        generator.integers(*bounds).tolist() for bounds in [(3, 5, 2), (1, 4, 2), (1, 3, 2), (2,), (2,)]
+    )
+    padding = {"auto_pad": ["SAME_UPPER", "SAME_LOWER", "VALID"][seed % 3]}
+    if seed % 2:
+        padding = {"pads": generator.integers(0, 3, 4).tolist(), "dilations": dilations}
+    window = {"kernel_shape": kernel, "strides": strides, **padding}
+    pooling = {**window, "ceil_mode": ceil_mode * (seed % 2)}
+    extras = [int(generator.integers(stride)) for stride in strides] if seed % 2 else [0, 0]
+    model = b.model(
+        b.Conv("x", b.normal(6, 2, *kernel), group=2, **window),
+        b.norm(b.ConvTranspose("x", b.normal(4, 3, *kernel), b.normal(6), group=2, output_padding=extras, **window), 6),
+        b.MaxPool("x", **pooling),
+        b.AveragePool("x", count_include_pad=counts_padding, **pooling),
+    )
+    assert_close(load(model)(input), reference(model, input))
+
+
 @pytest.mark.parametrize("opset", [9, 10])
 def test_attributes_that_later_became_inputs(opset):
     b, input = Builder(opset), random(2, 4, 5, 6)
@@ -170,3 +191,11 @@ def test_export_from_pytorch(opset):
     for shape in [(1, 3, 16, 16), (2, 3, 21, 13)]:
         input = random(*shape)
         assert_close(network(input), [output.detach().numpy() for output in model(torch.from_numpy(input))])
+
+
+def test_reshaped_values_stay_out_of_concatenations():
+    b, input = Builder(), random(2, 3, 5, 6)
+    viewed, copied = b.conv("x", 3, 4), b.Reshape(b.conv("x", 3, 4), [0, 4, 6, 5])
+    flat = b.Flatten(b.Transpose(viewed, perm=[0, 2, 3, 1]))
+    model = b.model(b.Neg(flat), b.Concat(viewed, b.conv("x", 3, 4), axis=1), b.Concat(copied, copied, axis=2))
+    assert_close(load(model)(input), reference(model, input))

@@ -1,0 +1,137 @@
+"""``fastconv classify``."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from onnx_models import Builder, onnx, reference, resnet, unet
+
+import fastconv as fc
+from fastconv.cli import main
+from fastconv.commands.classify import DEFAULT_MODEL
+
+Image = pytest.importorskip("PIL.Image")
+COLOUR = np.uint8([200, 120, 40])
+
+
+@pytest.fixture
+def classify(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(np.tile(COLOUR, (50, 70, 1))).save("photo.png")
+    onnx.save(resnet(Builder()), "model.onnx")
+
+    def run(*arguments, status=0):
+        assert main(["classify", *arguments]) == status
+        printed = capsys.readouterr()
+        if status:
+            assert printed.err.count("\n") == 1
+            return printed.err
+        return [(float(line[:6]), line[8:]) for line in printed.out.splitlines()]
+
+    return run
+
+
+def test_onnx_model(classify):
+    pixel = (COLOUR / 255 - fc.models.IMAGENET_MEAN) / fc.models.IMAGENET_STD
+    (scores,) = reference(resnet(Builder()), np.tile(np.float32(pixel)[:, None, None], (1, 1, 224, 224)))[0]
+    shares, labels = zip(*classify("photo.png", "--model", "model.onnx"), strict=True)
+    assert labels == tuple(f"class {label}" for label in np.argsort(-scores))
+    np.testing.assert_allclose(shares, np.sort(np.exp(scores) / np.exp(scores).sum())[::-1], atol=1e-4)
+
+
+def test_channels_last_model_that_gives_probabilities(classify, tmp_path):
+    b = Builder()
+    onnx.save(b.model(b.ReduceMean("x", axes=[1, 2]), shape=[1, 8, 6, 3]), "mean.ONNX")
+    (tmp_path / "names.txt").write_bytes("\ufeffred\r\ngrün\r\n\r\nblue\r\n".encode())
+    options = "--model", "mean.ONNX", "--classes", "names.txt", "--mean", "0", "--std", str(360 / 255), "--top", "2"
+    assert classify("photo.png", *options) == [(0.5556, "red"), (0.3333, "grün")]
+
+
+def test_grey_deep_and_transparent_pictures(classify):
+    grey = np.random.default_rng(0).integers(0, 256, (40, 30), np.uint8)
+    grey[:20] = 255
+    hidden = np.stack(
+        [grey * (np.arange(40) >= 20)[:, None], np.where(np.arange(40) >= 20, 255, 0)[:, None] + 0 * grey]
+    )
+    versions = [grey, np.stack([grey] * 3, -1), grey * np.uint16(257), np.moveaxis(hidden, 0, -1).astype(np.uint8)]
+    results = []
+    for pixels in versions:
+        Image.fromarray(pixels).save("version.png")
+        results.append(classify("version.png", "--model", "model.onnx"))
+    assert results == results[:1] * 4
+
+
+def test_folder_with_settings_of_its_own(classify, tmp_path):
+    from safetensors.numpy import save_file
+
+    (tmp_path / "folder").mkdir()
+    settings = {"input_size": [3, 40, 32], "crop_pct": 1, "mean": [0.5] * 3, "std": [0.01] * 3}
+    (tmp_path / "folder/config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": settings}))
+    fc.nn.manual_seed(0)
+    model = fc.models.resnet18(4)
+    save_file(model.state_dict(), "folder/model.safetensors")
+    scores = model.predict(np.tile((COLOUR[:, None, None] / 255 - 0.5) / 0.01, (1, 1, 40, 32)))[0]
+    shares = [share for share, _ in classify("photo.png", "--model", "folder")]
+    np.testing.assert_allclose(shares, np.sort(np.exp(scores) / np.exp(scores).sum())[::-1], atol=1e-4)
+
+
+def test_plot(classify):
+    pytest.importorskip("matplotlib")
+    classify("photo.png", "--model", "model.onnx", "--plot")
+    with Image.open("photo-classified.png") as drawn:
+        assert drawn.height > 600 and np.std(drawn) > 20
+
+
+@pytest.mark.parametrize(
+    ("picture", "name", "least"), [("chelsea", "Egyptian cat", 0.95), ("coffee", "espresso", 0.99)]
+)
+def test_pretrained_resnet(picture, name, least, classify):
+    pytest.importorskip("huggingface_hub")
+    Image.fromarray(getattr(pytest.importorskip("skimage.data"), picture)()).save("real.png")
+    try:
+        fc.models.pretrained(DEFAULT_MODEL), fc.models.imagenet_classes()
+    except OSError as error:
+        pytest.skip(str(error))
+    found = classify("real.png")
+    assert len(found) == 10 and found[0][1] == name and found[0][0] > least
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.png", "cannot read missing.png"),
+        ("cut.png", "cannot read cut.png"),
+        ("photo.png --model cut.onnx", "cut short or damaged"),
+        ("photo.png --model missing.onnx", "missing.onnx"),
+        ("photo.png --model unet.onnx", "a score for each"),
+        ("photo.png --model nothing", "not a file, a folder, or a hub name"),
+        ("photo.png --model model.onnx --classes names.txt", "2 names"),
+        ("photo.png --model model.onnx --mean 1 2", "--mean"),
+        ("photo.png --top 0", "--top"),
+        ("photo.png --plot photo.png", "replace the picture"),
+        ("photo.png --plot plot.xyz", "picture format"),
+    ],
+)
+def test_one_line_errors(arguments, message, classify, tmp_path):
+    (tmp_path / "cut.png").write_bytes((tmp_path / "photo.png").read_bytes()[:60])
+    (tmp_path / "cut.onnx").write_bytes((tmp_path / "model.onnx").read_bytes()[:999])
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    onnx.save(unet(Builder()), "unet.onnx")
+    assert message in classify(*arguments.split(), status=1)
+
+
+def test_no_network(classify, tmp_path):
+    pytest.importorskip("huggingface_hub")
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    command = [sys.executable, "-m", "fastconv", "classify", "photo.png"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "cannot be fetched from the hub" in done.stderr
+
+    b = Builder()
+    onnx.save(b.model(b.dense(b.Flatten(b.GlobalAveragePool("x")), 3, 1000)), "local.onnx")
+    done = subprocess.run([*command, "--model", "local.onnx"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("class "), done.stderr.count("\n")) == (0, 10, 1)
