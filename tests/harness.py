@@ -9,6 +9,7 @@ import math
 import numpy as np
 import pytest
 import reference
+import threadpoolctl
 
 import fastconv as fc
 from fastconv import _runtime
@@ -27,6 +28,15 @@ every_kernel = pytest.mark.parametrize(
     [(name, target) for name in ALGORITHMS for target in _runtime.instruction_sets()[: 1 if name == "fft" else None]],
     indirect=["instruction_set"],
 )
+
+
+# After each of the reference's small products, BLAS threads would spin on the cores that the next call needs.
+_BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def algorithms_to_run():
+    """What `every_kernel` gives the instruction set in use, for tests that loop."""
+    return ALGORITHMS if _runtime.instruction_set() == _runtime.instruction_sets()[0] else ALGORITHMS[:-1]
 
 
 def arrange(values, layout, dtype=None):
@@ -147,11 +157,11 @@ class Layer:
         return self.forward(input, weight, bias, **options), *self.backward(grad_output, input, weight, **options)
 
     def expected_output(self, *arrays, **options):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _BLAS.limit(limits=1):
             return getattr(reference, self.name)(*arrays, **self.options, **options)
 
     def expected_results(self, input, weight, bias, grad_output):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _BLAS.limit(limits=1):
             gradients = getattr(reference, f"{self.name}_backward")(grad_output, input, weight, **self.options)
         return self.expected_output(input, weight, bias), *gradients
 

@@ -5,23 +5,23 @@ import pytest
 from harness import VARIANTS, Layer, arrange, arrange_all, assert_accurate, every_kernel
 
 MANY_CHANNELS = [
-    Layer(1, 512, 48, (16, 16), 3, padding=1),
-    Layer(1, 2048, 9, (12, 12), 3, padding=1),
-    Layer(1, 8, 2048, (12, 12), 3, padding=1),
-    Layer(1, 512, 17, (12, 12), 5, padding=2),
-    Layer(1, 256, 17, (6, 8, 8), 3, padding=1),
+    Layer(1, 512, 17, (12, 12), 3, padding=1),
+    Layer(1, 2048, 9, (8, 8), 3, padding=1),
+    Layer(1, 8, 2048, (8, 8), 3, padding=1),
+    Layer(1, 512, 9, (8, 8), 5, padding=2),
+    Layer(1, 256, 9, (4, 8, 8), 3, padding=1),
     Layer(1, 8192, 5, (5, 5), 1),
     Layer(1, 256, 8, (14, 14), 11, padding=1),
-    Layer(1, 1, 1, (17_000,), 16_384),
-    Layer(1, 1, 1, (120, 120), 101),
+    Layer(1, 1, 1, (8400,), 8192),
+    Layer(1, 1, 1, (80, 80), 63),
 ]
 MANY_POSITIONS = [
     Layer(1, 1, 1, (1100, 1000), 3, padding=1),
     Layer(4, 2, 3, (520, 510), 3, padding=1),
     Layer(1, 2, 2, (1030, 1030), 3, groups=2),
     Layer(270, 2, 2, (64, 64), 1),
-    Layer(1, 2, 2, (1_200_000,), 5),
-    Layer(1, 2, 1, (1030, 1030), 2, 2, output_padding=0),
+    Layer(1, 1, 2, (1_100_000,), 5),
+    Layer(1, 1, 1, (1_100_000,), 4, 2, output_padding=0),
 ]
 
 

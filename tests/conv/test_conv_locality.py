@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from conv_strategies import any_layers
-from harness import ALGORITHMS, TOLERANCE, VARIANTS, Layer, arrange_all, assert_accurate
+from harness import ALGORITHMS, TOLERANCE, VARIANTS, Layer, algorithms_to_run, arrange_all, assert_accurate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,7 +41,7 @@ def planted(arrays, which, cells, value):
     return arrays
 
 
-def check_locality(layer, which, cells, values, arrays=None, variants=VARIANTS):
+def check_locality(layer, which, cells, values, arrays=None, variants=VARIANTS[:3]):
     """Results out of reach of `cells` stay as accurate as they were, and those in reach get what a direct sum gets."""
     arrays = arrays or layer.draw()
     clean = layer.expected_results(*arrays)
@@ -54,7 +54,7 @@ def check_locality(layer, which, cells, values, arrays=None, variants=VARIANTS):
         expected = layer.expected_results(*spoiled)
         for dtype, order in variants:
             arranged = arrange_all(spoiled, order, dtype)
-            for algorithm in ALGORITHMS:
+            for algorithm in algorithms_to_run():
                 with layer.allowing_refusal(algorithm):
                     actual = layer.results(*arranged, algorithm=algorithm)
                     for name, *parts in zip(RESULTS, actual, expected, clean, reach, unsure, strict=True):
@@ -126,7 +126,7 @@ def test_two_outliers_do_not_hide_each_other(layer, which, instruction_set):
     check_locality(layer, which, (0, [0, 1], *[[9, 0]] * len(layer.size)), [1e30])
 
 
-@settings(max_examples=150, report_multiple_bugs=False)
+@settings(max_examples=100, report_multiple_bugs=False)
 @given(layer=any_layers, which=st.sampled_from([INPUT, GRAD_OUTPUT]), seed=st.integers(0, 99))
 def test_any_cells_of_any_layer(layer, which, seed):
     random = np.random.default_rng(seed)

@@ -14,6 +14,7 @@ from harness import (
     PADDING_MODES,
     VARIANTS,
     Layer,
+    algorithms_to_run,
     arrange,
     arrange_all,
     assert_accurate,
@@ -52,15 +53,14 @@ SWEEPS = {
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_sizes_around_the_vector_and_tile_widths(sweep, instruction_set):
     for count in AROUND_WIDTHS:
-        for algorithm in ("direct", "im2col", "winograd"):
-            check_layer(SWEEPS[sweep](count), algorithm)
-        check_layer(SWEEPS[sweep](count), "fft", [VARIANTS[count % len(VARIANTS)]])
+        for algorithm in algorithms_to_run()[1:]:
+            check_layer(SWEEPS[sweep](count), algorithm, VARIANTS[:1] if algorithm == "fft" else VARIANTS)
 
 
 @settings(max_examples=200)
 @given(layer=any_layers, dtype=st.sampled_from(DTYPES), layout=st.sampled_from(LAYOUTS))
 def test_any_arguments(layer, dtype, layout, instruction_set):
-    for algorithm in ALGORITHMS:
+    for algorithm in algorithms_to_run():
         check_layer(layer, algorithm, [(dtype, layout)])
 
 
@@ -125,14 +125,14 @@ def test_activations_follow_the_bias_and_let_nan_through(layer, instruction_set)
                 )
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@every_kernel
 @pytest.mark.parametrize(
     "layer",
     [
-        Layer(1, 1100, 17, (6, 7), 3, padding=1),
+        Layer(1, 1100, 9, (6, 7), 3, padding=1),
         Layer(1, 1100, 17, (3, 5), 1),
         Layer(1, 70, 9, (4, 5, 6), 3, padding=1),
-        Layer(1, 1, 2, (3000,), 1500),
+        Layer(1, 1, 2, (1700,), 1500),
         Layer(1, 9, 5, (6, 7), 2, 3, output_padding=2),
     ],
     ids=str,

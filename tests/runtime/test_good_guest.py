@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -263,13 +264,14 @@ def long_calls():
 
     wide, narrow, weight = ones(2048, 1024, 64, 64), ones(2048, 32, 62, 62), np.ones((32, 1024, 3, 3), np.float32)
     for algorithm in ALGORITHMS[1:]:
-        options = {"algorithm": algorithm}
-        yield f"{algorithm} forward", lambda options=options: fc.conv2d(wide, weight, **options)
-        for name, arrays in (
-            ("weight", (narrow, wide, weight)),
-            ("input", (wide, narrow, weight.swapaxes(0, 1), 1, 2)),
-        ):
-            yield f"{algorithm} {name}", lambda a=arrays, n=name, o=options: fc.conv2d_backward(*a, needs=[n], **o)
+        forward, backward = (partial(function, algorithm=algorithm) for function in (fc.conv2d, fc.conv2d_backward))
+        yield f"{algorithm} forward", partial(forward, wide, weight)
+        yield f"{algorithm} input", partial(backward, wide, narrow, weight.swapaxes(0, 1), 1, 2, needs=["input"])
+        # Winograd may refuse to sum so many positions, so its length comes from more filters.
+        arrays = (
+            (wide[:64], wide[:64], ones(1024, 1024, 3, 3), 1, 1) if algorithm == "winograd" else (narrow, wide, weight)
+        )
+        yield f"{algorithm} weight", partial(backward, *arrays, needs=["weight"])
     yield "long kernel", lambda: fc.conv2d(ones(1, 1, 4000, 4000), ones(1, 1, 500, 500), algorithm="direct")
     yield "max", lambda: fc.max_pool2d(ones(100_000, 3, 1024, 1024), 256)
     yield "average", lambda: fc.adaptive_avg_pool2d(ones(100_000, 3, 1024, 1024), 1)
