@@ -31,6 +31,7 @@ cdef enum:
     HUGE_PAGE = 2 << 20
     MOST_THREADS = 512
     MOST_KEPT_BYTES = 48 << 20
+    SOFT_PAUSE = 1
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
@@ -50,6 +51,17 @@ ctypedef struct Loop:
     Outcome outcome
     Share* shares
 
+ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
+ctypedef int (*ThreadNumber)() noexcept nogil
+ctypedef int (*Pause)(int kind) noexcept nogil
+
+# Another library's OpenMP runtime, whose threads run our loops.
+ctypedef struct Host:
+    Parallel parallel
+    ThreadNumber thread_number
+    Pause pause
+
+cdef Host host
 cdef pthread_key_t private_key, shared_key
 cdef bint poisoning = False
 if pthread_key_create(&private_key, free) or pthread_key_create(&shared_key, free):
@@ -63,7 +75,7 @@ cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
     if block == NULL or (<size_t*>block)[0] < size or poisoning:
         free(block)
         if size >= HUGE_PAGE // 8 and not poisoning:
-            # Kernels walk many distant planes at once, which small pages would make miss the TLB and clash in the cache.
+            # Kernels walk many distant planes at once, which on small pages miss the TLB and clash in the cache.
             size += -(size + CACHE_LINE) % HUGE_PAGE
             if posix_memalign(&block, HUGE_PAGE, size + CACHE_LINE):
                 return NULL
@@ -131,6 +143,11 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     give_back(private_key, worker.scratch)
 
 
+cdef void work_on_host(void* loop) noexcept nogil:
+    cdef int number = host.thread_number()
+    work(<Loop*>loop, number, number == 0)
+
+
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
     """Call `task(job, index, worker)` for every index below `count`, on up to `threads` threads."""
     cdef Share shares[MOST_THREADS]
@@ -146,6 +163,8 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_
         shares[share].stop = count * (share + 1) // threads
     if threads == 1:
         work(&loop, 0, True)
+    elif host.parallel:
+        host.parallel(work_on_host, &loop, threads, 0)
     else:
         for share in prange(threads, num_threads=threads, schedule="static", chunksize=1):
             work(&loop, share, threadid() == 0)
@@ -180,6 +199,14 @@ def release_threads():
     """End this thread's OpenMP workers. The next parallel loop starts new ones."""
     with nogil:
         release_openmp_threads()
+        if host.pause:
+            host.pause(SOFT_PAUSE)
+
+
+def use_host(size_t parallel, size_t thread_number, size_t pause):
+    """Run on the runtime whose GOMP_parallel, omp_get_thread_num and omp_pause_resource_all have these addresses."""
+    host.thread_number, host.pause = <ThreadNumber>thread_number, <Pause>pause
+    host.parallel = <Parallel>parallel
 
 
 def poison_scratch(bint enabled):
