@@ -1,0 +1,247 @@
+"""fastconv's functions as PyTorch operators: an autograd function for eager mode, `torch.library` for the compiler.
+
+Ours and PyTorch's take the same positional arguments, so one class serves every rank and kind.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+import fastconv
+from fastconv import _parallel
+from fastconv._arrays import empty
+from fastconv._runtime import MOST_THREADS, threads
+
+Tensors = Sequence[Tensor | None]
+Options = Sequence[Any]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_DTYPES = (torch.float32, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def share_pytorch_threads() -> None:
+    """Run on PyTorch's OpenMP runtime if ours is another, as in a wheel: its idle threads spin on our cores."""
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
+    # PyTorch loads its runtime into the process's global scope.
+    theirs, ours = (
+        [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
+        for library in (ctypes.CDLL(None), ctypes.CDLL(_parallel.__file__))
+    )
+    if _parallel.has_openmp() and all(theirs) and theirs != ours:
+        _parallel.use_host(*theirs)
+
+
+def _handles(tensors: Tensors, input: Tensor) -> bool:
+    """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
+    for tensor in tensors:
+        if tensor is not None and not (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.is_cpu
+            and tensor.dtype == input.dtype
+            and tensor.layout == torch.strided
+            and not tensor.is_nested
+            and tensor.numel()
+        ):
+            return False
+    if input.dtype not in _DTYPES or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
+        return False
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if torch.compiler.is_compiling():
+        return not torch.compiler.is_exporting()
+    # A tracer or a dispatch mode would not see what happens in NumPy. Batched gradients have no storage.
+    return not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()) and torch._C._has_storage(input)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    strides, shape = tensor.stride(), tensor.shape
+    if len(shape) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0]:
+        return False
+    inner = 1
+    for axis in (*range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < strides[inner] * shape[inner]:
+            return False
+        inner = axis
+    return True
+
+
+def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
+    """PyTorch's choice for a result. Models count on it when they call `view`."""
+    if tensors[0].dim() == rank + 2 and any(map(_is_channels_last, tensors)):
+        return _CHANNELS_LAST[rank + 2]
+    return torch.contiguous_format
+
+
+def _arrays(tensors: Tensors) -> list[Any]:
+    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
+
+
+def _pytorch_threads() -> Any:
+    return threads(min(torch.get_num_threads(), MOST_THREADS))
+
+
+class Operator:
+    """One function of `torch.nn.functional`, on fastconv. `options` declares the arguments after the tensors."""
+
+    def __init__(self, name: str, options: str, with_indices: bool = False) -> None:
+        self.rank, self.convolves, self.averages = int(name[-2]), "conv" in name, "avg" in name
+        self.ours, self.ours_backward = getattr(fastconv, name), getattr(fastconv, f"{name}_backward")
+        self.output_shape: Any = (
+            fastconv.conv_transpose_output_shape if "transpose" in name else fastconv.conv_output_shape
+        )
+        self.with_indices = with_indices
+        name += "_with_indices" * with_indices
+        self.theirs = getattr(torch.nn.functional, name)
+        self.tensor_count = 3 if self.convolves else 1
+        self.per_axis = ["[]" in option for option in options.split(", ")]
+        self.function = self._eager_function(name)
+        self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
+
+    def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
+        if not _handles(tensors, tensors[0]):
+            return self.theirs(*tensors, *options)
+        if torch.compiler.is_compiling():
+            return self._call_registered(tensors, options)
+        try:
+            if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+                return self.function.apply(*tensors, *options)
+            return self.forward(tensors, options)
+        except (ValueError, TypeError):
+            pass
+        # PyTorch either takes what we refuse, or raises the error that its callers expect.
+        return self.theirs(*tensors, *options)
+
+    def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
+        listed = [
+            [option] * self.rank if per_axis and not isinstance(option, tuple | list) else option
+            for option, per_axis in zip(options, self.per_axis, strict=True)
+        ]
+        if self.convolves and isinstance(options[1], str):
+            stride, padding, dilation = listed[0], options[1], listed[2]
+            spans = [(taps - 1) * dilation[axis % len(dilation)] for axis, taps in enumerate(tensors[1].shape[2:])]
+            if padding != "valid" and (padding != "same" or max(stride) > 1 or any(span % 2 for span in spans)):
+                return self.theirs(*tensors, *options)
+            listed[1] = [span // 2 if padding == "same" else 0 for span in spans]
+        return self.registered(*tensors, *listed)
+
+    def forward(self, tensors: Sequence[Any], options: Options) -> Any:
+        arrays, memory_format = _arrays(tensors), _memory_format(self.rank, *tensors[:2])
+        keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
+        if self.convolves and (memory_format != torch.contiguous_format or tensors[0].stride(-1) != 1):
+            # The result would otherwise take the input's memory order, and then have to be copied.
+            shape = self.output_shape(arrays[0].shape, arrays[1].shape, *options)
+            if memory_format == torch.contiguous_format:
+                keywords["out"] = empty(shape, arrays[0].dtype)
+            else:
+                keywords["out"] = np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
+        with _pytorch_threads():
+            result = self.ours(*arrays, *options, **keywords)
+        if self.with_indices:
+            return tuple(torch.from_numpy(array).contiguous(memory_format=memory_format) for array in result)
+        return torch.from_numpy(result).contiguous(memory_format=memory_format)
+
+    def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:
+        """The gradients that are needed, in the order of `tensors`."""
+        arrays = _arrays([gradient, *tensors[:2]])
+        with _pytorch_threads():
+            if not self.convolves:
+                return [torch.from_numpy(self.ours_backward(*arrays, *options))]
+            names = [name for name, needed in zip(fastconv.Gradients._fields, needs, strict=True) if needed]
+            gradients = self.ours_backward(*arrays, *options, needs=names)
+        return [torch.from_numpy(array) for array in gradients if array is not None]
+
+    def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+        """Like `backward`, in operators that PyTorch can differentiate again or batch."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            # Aliases, because one argument may have been computed from another.
+            aliases: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+            wanted = [alias.requires_grad_() for alias, needed in zip(aliases, needs, strict=True) if needed]
+            result = self.theirs(*aliases, *options)
+        output = result[0] if self.with_indices else result
+        return torch.autograd.grad(output, wanted, gradient, create_graph=create_graph)
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+        return arguments[: self.tensor_count], arguments[self.tensor_count :]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+        tensors, ctx.options = self._split(inputs)
+        if self.averages:
+            # The values are not needed, so the caller may free or overwrite them.
+            ctx.shape, ctx.memory_format = tensors[0].shape, _memory_format(self.rank, tensors[0])
+        else:
+            ctx.save_for_backward(*tensors)
+
+    def _gradients(self, ctx: Any, gradient: Tensor, backward: Callable[..., Sequence[Tensor]]) -> tuple[Any, ...]:
+        """One result for each argument of the forward call."""
+        tensors = ctx.saved_tensors
+        if self.averages:
+            tensors = [torch.empty(ctx.shape, dtype=gradient.dtype, device="cpu", memory_format=ctx.memory_format)]
+        if torch.is_grad_enabled():
+            backward = self._their_backward
+        found = iter(backward(gradient, tensors, ctx.options, ctx.needs_input_grad[: self.tensor_count]))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+    def _eager_function(self, name: str) -> Any:
+        """A registered operator's way through the dispatcher would cost more than a small convolution."""
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            self._save(ctx, arguments)
+            return self.forward(*self._split(arguments))
+
+        def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
+            is_plain = _handles([gradient], gradient)
+            return self._gradients(ctx, gradient, self.backward if is_plain else self._their_backward)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(f"Fastconv{name.title().replace('_', '')[:-1]}d", (torch.autograd.Function,), methods)
+
+    def _register(self, name: str, parameters: str) -> None:
+        """Define ``torch.ops.fastconv.<name>`` and its backward, with strides that the compiler can foresee."""
+
+        def forward(*arguments: Any) -> Any:
+            return self.forward(*self._split(arguments))
+
+        def fake_forward(*arguments: Any) -> Any:
+            tensors, result = self._split(arguments)[0], self.theirs(*arguments)
+            memory_format = _memory_format(self.rank, *tensors[:2])
+            if self.with_indices:
+                return tuple(torch.empty_like(part, memory_format=memory_format) for part in result)
+            return torch.empty_like(result, memory_format=memory_format)
+
+        def gradient_formats(needs: Sequence[bool], arguments: Sequence[Any]) -> list[tuple[Tensor, Any]]:
+            formats = [_memory_format(self.rank, arguments[0]), torch.contiguous_format, torch.contiguous_format]
+            return [(arguments[index], formats[index]) for index, needed in enumerate(needs) if needed]
+
+        def backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+            found = self.backward(gradient, *self._split(arguments), needs)
+            pairs = zip(found, gradient_formats(needs, arguments), strict=True)
+            return [tensor.contiguous(memory_format=order) for tensor, (_, order) in pairs]
+
+        def fake_backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+            return [torch.empty_like(like, memory_format=order) for like, order in gradient_formats(needs, arguments)]
+
+        def define(name: str, schema: str, real: Any, fake: Any) -> Any:
+            operator = torch.library.custom_op(
+                f"fastconv::{name}", real, mutates_args=(), device_types="cpu", schema=schema
+            )
+            operator.register_fake(fake)
+            return operator
+
+        def call_backward(gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+            return registered_backward(gradient, list(needs), *tensors, *options)
+
+        results = "(Tensor, Tensor)" if self.with_indices else "Tensor"
+        self.registered = define(name, f"({parameters}) -> {results}", forward, fake_forward)
+        registered_backward = define(
+            f"{name}_backward", f"(Tensor grad_output, bool[] needs, {parameters}) -> Tensor[]", backward, fake_backward
+        )
+        self.registered.register_autograd(
+            lambda ctx, gradient, *_: self._gradients(ctx, gradient, call_backward), setup_context=self._save
+        )
