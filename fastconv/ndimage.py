@@ -1,6 +1,6 @@
 """Linear filters with the signatures and the answers of `scipy.ndimage`.
 
-These parameters mean the same in every function:
+A Dask array as the input gives a lazy Dask array. These parameters mean the same in every function:
 
 output : ndarray or dtype, optional
     Where the result goes, or its dtype; by default a new array of the input's dtype. It may overlap the input.

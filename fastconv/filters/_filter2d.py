@@ -1,13 +1,14 @@
 """`filter2d`, the short way to filter an image."""
 
 import sys
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty
+from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
 from fastconv.filters._window import BORDERS, KEEP, SATURATE, Window
 
@@ -43,6 +44,7 @@ def filter2d(
     ----------
     image : array_like or PIL.Image.Image
         Of shape (height, width) or (height, width, channels), and any real dtype. A palette image gives its colours.
+        A Dask array gives a lazy Dask array.
     kernel : array_like or {"edges", "sharpen", "blur", "sobel_x", "sobel_y"}
         Rows of weights, laid on the image as written, with cell ``(rows // 2, columns // 2)`` on the output pixel.
         A zero weight leaves out its pixel, even a NaN.
@@ -85,6 +87,9 @@ def filter2d(
     if dtype.kind not in "iuf":
         raise TypeError(f"dtype must be an integer or a float type, got {dtype}")
     window = Window((0, 1), (len(weights) // 2, weights.shape[1] // 2), BORDERS.index(border), False, True)
+    if is_dask_array(image):
+        in_memory = partial(filter2d, kernel=weights, border=border, nan_policy=nan_policy, dtype=dtype)
+        return Dense(weights, window).map_chunks(in_memory, image)
     out = empty(image.shape, dtype)
     apply(Dense(weights, window), image, out, 0.0, KEEP if dtype.kind == "f" else SATURATE, omits, True)
     return out

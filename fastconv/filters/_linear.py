@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import as_array
+from fastconv._arrays import as_array, is_dask_array
 from fastconv.filters import _engine
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT64,
@@ -53,6 +53,12 @@ class Filter:
         """
         wrapped = {axis for axis, _, _, border in self.extents() if border == WRAP}
         return wrapped, wrapped & {axis for axis, _, _, border in self.extents() if border != WRAP}
+
+    def map_chunks(self, function: Callable[[np.ndarray], np.ndarray], input: Any, output: Any = None) -> Any:
+        """Filter a Dask array lazily, given a `function` that does it in memory."""
+        from fastconv import _chunked
+
+        return _chunked.filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
 
     def write_blocks(
         self, input: np.ndarray, out: np.ndarray, rounding: int, compute: Callable[[np.ndarray], np.ndarray]
@@ -211,8 +217,8 @@ def omits_nan(nan_policy: str) -> bool:
 
 
 def as_input(value: Any, name: str, omits: bool) -> np.ndarray:
-    """An array to filter. It keeps its mask if masked cells are to be left out."""
-    if type(value) is np.ndarray:
+    """An array to filter. It keeps its mask if masked cells are to be left out. A Dask array stays lazy."""
+    if type(value) is np.ndarray or is_dask_array(value):
         return value
     if hasattr(value, "mask") and np.ma.is_masked(value):
         if omits:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64, as_array, empty
-from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply
+from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array
+from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
 from fastconv.filters._window import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP, Pass, Window
 
@@ -32,6 +32,9 @@ _cached = functools.lru_cache(maxsize=256, typed=True)
 
 def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, complex_weights: bool = False) -> Any:
     """Filter into what `output` asks for."""
+    if type(input) is not np.ndarray and is_dask_array(input):
+        options = {"output": output, "cval": cval, "omits": omits, "complex_weights": complex_weights}
+        return filter.map_chunks(functools.partial(_run_block, filter, **options), input, output)
     dtype, rounding = _default_output(input.dtype, complex_weights)
     if type(cval) is not float:
         cval = as_fill(cval, input.dtype)
@@ -51,6 +54,10 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, 
     if is_widened:
         out.imag[...] = 0
     return output if isinstance(output, np.ndarray) else out
+
+
+def _run_block(filter: Filter, block: Any, omits: bool, **options: Any) -> np.ndarray:
+    return run(filter, as_input(block, "input", omits), omits=omits, **options)
 
 
 @_cached
