@@ -1,7 +1,7 @@
 """Fast convolution, pooling and their gradients on the CPU, for NumPy."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastconv._convolution import Convolution, Explanation
 from fastconv._convolve import Gradients
@@ -47,6 +47,15 @@ from fastconv.pool import (
     max_pool3d_backward,
 )
 from fastconv.shapes import conv_output_shape, conv_transpose_output_shape, pool_output_shape
+
+if TYPE_CHECKING:
+    from fastconv import models as models
+    from fastconv import ndimage as ndimage
+    from fastconv import nn as nn
+    from fastconv import onnx as onnx
+    from fastconv import plot as plot
+    from fastconv import signal as signal
+    from fastconv.filters import filter2d as filter2d
 
 __all__ = [
     "Convolution",
