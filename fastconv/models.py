@@ -2,12 +2,15 @@
 
 import functools
 import json
+import math
 import os
 import pickle
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fastconv import nn
 from fastconv._geometry import whole_number
@@ -93,8 +96,12 @@ def _resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Seque
         width = 64 << stage
         first = _block(channels, width, 2 if stage else 1, bottleneck)
         channels = 4 * width if bottleneck else width
-        layers[f"layer{stage + 1}"] = _stage([first, *(_block(channels, width, 1, bottleneck) for _ in range(1, depth))])
-    return nn.Sequential(**layers, avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, classes))
+        layers[f"layer{stage + 1}"] = _stage(
+            [first, *(_block(channels, width, 1, bottleneck) for _ in range(1, depth))]
+        )
+    return nn.Sequential(
+        **layers, avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, classes)
+    )
 
 
 def _located(source: str | os.PathLike[str], file: str) -> Path:
@@ -149,8 +156,8 @@ def _classifier(
     if f"{head}.bias" not in state:
         raise ValueError(f"{os.fspath(weights)} has no {head}.bias, so it holds the weights of another network")
     classes = len(state[f"{head}.bias"])
-    # Random weights would only be overwritten. The allowance is for the network, whose size does not come from a file.
-    with setting(budget=1 << 30):
+    # Random weights would only be overwritten. The slack lets `load_state_dict` name what a wrong file lacks.
+    with setting(budget=sum(math.prod(np.shape(values)) for values in state.values()) + (1 << 26)):
         model = build(classes)
     model.load_state_dict(state)
     if num_classes not in (None, classes):

@@ -30,9 +30,13 @@ _TEXT: dict[str, Any] = {"size": 9, "parse_math": False}
 _BLUE, _ORANGE = "#2a6fb0", "#d9730d"
 
 
-def _grid(rows: int, columns: int, width: float, height: float, margin: float = 0, **options: Any) -> tuple[Figure, Any]:
+def _grid(
+    rows: int, columns: int, width: float, height: float, margin: float = 0, **options: Any
+) -> tuple[Figure, Any]:
     if rows * columns > MOST_PANELS:
-        raise ValueError(f"a figure has at most {MOST_PANELS} panels, and this would have {rows * columns}; ask for fewer")
+        raise ValueError(
+            f"a figure has at most {MOST_PANELS} panels, and this would have {rows * columns}; ask for fewer"
+        )
     figure = Figure(figsize=(columns * width + margin, rows * height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 

@@ -22,7 +22,7 @@ ctypedef struct Drop:
     uint32_t threshold
     real scale
 
-# Line `j` of the output is the sum of `weights[k]` times line `sources[k]`, for `k` from `starts[j]` to `starts[j + 1]`.
+# Line `j` of the output sums `weights[k]` times line `sources[k]`, for `k` from `starts[j]` to `starts[j + 1]`.
 ctypedef struct Resample:
     const real* values
     real* out

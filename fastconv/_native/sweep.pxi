@@ -155,7 +155,7 @@ cdef inline void visit_window(
     const Sweep* job, const Lines* lines, Operation operation, Size origin, Size pooled, Size channel, int lanes,
 ) noexcept nogil:
     """Find the cell that will be largest once it is normalised, or hand that cell the window's gradient."""
-    cdef vec scale = coefficient(lines, SCALE, channel), value, best, pending
+    cdef vec scale = coefficient(lines, SCALE, channel), value, best, pending, own
     cdef Size cell, index
     if operation == MOMENTS:
         best = get(job.values + origin, lanes)
@@ -169,7 +169,8 @@ cdef inline void visit_window(
     for cell in range(job.windows.cells):
         index = origin + job.windows.offsets[cell]
         value = get(job.values + index, lanes)
-        put(job.out + index, if_equal(value, best, pending, splat(0)) + through_statistics(lines, value, channel), lanes)
+        own = if_equal(value, best, pending, splat(0))
+        put(job.out + index, own + through_statistics(lines, value, channel), lanes)
         pending = if_equal(value, best, splat(0), pending)
 
 

@@ -2,7 +2,7 @@
 
 from libc.math cimport fabs, sqrt
 
-from fastconv._native.simd cimport LANES, larger_magnitude, largest_lane, load_part, real, splat, vec
+from fastconv._native.simd cimport LANES, lane_sum, load_part, real, splat, vec
 from fastconv._native.tensor cimport Size
 from fastconv._parallel cimport Worker
 
@@ -38,12 +38,13 @@ ctypedef struct Update:
 
 cdef void check_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef Piece* piece = (<const Update*>shared).pieces + index
-    cdef vec largest = splat(0)
+    cdef vec zeros = splat(0)
     cdef Size start = 0
     while start < piece.count:
-        largest = larger_magnitude(largest, load_part(piece.gradient + start, min(piece.count - start, LANES)))
+        # Zero times an infinity or a NaN is NaN.
+        zeros += load_part(piece.gradient + start, min(piece.count - start, LANES)) * splat(0)
         start += LANES
-    piece.is_finite = largest_lane(largest) * 0 == 0
+    piece.is_finite = lane_sum(zeros) == 0
 
 
 cdef inline real decayed(real moment, real decay, real term, real negligible) noexcept nogil:

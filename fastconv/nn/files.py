@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import inspect
 import json
-import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,13 @@ def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.n
     return tensors, {"fastconv_format": str(FORMAT), **metadata}
 
 
+def _checksum(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
+    total = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for key in sorted(tensors):
+        total = zlib.crc32(tensors[key].data, zlib.crc32(key.encode(), total))
+    return f"{total:08x}"
+
+
 def _destination(path: PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -117,6 +124,7 @@ def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> No
     from safetensors.numpy import save_file
 
     tensors, metadata = _contents(model, optimizer)
+    metadata["checksum"] = _checksum(tensors, metadata)
     target = _destination(path)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
         draft = Path(folder, "model")
@@ -132,26 +140,7 @@ def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> No
         draft.replace(target)
 
 
-class _Tensors(Mapping[str, np.ndarray]):
-    """An open file's tensors, each read when it is asked for."""
-
-    def __init__(self, file: Any) -> None:
-        self.file, self.names = file, dict.fromkeys(file.keys())
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        if key not in self.names:
-            raise KeyError(key)
-        return self.file.get_tensor(key)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-
-@contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[tuple[dict[str, str], _Tensors]]:
+def _read(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     from safetensors import SafetensorError, safe_open
 
     with open(path, "rb") as file:
@@ -161,38 +150,44 @@ def _opened(path: PathLike) -> Iterator[tuple[dict[str, str], _Tensors]]:
     if int.from_bytes(start[:8], "little") > MOST_HEADER_BYTES:
         raise ValueError(f"{os.fspath(path)} claims a description of more than {MOST_HEADER_BYTES >> 20} MiB")
     try:
-        with safe_open(path, "numpy") as file:
-            yield file.metadata() or {}, _Tensors(file)
+        with safe_open(path, "numpy") as opened:
+            keys = opened.keys()
+            return {key: opened.get_tensor(key) for key in keys}, opened.metadata() or {}
     except SafetensorError as error:
         raise ValueError(f"{os.fspath(path)} is cut short or damaged: {error}") from error
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"{os.fspath(path)} holds a dtype that NumPy lacks; save it as float32 ({error})") from error
+
+
+def _without_moments(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key: array for key, array in tensors.items() if not key.startswith(_MOMENTS)}
 
 
 def read_weights(path: PathLike) -> dict[str, np.ndarray]:
     """Return the arrays of any safetensors file, such as PyTorch's, for `load_state_dict`."""
-    with _opened(path) as (_, tensors):
-        return {key: tensors[key] for key in tensors if not key.startswith(_MOMENTS)}
+    return _without_moments(_read(path)[0])
 
 
 @contextlib.contextmanager
-def _model_file(path: PathLike) -> Iterator[tuple[dict[str, str], _Tensors]]:
-    """Open a model file. Whatever goes wrong in making sense of it is reported as the file's fault."""
-    with _opened(path) as (metadata, tensors):
-        version = metadata.get("fastconv_format")
-        if version is None:
-            raise ValueError(
-                f"{os.fspath(path)} holds weights but no fastconv model; "
-                "build the model, and call model.load_state_dict(nn.read_weights(path))"
-            )
-        if version != str(FORMAT):
-            raise ValueError(
-                f"{os.fspath(path)} has format {version:.20}, and this fastconv reads format {FORMAT}; upgrade fastconv"
-            )
-        try:
-            yield metadata, tensors
-        except (json.JSONDecodeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            raise ValueError(f"cannot load {os.fspath(path)}: its description is damaged ({error!r:.200})") from error
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"cannot load {os.fspath(path)}: {error!s:.500}") from error
+def _model_file(path: PathLike) -> Iterator[tuple[dict[str, np.ndarray], dict[str, str]]]:
+    """Read a model file. Whatever goes wrong in making sense of it is reported as the file's fault."""
+    (tensors, metadata), name = _read(path), os.fspath(path)
+    version = metadata.get("fastconv_format")
+    if version is None:
+        raise ValueError(
+            f"{name} holds weights but no fastconv model; "
+            "build the model, and call model.load_state_dict(nn.read_weights(path))"
+        )
+    if version != str(FORMAT):
+        raise ValueError(f"{name} has format {version:.20}, and this fastconv reads format {FORMAT}; upgrade fastconv")
+    if metadata.pop("checksum", None) != _checksum(tensors, metadata):
+        raise ValueError(f"{name} is damaged: its contents do not match its checksum")
+    try:
+        yield tensors, metadata
+    except (json.JSONDecodeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"cannot load {name}: its description is damaged ({error!r:.200})") from error
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot load {name}: {error!s:.500}") from error
 
 
 def _build(description: Any, kinds: dict[str, Any], depth: int, built: list[Layer]) -> Layer:
@@ -235,14 +230,14 @@ def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
     exported = [getattr(nn, name) for name in nn.__all__]
     kinds = {kind.__name__: kind for kind in [*exported, *custom_layers] if inspect.isclass(kind)}
     kinds = {name: kind for name, kind in kinds.items() if issubclass(kind, Layer) and kind is not Layer}
-    with _model_file(path) as (metadata, tensors):
-        slices = {key: tensors.file.get_slice(key) for key in tensors if not key.startswith(_MOMENTS)}
+    with _model_file(path) as (tensors, metadata):
+        state = _without_moments(tensors)
         # The file's real size bounds the memory that its description can claim.
-        with setting(budget=sum(math.prod(part.get_shape()) for part in slices.values())):
+        with setting(budget=sum(array.size for array in state.values())):
             model = _build(json.loads(metadata["architecture"]), kinds, 0, [])
-        if any(part.get_dtype() == "F64" for key, part in slices.items() if key.endswith(("weight", "running_mean"))):
+        if any(state[key].dtype == np.float64 for key in state.keys() & (model.named_parameters() or state)):
             model = model.astype(np.float64)
-        model.load_state_dict({key: tensors[key] for key in slices})
+        model.load_state_dict(state)
         parameters = model.named_parameters()
         for name in json.loads(metadata["frozen"]):
             parameters[name].requires_grad = False
@@ -258,7 +253,7 @@ def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | None = None)
         Replaces the saved one. A file holds a number or a `CosineDecay`; any other schedule must be passed again.
     """
     parameters = model.named_parameters()
-    with _model_file(path) as (metadata, tensors):
+    with _model_file(path) as (tensors, metadata):
         if "optimizer" not in metadata:
             raise ValueError("it was saved without an optimiser")
         description = json.loads(metadata["optimizer"])

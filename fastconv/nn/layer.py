@@ -1,8 +1,8 @@
 """What all layers have in common."""
 
+import contextlib
 import copy
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -321,23 +321,20 @@ class Layer:
             context.journal += [(self, name, np.array(getattr(self, name))) for name in self.buffer_names]
 
     def arguments(self) -> dict[str, Any]:
-        """The constructor's arguments that differ from their defaults, read from the attributes of the same names."""
-        found = {}
-        for name, declared in inspect.signature(type(self)).parameters.items():
-            value = getattr(self, name)
-            if name == "bias" and (value is None or isinstance(value, Parameter)):
-                value = value is not None
-            values = value if isinstance(value, tuple) and value else (value,)
-            if any(np.ndim(item) or item != declared.default for item in values):
-                found[name] = value
+        """The constructor's arguments, read from the attributes of the same names."""
+        found = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        if isinstance(found.get("bias", False), Parameter | None):
+            found["bias"] = found["bias"] is not None
         return found
 
     def _label(self) -> str:
-        try:
-            arguments = self.arguments()
-        except AttributeError:
-            arguments = {}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+        """The call that makes this layer, without the arguments that are at their defaults."""
+        declared, shown = inspect.signature(type(self)).parameters, []
+        with contextlib.suppress(AttributeError):
+            for name, value in self.arguments().items():
+                if set(map(repr, value if isinstance(value, tuple) else [value])) != {repr(declared[name].default)}:
+                    shown.append(f"{name}={value!r:.60}")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __repr__(self) -> str:
         children = self.children()
@@ -353,7 +350,7 @@ def joined(name: str, key: str) -> str:
 
 def _listed(kind: str, keys: list[str]) -> str:
     more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
-    return f"{kind} {', '.join(map(str, itertools.islice(keys, 5)))}{more}"
+    return f"{kind} {', '.join(map(str, keys[:5]))}{more}"
 
 
 def _shapes(output: Any) -> Any:

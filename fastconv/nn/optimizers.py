@@ -112,7 +112,7 @@ class Optimizer:
     def _arrays(self, index: int) -> tuple[np.ndarray | None, ...]:
         parameter, moments, count = self.params[index], self._moments[index], self._moment_count()
         values = parameter.data.reshape(-1)
-        gradient = np.require(checked_gradient(parameter.grad, parameter.shape), values.dtype, "CA")
+        gradient = np.require(checked_gradient(parameter.grad, parameter.shape), values.dtype, ["C", "A"])
         while len(moments) < count:
             moments.append(empty(values.shape, values.dtype))
             moments[-1].fill(0)

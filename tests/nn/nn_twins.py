@@ -35,7 +35,10 @@ def _architecture(layer):
     name = type(layer).__name__
     if layer.children() or not hasattr(torch.nn, name):
         return Twin(layer)
-    return getattr(torch.nn, name)(**({"dim": layer.dim} if name == "Softmax" else layer.arguments()))
+    arguments = layer.arguments()
+    if name == "AvgPool1d":
+        del arguments["divisor_override"]
+    return getattr(torch.nn, name)(**arguments)
 
 
 def twin(model, dtype=np.float64):

@@ -1,0 +1,70 @@
+"""The examples, on data that is generated or comes with a package."""
+
+import gzip
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from nn_cases import stripes
+from safetensors.numpy import save_file
+
+from fastconv import models, nn
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def percentages(monkeypatch, capsys, tmp_path):
+    """Run an example, and return the percentages that it prints."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return [float(number) for number in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
+
+    return run
+
+
+def test_digits(percentages):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("matplotlib")
+    assert percentages("digits.py")[0] > 97
+
+
+def test_line_filters(percentages):
+    pytest.importorskip("matplotlib")
+    assert [overlap > 95 for overlap in percentages("line_filters.py")] == [True] * 3
+
+
+def test_idx_files(percentages, tmp_path):
+    for part, count in (("train", 640), ("t10k", 100)):
+        x, y = stripes(count, seed=count)
+        for kind, array in (("images", 80 * x[:, 0]), ("labels", y)):
+            data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes()
+            name = f"{part}-{kind}-idx{array.ndim}-ubyte"
+            name, data = (f"{name}.gz", gzip.compress(data)) if part == "train" else (name.upper(), data)
+            (tmp_path / name).write_bytes(data)
+    assert percentages("fashion_mnist.py", ".")[0] > 95
+    (tmp_path / name).write_bytes(data[:-1])
+    with pytest.raises(SystemExit, match=f"cannot read {name}"):
+        percentages("fashion_mnist.py", ".")
+
+
+def test_photo_folder(percentages, tmp_path):
+    image, random = pytest.importorskip("PIL.Image"), np.random.default_rng(0)
+    nn.manual_seed(0)
+    save_file(models.resnet18().state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    for name, colour in (("red", (200, 0, 0)), ("sky blue", (50, 150, 200))):
+        folder = tmp_path / "photos" / name
+        folder.mkdir(parents=True)
+        (folder / "notes.txt").write_text("not a photo")
+        for index in range(3):
+            image.fromarray((random.integers(50, size=(30, 40, 3)) + colour).astype("u1")).save(folder / f"{index}.JPG")
+    assert percentages("photo_classifier.py", "photos", "--weights", ".", "--save", "colours.safetensors") == [100]
+    red = np.broadcast_to(np.array([220, 20, 20], np.uint8)[:, None, None], (1, 3, 224, 224))
+    assert nn.load(tmp_path / "colours.safetensors").predict(red).argmax() == 0
