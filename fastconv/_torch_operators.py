@@ -37,10 +37,11 @@ def share_pytorch_threads() -> None:
         _parallel.use_host(*theirs)
 
 
-def _handles(tensors: Tensors, input: Tensor) -> bool:
+def _handles(tensors: Sequence[Any]) -> bool:
     """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
-    for tensor in tensors:
-        if tensor is not None and not (
+    input = tensors[0]
+    for tensor in tensors[:2] if tensors[-1] is None else tensors:  # only a bias may be None
+        if not (
             type(tensor) in _PLAIN_TYPES
             and tensor.is_cpu
             and tensor.dtype == input.dtype
@@ -72,7 +73,6 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
-    """PyTorch's choice for a result. Models count on it when they call `view`."""
     if tensors[0].dim() == rank + 2 and any(map(_is_channels_last, tensors)):
         return _CHANNELS_LAST[rank + 2]
     return torch.contiguous_format
@@ -95,7 +95,7 @@ class Operator:
         self.output_shape: Any = (
             fastconv.conv_transpose_output_shape if "transpose" in name else fastconv.conv_output_shape
         )
-        self.with_indices = with_indices
+        self.is_max_pool, self.with_indices = name.startswith("max"), with_indices
         name += "_with_indices" * with_indices
         self.theirs = getattr(torch.nn.functional, name)
         self.tensor_count = 3 if self.convolves else 1
@@ -104,7 +104,7 @@ class Operator:
         self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
 
     def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
-        if not _handles(tensors, tensors[0]):
+        if not _handles(tensors):
             return self.theirs(*tensors, *options)
         if torch.compiler.is_compiling():
             return self._call_registered(tensors, options)
@@ -130,8 +130,14 @@ class Operator:
             listed[1] = [span // 2 if padding == "same" else 0 for span in spans]
         return self.registered(*tensors, *listed)
 
+    def _result_format(self, tensors: Sequence[Any]) -> torch.memory_format:
+        """PyTorch's choice, which models count on when they call `view`. Few of its 3-D kernels keep channels last."""
+        if self.rank == 3 and not (tensors[0].dtype == torch.float32 if self.convolves else self.is_max_pool):
+            return torch.contiguous_format
+        return _memory_format(self.rank, *tensors[:2])
+
     def forward(self, tensors: Sequence[Any], options: Options) -> Any:
-        arrays, memory_format = _arrays(tensors), _memory_format(self.rank, *tensors[:2])
+        arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
         if self.convolves and (memory_format != torch.contiguous_format or tensors[0].stride(-1) != 1):
             # The result would otherwise take the input's memory order, and then have to be copied.
@@ -196,7 +202,7 @@ class Operator:
             return self.forward(*self._split(arguments))
 
         def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
-            is_plain = _handles([gradient], gradient)
+            is_plain = _handles([gradient])
             return self._gradients(ctx, gradient, self.backward if is_plain else self._their_backward)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -209,8 +215,7 @@ class Operator:
             return self.forward(*self._split(arguments))
 
         def fake_forward(*arguments: Any) -> Any:
-            tensors, result = self._split(arguments)[0], self.theirs(*arguments)
-            memory_format = _memory_format(self.rank, *tensors[:2])
+            result, memory_format = self.theirs(*arguments), self._result_format(self._split(arguments)[0])
             if self.with_indices:
                 return tuple(torch.empty_like(part, memory_format=memory_format) for part in result)
             return torch.empty_like(result, memory_format=memory_format)

@@ -69,6 +69,7 @@ def test_values_and_gradients(kind, options, rank, dtype, layout):
         for library in (ours, functional)
     )
     assert ran_on_fastconv(actual[0])
+    assert first(actual[0]).is_contiguous() or not first(expected[0]).is_contiguous(), "a `view` would fail"
     torch.testing.assert_close(actual, expected, **({"atol": 1e-4, "rtol": 1e-5} if dtype == torch.float32 else {}))
 
 
@@ -220,5 +221,7 @@ def test_bad_arguments_raise_the_errors_of_pytorch():
         ours.conv2d(input, weight, bias.float())
     with pytest.raises(TypeError, match="invalid combination of arguments"):
         ours.conv2d(np.ones((1, 4, 5, 5)), weight)
+    with pytest.raises(TypeError, match="invalid combination of arguments"):
+        ours.conv2d(input, None)
     with pytest.raises(RuntimeError, match="stride"):
         ours.max_pool2d(input, 2, 0)
