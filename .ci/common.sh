@@ -6,11 +6,12 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# Every vector width, tile edge and stride phase, in few enough cases for an emulator.
+# Every compiled module, and the edges of vectors, tiles and stride phases, in few enough cases for an emulator.
 KERNEL_TESTS=(
     tests/conv/test_conv_known_cases.py tests/conv/test_conv_values.py tests/pool/test_pool_known_cases.py
-    tests/pool/test_pool_values.py tests/runtime/test_good_guest.py
-    -k "known_cases or sizes_around or every_stride_phase or let_nan_through or among_nan or show_config"
+    tests/pool/test_pool_values.py tests/filters/test_promises.py tests/nn/test_nn_layers.py tests/graph/test_network.py
+    -k "known_cases or sizes_around or every_stride_phase or let_nan_through or among_nan or other_libraries \
+        or test_filter2d or test_batch_norm or infinite_logits or test_curves or passes_of_many_tasks"
 )
 
 # Copy the files that git tracks or would track, as they are now, to ./source.
