@@ -11,6 +11,7 @@ from fastconv.api cimport Runner
 
 include "_native/copy.pxi"
 include "_native/reader.pxi"
+include "_native/prefetch.pxi"
 include "_native/tile.pxi"
 include "_native/job.pxi"
 include "_native/weights.pxi"

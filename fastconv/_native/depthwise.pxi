@@ -4,7 +4,7 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, divide_up, lane_integer, load, load_part, permute, real, splat, store, store_part, vec,
+    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, real, splat, store, store_part, vec,
 )
 from fastconv._native.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, source_index, volume,
@@ -13,7 +13,7 @@ from fastconv._parallel cimport Worker
 
 cdef enum:
     STRIP = 8  # neighbouring outputs in registers
-    MOST_SHARED_TAPS = 4  # neighbouring taps that use each loaded pixel
+    MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 
 ctypedef struct Depthwise:
     Job job
@@ -150,16 +150,24 @@ cdef inline void slide(
             store(weights + tap * LANES, factors[tap] + odd_sums[tap])
 
 
+cdef inline void slide_rows(
+    const Strip* strip, const Size* tap_offsets, Size width, Size rows, Size pixel_step, const lane_integer* order,
+    real* weights, vec* outputs, int taps, bint gradient,
+) noexcept nogil:
+    cdef Size row
+    for row in range(rows):
+        slide(strip, strip.pixels + tap_offsets[row * width], pixel_step, order, weights + row * width * LANES, outputs, taps, gradient)
+
+
 cdef inline void run_strip(
     const Depthwise* depthwise, Strip strip, const Size* tap_offsets, bint permuted, bint gradient,
 ) noexcept nogil:
     cdef const Job* job = &depthwise.job
     cdef vec outputs[STRIP]
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not gradient else splat(0)
-    cdef Size width = job.plan.axes[X].kernel, member, tap, left
-    cdef real* weights = strip.weights
+    cdef Size width = job.plan.axes[X].kernel, rows = job.plan.axes[1].kernel * job.plan.axes[2].kernel, member, tap, left
+    cdef real* weights
     cdef const lane_integer* order = NULL
-    cdef const real** pixels
     cdef int output, taken
     for output in range(STRIP):
         outputs[output] = bias
@@ -168,23 +176,25 @@ cdef inline void run_strip(
     for member in range(job.plan.inputs if permuted else 1):
         if permuted:
             order = depthwise.orders[member]
-        tap = left = 0
-        while tap < job.taps:
-            left = left or width
-            pixels = strip.pixels + tap_offsets[tap]
+        tap = 0
+        while tap < width:
+            left, weights = width - tap, strip.weights + (member * job.taps + tap) * LANES
             if not depthwise.slides or left == 1:
                 taken = 1
-                slide(&strip, pixels, depthwise.window_step[X], order, weights, outputs, 1, gradient)
+                slide_rows(&strip, tap_offsets + tap, width, rows, depthwise.window_step[X], order, weights, outputs, 1, gradient)
             elif left == 2:
                 taken = 2
-                slide(&strip, pixels, 1, order, weights, outputs, 2, gradient)
-            elif left == 3 or left == 5:
-                taken = 3
-                slide(&strip, pixels, 1, order, weights, outputs, 3, gradient)
+                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 2, gradient)
+            elif TILE_VECTORS > 2 and left >= 7:
+                taken = 7
+                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 7, gradient)
+            elif TILE_VECTORS > 2 and left == 5:
+                taken = 5
+                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 5, gradient)
             else:
-                taken = 4
-                slide(&strip, pixels, 1, order, weights, outputs, 4, gradient)
-            tap, left, weights = tap + taken, left - taken, weights + taken * LANES
+                taken = 3
+                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 3, gradient)
+            tap += taken
     if gradient:
         return
     cdef Activation activation = job.plan.activation

@@ -146,6 +146,8 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef Size offset = place_outputs(job, box.start, &panel, step)
     cdef Product product = plain_product()
     cdef Staging staging
+    cdef Wishes wishes
+    cdef Box following
     cdef int axis
 
     if worker.holds < 0:
@@ -176,6 +178,14 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     else:
         product.out = job.output.data + offset
         product.addend = job.residual + offset if job.residual else NULL
+    clear_wishes(&wishes)
+    if panel_index == plan.groups * job.panels - 1 and box_index + 1 < box_count(job.size, plan.box) and not job.redo:
+        following = box_at(job.size, plan.box, box_index + 1)
+        wish_for(&wishes, &job.input, plan.axes, &following, 0, plan.inputs)
+    if not plan.transposed or plan.placements[X].output_step == 1:
+        wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
+    spread_wishes(&wishes, volume(box.count), panel.count, job.chunks)
+    product.wishes = &wishes
     product.row_offsets, product.depth_offsets, product.bias = row_offsets, depth_offsets, bias_of(job, &panel)
     if by_pixels:
         product.pixel_columns, product.rows = True, panel.count

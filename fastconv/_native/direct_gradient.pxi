@@ -106,7 +106,7 @@ cdef void add_by_pixels(const DirectGradient* direct, const Part* part, const Bo
 
 
 cdef void add_by_channels(
-    const DirectGradient* direct, const Part* part, const Box* box, bint is_first, char* scratch,
+    const DirectGradient* direct, const Part* part, const Box* box, bint is_first, Wishes* wishes, char* scratch,
 ) noexcept nogil:
     cdef const Job* job = &direct.job
     cdef const Size* tap_offsets = <Size*>(scratch + direct.tap_offsets)
@@ -120,11 +120,20 @@ cdef void add_by_channels(
     product.row_offsets = <Size*>(scratch + direct.channel_offsets) if by_taps else tap_offsets
     product.depth_offsets, product.out_step = pixel_offsets, passes * job.plan.panel
     product.vectors, product.vector_step = <real*>(scratch + direct.gradients), direct.gradient_reader.step[X]
+    product.wishes = wishes
+    spread_wishes(wishes, product.rows, product.columns, passes)
     for tap in range(passes):
         product.scalars = <real*>(scratch + direct.patch) + (tap_offsets[tap] if by_taps else 0)
         product.out = <real*>(scratch + direct.sums) + tap * job.plan.panel
         product.addend = NULL if is_first else product.out
         multiply(&product, 0)
+
+
+cdef void wish_for_part(Wishes* wishes, const Job* job, const Part* part, Box box) noexcept nogil:
+    cdef const Plan* plan = &job.plan
+    clear_wishes(wishes)
+    wish_for(wishes, &job.output, NULL, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count)
+    wish_for(wishes, &job.input, plan.axes, &box, part.panel.group * plan.inputs + part.first_input, part.inputs)
 
 
 cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -138,6 +147,7 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
     cdef real* gradients = <real*>(worker.scratch + direct.gradients)
     cdef Size* tap_offsets = <Size*>(worker.scratch + direct.tap_offsets)
     cdef Reader gradient_reader = direct.gradient_reader
+    cdef Wishes wishes
     cdef Box box
     memset(tap_offsets + list_taps(&direct.reader, direct.reader.step, part.inputs, tap_offsets), 0, TILE_ROWS * sizeof(Size))
     list_multiples(part.inputs, 1, <Size*>(worker.scratch + direct.channel_offsets))
@@ -157,5 +167,6 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
         if plan.method == PIXEL_VECTORS:
             add_by_pixels(direct, &part, &box, worker.scratch)
         else:
-            add_by_channels(direct, &part, &box, box_index == first_box, worker.scratch)
+            wish_for_part(&wishes, job, &part, box_at(job.size, plan.box, min(box_index + 1, boxes - 1)))
+            add_by_channels(direct, &part, &box, box_index == first_box, &wishes, worker.scratch)
     deliver_gradient(job, &part, partition, sums)

@@ -42,6 +42,7 @@ ctypedef struct Product:
     const Activation* activation  # optional
     const char* ahead  # memory that the caller needs next, fetched a little on every step
     Size ahead_step
+    Wishes* wishes  # optional
 
 
 cdef inline Activation no_activation() noexcept nogil:
@@ -135,6 +136,8 @@ cdef inline void multiply_strip(Product* product, Size first_column, int vectors
     while row < product.rows:
         left = product.rows - row
         left = left if left <= TILE_ROWS else TILE_ROWS if left >= 2 * TILE_ROWS - 2 else (left + 1) // 2
+        if product.wishes and product.wishes.count:
+            fetch_wishes(product.wishes)
         if left == 6:
             multiply_tile(product, row, first_column, 6, vectors, pixel_columns)
         elif left == 5:
@@ -202,5 +205,6 @@ cdef inline Product plain_product() noexcept nogil:
     product.addend = product.bias = NULL
     product.activation = NULL
     product.ahead = NULL
+    product.wishes = NULL
     product.vector_step = 0
     return product

@@ -126,6 +126,20 @@ cdef inline Size outputs_inside(const Tiling* tiling, const Size* size, int axis
     return max(min(tiling.outputs[axis], left if spacing == 1 else divide_up(left, spacing)), 0)
 
 
+cdef Box outputs_around(const Tiling* tiling, const Size* size, Size first, Size stop) noexcept nogil:
+    """A box that holds the outputs of a block of tiles."""
+    cdef Box box = run_at(tiling, first, first + 1).box, last = run_at(tiling, stop - 1, stop).box
+    cdef bint wraps = False
+    cdef int axis
+    for axis in range(AXES):
+        if wraps:
+            box.start[axis], last.start[axis] = 0, size[axis]
+        wraps |= box.start[axis] != last.start[axis]
+        last.start[axis] += (tiling.outputs[axis] - 1) * tiling.output_spacing[axis] + 1
+        box.count[axis] = min(last.start[axis], size[axis]) - box.start[axis]
+    return box
+
+
 cdef void plan_source(Source* source, const Job* job, const Tiling* tiling, bint of_output, Size channels, Size* total) noexcept nogil:
     """Read the input, or else the output's gradient, whose tiles are the outputs themselves."""
     cdef const Tensor* tensor = &job.output if of_output else &job.input

@@ -231,7 +231,7 @@ cdef void transform_inputs(
 
 
 cdef void multiply_points(
-    const Winograd* winograd, Size panel_index, Size rows, const real* zeros, char* scratch,
+    const Winograd* winograd, Size panel_index, Size rows, Wishes* wishes, const real* zeros, char* scratch,
 ) noexcept nogil:
     cdef const Job* job = &winograd.job
     cdef Size chunk, point, index, ahead_bytes
@@ -241,6 +241,7 @@ cdef void multiply_points(
     product.row_offsets = <Size*>(scratch + winograd.row_offsets)
     product.depth_offsets = <Size*>(scratch + winograd.depth_offsets)
     product.vector_step = product.out_step = job.plan.panel
+    product.wishes = wishes
     for chunk in range(job.chunks):
         index = panel_index * job.chunks + chunk
         part = part_at(job, index)
@@ -345,6 +346,8 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
     cdef Size panel_index = index % panel_count(job), first = index // panel_count(job) * job.plan.block
     cdef Size stop = min(first + job.plan.block, winograd.tiles)
     cdef Panel panel = panel_at(job, panel_index)
+    cdef Wishes wishes
+    cdef Box box
     cdef const real* zeros = start_worker(winograd, worker)
     if worker.holds < 0:
         list_depths(job.plan.chunk, winograd.tiling.segments, job.plan.inputs, <Size*>(worker.scratch + winograd.depth_offsets))
@@ -353,5 +356,13 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
     cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first]
     if rows:
-        multiply_points(winograd, panel_index, rows, zeros, worker.scratch)
+        clear_wishes(&wishes)
+        if panel_index == panel_count(job) - 1 and stop < winograd.tiles:
+            box = outputs_around(&winograd.tiling, job.size, stop, min(stop + job.plan.block, winograd.tiles))
+            wish_for(&wishes, &job.input, job.plan.axes, &box, 0, job.plan.inputs)
+        if not job.plan.transposed or job.plan.placements[X].output_step == 1:
+            box = outputs_around(&winograd.tiling, job.size, first, stop)
+            wish_for(&wishes, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
+        spread_wishes(&wishes, rows, panel.count, winograd.points * job.chunks)
+        multiply_points(winograd, panel_index, rows, &wishes, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)

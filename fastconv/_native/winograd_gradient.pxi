@@ -91,8 +91,10 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     cdef const real* zeros = start_worker(winograd, worker)
     cdef Product product = plain_product()
     cdef real* sums = <real*>(worker.scratch + winograd.packed)
+    cdef Wishes wishes
     if job.redo[0]:
         return
+    product.wishes = &wishes
     worker.holds = index
     list_depths(part.inputs, winograd.tiling.segments, part.inputs, <Size*>(worker.scratch + winograd.depth_offsets))
     product.row_offsets = <Size*>(worker.scratch + winograd.depth_offsets)
@@ -103,6 +105,9 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
         first = block * job.plan.block
         product.depth = min(job.plan.block, winograd.tiles - first)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
+        first = min(first + job.plan.block, winograd.tiles - 1)
+        wish_for_part(&wishes, job, &part, outputs_around(&winograd.tiling, job.size, first, min(first + job.plan.block, winograd.tiles)))
+        spread_wishes(&wishes, product.rows, product.columns, winograd.points)
         for point in range(winograd.points):
             product.scalars = <real*>(worker.scratch + winograd.inputs) + point * winograd.input_plane
             product.vectors = <real*>(worker.scratch + winograd.outputs) + point * winograd.output_plane
