@@ -51,7 +51,7 @@ class Call:
         reused: bool = False,
         cold: bool = False,
     ) -> None:
-        self.dtype = working_dtype(input=input_dtype, weight=weight_dtype)
+        self.dtype = working_dtype(weight=weight_dtype, input=input_dtype)
         self.frame = frame = Frame(rank, shape, strides, data_format)
         if len(weight_shape) != rank + 2:
             raise ValueError(f"weight must have two axes of channels and {rank} of taps, got shape {weight_shape}")

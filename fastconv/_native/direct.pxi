@@ -182,9 +182,9 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     if panel_index == plan.groups * job.panels - 1 and box_index + 1 < box_count(job.size, plan.box) and not job.redo:
         following = box_at(job.size, plan.box, box_index + 1)
         wish_for(&wishes, &job.input, plan.axes, &following, 0, plan.inputs)
-    if not plan.transposed or plan.placements[X].output_step == 1:
+    if staged and plan.placements[X].output_step == 1:
         wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
-    spread_wishes(&wishes, volume(box.count), panel.count, job.chunks)
+    spread_wishes(&wishes, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
     product.wishes = &wishes
     product.row_offsets, product.depth_offsets, product.bias = row_offsets, depth_offsets, bias_of(job, &panel)
     if by_pixels:

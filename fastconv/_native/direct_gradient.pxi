@@ -121,7 +121,7 @@ cdef void add_by_channels(
     product.depth_offsets, product.out_step = pixel_offsets, passes * job.plan.panel
     product.vectors, product.vector_step = <real*>(scratch + direct.gradients), direct.gradient_reader.step[X]
     product.wishes = wishes
-    spread_wishes(wishes, product.rows, product.columns, passes)
+    spread_wishes(wishes, product.rows, product.columns, product.depth // 2, passes)
     for tap in range(passes):
         product.scalars = <real*>(scratch + direct.patch) + (tap_offsets[tap] if by_taps else 0)
         product.out = <real*>(scratch + direct.sums) + tap * job.plan.panel

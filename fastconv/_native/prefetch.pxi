@@ -2,10 +2,11 @@
 # have little arithmetic to hide behind, do not wait for memory.
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, prefetch_far, real
-from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor
+from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, volume
 
 cdef enum:
     MOST_WISHED_BYTES = 320 << 10  # more would push out what the products need
+    FEWEST_UNCACHED_BYTES = 1 << 20
 
 # `rows` times `planes` runs of `lines` cache lines.
 ctypedef struct Wish:
@@ -37,6 +38,8 @@ cdef void wish_for(
     cdef Size first, stop, lines
     cdef int axis, along = -1
     cdef Copy copy
+    if volume(tensor.size) * tensor.channels * sizeof(real) < FEWEST_UNCACHED_BYTES:
+        return
     copy.rank = 0
     add_axis(&copy, channels, tensor.channel_step, tensor.channel_step)
     for axis in range(AXES):
@@ -64,9 +67,11 @@ cdef void wish_for(
         wishes.count += 1
 
 
-cdef inline void spread_wishes(Wishes* wishes, Size rows, Size columns, Size products) noexcept nogil:
-    """Pace the wishes over so many products of this size."""
+cdef inline void spread_wishes(Wishes* wishes, Size rows, Size columns, Size depth, Size products) noexcept nogil:
+    """Pace the wishes over so many products of this size, or drop them if those are too short to hide them."""
     wishes.pace = divide_up(wishes.lines, divide_up(rows, TILE_ROWS) * divide_up(columns, TILE_VECTORS * LANES) * products)
+    if wishes.pace > depth:
+        wishes.count = 0
 
 
 cdef void fetch_wishes(Wishes* wishes) noexcept nogil:

@@ -28,6 +28,7 @@ ctypedef struct Finish:
     bint has_residual
     Size residual_shift  # from an output to its residual
     Activation activation
+    vec* peaks  # optional: for each cell, gathers the largest magnitudes before the bias
 
 # Two axes of a transform, between runs of channels at `cells[plane][row][column] + shift` and at
 # `points + plane * plane_step + (row * columns + column) * point_step`. A gather skips cells that are NULL.
@@ -169,7 +170,7 @@ cdef inline void plane_to_cells(
     cdef vec line[MOST_AXIS_POINTS]
     cdef vec result, sums, bias = load_part(finish.bias + channel, lanes) if finish.bias else splat(0)
     cdef real* target
-    cdef int row, column
+    cdef int row, column, cell
     for row in range(rows):
         for column in range(columns):
             line[column] = load(source)
@@ -183,10 +184,13 @@ cdef inline void plane_to_cells(
         for row in range(max(rows - 1, 1)):
             if row >= cell_rows:
                 break
-            target = cells[row * cell_columns + column]
+            cell = row * cell_columns + column
+            target = cells[cell]
             if target:
                 result = gather(tile[column], rows, row, row == cell_rows - 1) if rows > 1 else tile[column][0]
                 sums += result
+                if finish.peaks:
+                    finish.peaks[cell] = larger_magnitude(finish.peaks[cell], keep_first(result, lanes))
                 result += bias
                 if finish.has_residual:
                     result += load_part(target + channel + finish.residual_shift, lanes)
@@ -220,6 +224,8 @@ cdef inline real transform_planes(
             channel += LANES
         planes.cells += cell_rows * cell_columns
         planes.points += planes.plane_step
+        if kind == GATHER and finish.peaks:
+            finish.peaks += cell_rows * cell_columns
     if kind == EVALUATE:
         return 0
     return lane_sum(check - check) + (largest_lane(largest) if kind == SPREAD else 0)
@@ -285,7 +291,7 @@ cdef real transform_volume(PlaneTransform transform, const TileShape* shape, con
     cdef char* between = memory + -<size_t>&memory[0] % 64
     cdef real* lines[MOST_POINTS]
     cdef Size width = BETWEEN_BYTES // sizeof(real), plane = shape.points[1] * shape.points[2], line, z
-    cdef Finish nothing = Finish(NULL, False, 0, no_activation())
+    cdef Finish nothing = Finish(NULL, False, 0, no_activation(), NULL)
     cdef Planes planes = Planes(whole.cells, 0, <real*>between, width, plane * width, shape.cells[0], 0, whole.finish)
     cdef Planes depth = Planes(&lines[0], 0, NULL, plane * whole.point_step, whole.point_step, plane, 0, &nothing)
     cdef real largest = 0

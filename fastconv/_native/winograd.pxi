@@ -7,7 +7,9 @@
 from libc.math cimport isfinite
 from libc.string cimport memset
 
-from fastconv._native.simd cimport LANES, absolute, divide_up, lanes_at_least, load_part, real, splat, whole_vectors
+from fastconv._native.simd cimport (
+    LANES, absolute, divide_up, lanes_at_least, larger_magnitude, largest_lane, load_part, real, splat, vec, whole_vectors,
+)
 from fastconv._native.tensor cimport AXES, X, Box, Size, dense_steps, next_row, off_power_of_two, reserve, volume
 from fastconv._parallel cimport Worker
 
@@ -287,6 +289,30 @@ cdef inline void point_at_outputs(const Size* shape, const Size* inside, real* f
             pointers += shape[X]
 
 
+cdef bint gather_tile(const Winograd* winograd, real** outputs, real* sums, Size channels, Finish finish) noexcept nogil:
+    """Write a tile's outputs, and say whether they are finite and of like size.
+
+    That catches what the inputs do not show: infinite weights, overflows, and an outlier in a channel of small values
+    and large weights.
+    """
+    cdef vec peaks[MOST_POINTS]
+    cdef vec largest = splat(0)
+    cdef Size cells = volume(winograd.tiling.outputs), cell
+    for cell in range(cells):
+        peaks[cell] = splat(0)
+    finish.peaks = peaks
+    if transform_tile(gather_planes, &winograd.tiling.with_outputs, outputs, sums, winograd.output_plane, channels, &finish):
+        return False
+    for cell in range(cells):
+        largest = larger_magnitude(largest, peaks[cell])
+    # Among very few channels, all of an output's values can be small by chance.
+    largest = splat(largest_lane(largest) / (MOST_CONTRAST if channels >= 4 else MOST_CONTRAST * MOST_CONTRAST))
+    for cell in range(cells):
+        if outputs[cell] and not lanes_at_least(peaks[cell], largest):
+            return False
+    return True
+
+
 cdef void transform_outputs(
     const Winograd* winograd, Size first, Size stop, const Panel* panel, char* scratch,
 ) noexcept nogil:
@@ -294,7 +320,7 @@ cdef void transform_outputs(
     cdef const Tiling* tiling = &winograd.tiling
     cdef const Size* slots = <Size*>(scratch + winograd.slots)
     cdef bint staged = is_staged(job)
-    cdef Finish finish = Finish(bias_of(job, panel), job.residual != NULL, 0, job.plan.activation)
+    cdef Finish finish = Finish(bias_of(job, panel), job.residual != NULL, 0, job.plan.activation, NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums
     cdef Size shape[AXES]
@@ -331,8 +357,7 @@ cdef void transform_outputs(
             move_to_tile(winograd, &run, index, &tile)
             point_at_outputs(tiling.outputs, tile.count, row_start + (tile.start[X] - run.box.start[X]) * along_row, step, pointers)
             sums = <real*>(scratch + winograd.outputs) + slots[index] * job.plan.panel
-            # Infinite weights, overflows and a NaN at the tile's rim show only here.
-            if transform_tile(gather_planes, &tiling.with_outputs, pointers, sums, winograd.output_plane, panel.count, &finish) != 0:
+            if not gather_tile(winograd, pointers, sums, panel.count, finish):
                 mark_for_redo(winograd, tile.start, tile.count)
         if staged:
             transfer_run(winograd, &run, panel, staging, False)
@@ -360,9 +385,9 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         if panel_index == panel_count(job) - 1 and stop < winograd.tiles:
             box = outputs_around(&winograd.tiling, job.size, stop, min(stop + job.plan.block, winograd.tiles))
             wish_for(&wishes, &job.input, job.plan.axes, &box, 0, job.plan.inputs)
-        if not job.plan.transposed or job.plan.placements[X].output_step == 1:
+        if job.plan.placements[X].output_step == 1:
             box = outputs_around(&winograd.tiling, job.size, first, stop)
             wish_for(&wishes, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
-        spread_wishes(&wishes, rows, panel.count, winograd.points * job.chunks)
+        spread_wishes(&wishes, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks)
         multiply_points(winograd, panel_index, rows, &wishes, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)

@@ -1,14 +1,18 @@
 # The Winograd weight gradient: the output's gradient plays the kernel, products are summed over tiles, and one last
 # transform gives the taps.
 
+from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from fastconv._native.simd cimport LANES, divide_up, larger_magnitude, largest_lane, load_part, real, splat, vec
+from fastconv._native.simd cimport (
+    LANES, absolute, divide_up, if_greater, larger_magnitude, largest_lane, load_part, minimum, real, splat, store, vec,
+)
 from fastconv._native.tensor cimport X, Size
 from fastconv._parallel cimport Worker
 
 # How far the sums that a tap is taken from may stand above the tap.
 cdef real MOST_CANCELLATION = 100
+cdef real ROUNDING = 1e-6 if sizeof(real) == 4 else 1e-12
 
 
 cdef void transform_block(
@@ -39,47 +43,82 @@ cdef void transform_block(
         first += run.count
 
 
-cdef inline real largest_of(const real* data, Size lines, Size step, Size channels) noexcept nogil:
-    cdef vec magnitudes = splat(0)
-    cdef Size line, channel = 0
-    while channel < channels:
-        for line in range(lines):
-            magnitudes = larger_magnitude(magnitudes, load_part(data + line * step + channel, min(channels - channel, LANES)))
-        channel += LANES
-    return largest_lane(magnitudes)
+# How one input channel's sums compare with its taps.
+ctypedef struct Verdict:
+    real largest_sum
+    real weakest_tap  # of the strongest output channel at each tap
+    real sample  # the largest sum of one output channel
+    real drowned  # the largest sum of an output channel that has a tap as small as that sum's rounding error
+
+
+cdef Verdict judge(const Winograd* winograd, const real* sums, const real* taps, Size columns, Size sample) noexcept nogil:
+    cdef Size panel = winograd.job.plan.panel, column = 0, index, point
+    cdef vec largest = splat(0), drowned = splat(0), own, smallest
+    cdef real lanes[LANES]
+    cdef Verdict verdict
+    cdef int count
+    while column < columns:
+        count, own, smallest = min(columns - column, LANES), splat(0), splat(INFINITY)
+        for index in range(winograd.tiling.segments):
+            for point in range(winograd.points):
+                own = larger_magnitude(own, load_part(sums + point * winograd.weight_plane + index * panel + column, count))
+        for index in range(winograd.job.taps):
+            smallest = minimum(smallest, absolute(load_part(taps + index * panel + column, count)))
+        largest = larger_magnitude(largest, own)
+        drowned = larger_magnitude(drowned, if_greater(own * splat(ROUNDING), smallest, own, splat(0)))
+        if column <= sample < column + count:
+            store(lanes, own)
+            verdict.sample = lanes[sample - column]
+        column += LANES
+    verdict.largest_sum = verdict.weakest_tap = largest_lane(largest)
+    verdict.drowned = largest_lane(drowned)
+    for index in range(winograd.job.taps):
+        own, column = splat(0), 0
+        while column < columns:
+            own = larger_magnitude(own, load_part(taps + index * panel + column, min(columns - column, LANES)))
+            column += LANES
+        verdict.weakest_tap = min(verdict.weakest_tap, largest_lane(own))
+    return verdict
+
+
+cdef bint is_trusted(const Verdict* verdicts, Size channels) noexcept nogil:
+    """False if an outlier may have blurred taps that it does not belong to.
+
+    That shows as sums that stand far above one of their own taps, and also above what most other channels have.
+    """
+    cdef Size channel, alive = 0, sampled = 0, strong = 0, comparable = 0
+    cdef real worst = 0, drowned = 0
+    for channel in range(channels):
+        drowned = max(drowned, verdicts[channel].drowned)
+        if verdicts[channel].largest_sum > MOST_CANCELLATION * verdicts[channel].weakest_tap:
+            worst = max(worst, verdicts[channel].largest_sum)
+    for channel in range(channels):
+        alive += verdicts[channel].largest_sum > 0
+        strong += MOST_CANCELLATION * verdicts[channel].weakest_tap >= worst
+        sampled += verdicts[channel].sample > 0
+        comparable += verdicts[channel].sample > drowned / (MOST_CANCELLATION * MOST_CANCELLATION)
+    return 4 * strong >= alive and 4 * comparable >= 3 * sampled
 
 
 cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch) noexcept nogil:
-    """Turn the summed products into taps. False if an outlier may have blurred taps that it does not belong to.
-
-    That shows as a channel whose sums stand far above one of its own taps, and above the taps of most other channels.
-    """
+    """Turn the summed products into taps, and say whether they can be trusted."""
     cdef const Job* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
-    cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment, tap, alive = 0, comparable = 0
-    cdef real* smallest = <real*>(scratch + winograd.inputs)
+    cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
+    cdef Verdict* verdicts = <Verdict*>(scratch + winograd.inputs)
+    cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
     cdef real* pointers[MOST_POINTS]
-    cdef real* sums = <real*>(scratch + winograd.shelf.data)
-    cdef Finish finish = Finish(NULL, False, 0, no_activation())
-    cdef real largest, worst = 0
+    cdef real* sums
     cdef real* taps
     for channel in range(part.inputs):
-        taps, largest = <real*>(scratch + winograd.packed) + channel * job.taps * panel, 0
+        sums = <real*>(scratch + winograd.shelf.data) + channel * tiling.segments * panel
+        taps = <real*>(scratch + winograd.packed) + channel * job.taps * panel
         for segment in range(tiling.segments):
-            largest = max(largest, largest_of(sums, winograd.points, winograd.weight_plane, columns))
             point_at_taps(&job.plan, tiling, segment, taps, NULL, pointers)
-            if transform_tile(gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish) != 0:
+            if transform_tile(gather_planes, &tiling.with_taps, pointers, sums + segment * panel, winograd.weight_plane, columns, &finish):
                 return False
-            sums += panel
-        smallest[channel] = largest
-        for tap in range(job.taps):
-            smallest[channel] = min(smallest[channel], largest_of(taps + tap * panel, 1, 0, columns))
-        alive += largest > 0
-        if largest > MOST_CANCELLATION * smallest[channel]:
-            worst = max(worst, largest)
-    for channel in range(part.inputs):
-        comparable += MOST_CANCELLATION * smallest[channel] >= worst
-    return 4 * comparable >= alive
+        verdicts[channel] = judge(winograd, sums, taps, columns, channel * 5 % columns)
+    return is_trusted(verdicts, part.inputs)
 
 
 cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -107,7 +146,7 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
         first = min(first + job.plan.block, winograd.tiles - 1)
         wish_for_part(&wishes, job, &part, outputs_around(&winograd.tiling, job.size, first, min(first + job.plan.block, winograd.tiles)))
-        spread_wishes(&wishes, product.rows, product.columns, winograd.points)
+        spread_wishes(&wishes, product.rows, product.columns, product.depth, winograd.points)
         for point in range(winograd.points):
             product.scalars = <real*>(worker.scratch + winograd.inputs) + point * winograd.input_plane
             product.vectors = <real*>(worker.scratch + winograd.outputs) + point * winograd.output_plane

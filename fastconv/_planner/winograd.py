@@ -125,6 +125,7 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     keeps = weight_bytes <= KEPT_BYTES and blocks > 2
     stage, for_weights = PACKED if setting.reused else RAW, (transforming + packing) * (2 if keeps else blocks)
+    for_weights += weight_vectors * blocks * (not is_cached)
     reading = weight_vectors * (blocks * (not is_cached) + _COLD_CYCLES * (setting.cold or weight_bytes > 16 << 20))
     if setting.reused and reading < for_weights:
         stage, for_weights, keeps = TRANSFORMED, reading, False
