@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastconv._backward import Gradients
 from fastconv._convolution import Convolution, Explanation
-from fastconv._convolve import Gradients
 from fastconv._runtime import get_num_threads, set_num_threads, show_config, threads
 from fastconv.conv import (
     conv1d,

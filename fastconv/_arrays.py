@@ -49,11 +49,13 @@ def working_dtype(**dtypes: np.dtype) -> np.dtype:
     return np.result_type(*dtypes.values(), FLOAT32)
 
 
+def is_native(array: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether kernels can read the array: it is of `dtype`, in native byte order and aligned, with any strides."""
+    return array.dtype == dtype and array.flags.aligned
+
+
 def as_native(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The array as kernels read it: of `dtype`, in native byte order and aligned, with any strides."""
-    if array.dtype == dtype and array.flags.aligned:
-        return array
-    return array.astype(dtype)
+    return array if is_native(array, dtype) else array.astype(dtype)
 
 
 def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

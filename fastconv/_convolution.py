@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT64, as_array, as_native, empty, is_dask_array
+from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array, is_native
 from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, laid_out_like, plan_call
 from fastconv._geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
 from fastconv._routes import Route
@@ -150,7 +150,7 @@ class Convolution:
         route = call.route()
         if (
             call.frame.destination(out, call.shape, call.dtype, input, residual) is not out
-            or as_native(input, call.dtype) is not input
+            or not is_native(input, call.dtype)
             or (residual is not None and laid_out_like(residual, out) is not residual)
             or not (route.steps and route.writes_everything)
         ):

@@ -1,31 +1,22 @@
-"""The bodies of convolution, transposed convolution and their gradients, for every rank."""
+"""The body of convolution and transposed convolution, for every rank."""
 
 import math
 import numbers
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from fastconv import _runtime
-from fastconv._arrays import as_array, as_native, check_real, empty, is_dask_array, working_dtype
-from fastconv._frame import Frame, check_gradient_shape, delivered
-from fastconv._geometry import Layer, Shape, adjoint_layer, convolution_layer, one_of
+from fastconv._arrays import as_array, as_native, check_real, is_dask_array, is_native, working_dtype
+from fastconv._frame import Frame, delivered
+from fastconv._geometry import Shape, adjoint_layer, convolution_layer, one_of
 from fastconv._planner import ALGORITHMS
-from fastconv._pooling import channel_sums
 from fastconv._routes import Activation, Options, Route, is_small, route_for
-from fastconv._slabs import converted_slabs, fold_border, slabs
+from fastconv._slabs import converted_slabs
 
 ActivationArgument = str | tuple[str, float] | Activation | None
 _ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
-
-
-class Gradients(NamedTuple):
-    """The gradients of a convolution's arguments. One that was not needed is None."""
-
-    input: Any
-    weight: Any
-    bias: Any
 
 
 class Call:
@@ -94,12 +85,10 @@ class Call:
         weight = as_native(weight, dtype)[self.weight_index]
         if residual is not None:
             residual = frame.view(laid_out_like(residual, result))
-        if self.kind == "transposed":
-            source = as_native(source, dtype)
-        if source.dtype == dtype and source.flags.aligned:
+        if is_native(source, dtype):
             route.run(source, weight, bias, target, prepare and prepare(route), residual)
         else:
-            for layer, part, index in converted_slabs(self.layer, source, dtype):
+            for layer, part, index in converted_slabs(self.layer, self.kind, source, dtype):
                 route = route_for(layer, self.kind, self.options)
                 extra = None if residual is None else residual[index]
                 route.run(part, weight, bias, target[index], prepare and prepare(route), extra)
@@ -132,7 +121,7 @@ def laid_out_like(residual: np.ndarray, result: np.ndarray) -> np.ndarray:
     if residual.shape != result.shape:
         raise ValueError(f"residual must have the result's shape {result.shape}, got shape {residual.shape}")
     steps = zip(residual.strides, result.strides, result.shape, strict=True)
-    if residual.dtype == result.dtype and residual.flags.aligned and all(a == b or n == 1 for a, b, n in steps):
+    if is_native(residual, result.dtype) and all(a == b or n == 1 for a, b, n in steps):
         return residual
     check_real(residual.dtype, "residual")
     low, high = np.lib.array_utils.byte_bounds(result)
@@ -154,72 +143,3 @@ def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments
     weight = as_array(weight, "weight")
     call = plan_call(rank, input.shape, input.strides, input.dtype, weight.shape, weight.dtype, *arguments)
     return call.run(input, weight, None if bias is None else checked_bias(bias, call.channels, call.dtype), out)
-
-
-def convolve_backward(
-    rank: int, grad_output: Any, input: Any, weight: Any, needs: Collection[str], *arguments: Any
-) -> Gradients:
-    """The gradients of `convolve`."""
-    grad_output, input, weight = (
-        as_array(grad_output, "grad_output"),
-        as_array(input, "input"),
-        as_array(weight, "weight"),
-    )
-    if not isinstance(needs, Collection):
-        raise TypeError(f'needs must be a tuple of names such as ("input", "weight"), got {needs!r}')
-    needs = [
-        one_of(name, "each of needs", Gradients._fields) for name in ([needs] if isinstance(needs, str) else needs)
-    ]
-    dtype = working_dtype(input=input.dtype, weight=weight.dtype, grad_output=grad_output.dtype)
-    call = plan_call(rank, input.shape, input.strides, dtype, weight.shape, dtype, *arguments)
-    check_gradient_shape(grad_output, call.shape)
-    frame, layer, options = call.frame, call.layer, call.options
-    source, gradient = frame.view(input), frame.view(as_native(grad_output, dtype))
-    input_gradient = weight_gradient = bias_gradient = None
-    if "weight" in needs:
-        weight_gradient = empty(weight.shape, dtype)
-        pair = (source, gradient) if call.kind == "forward" else (gradient, as_native(source, dtype))
-        _weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
-    if "bias" in needs:
-        bias_gradient = channel_sums(gradient)
-    if "input" in needs:
-        input_gradient = frame.allocate(input.shape, dtype)
-        taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
-        if layer.border == "zeros" or not gradient.size:
-            route_for(layer, "transposed" if call.kind == "forward" else "forward", options).run(
-                gradient, taps, None, target
-            )
-        else:
-            _folded_input_gradient(layer, options, gradient, taps, target)
-    return Gradients(input_gradient, weight_gradient, bias_gradient)
-
-
-def _weight_gradient(
-    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
-) -> None:
-    if input.dtype == options.dtype and input.flags.aligned:
-        route_for(layer, "gradient", options).weight_gradient(input, gradient, result)
-        return
-    total = np.zeros(result.shape)
-    with np.errstate(all="ignore"):
-        for part_layer, part, index in converted_slabs(layer, input, options.dtype):
-            route_for(part_layer, "gradient", options).weight_gradient(part, gradient[index], result)
-            total += result
-        result[...] = total
-
-
-def _folded_input_gradient(
-    layer: Layer, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
-) -> None:
-    """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
-    result[...] = 0
-    for box in slabs([axis.span(axis.output) for axis in layer.axes], result.shape[1] * result.itemsize):
-        axes = [
-            axis._replace(input=part.stop - part.start, before=part.start)
-            for axis, part in zip(layer.axes, box, strict=True)
-        ]
-        slab = layer._replace(axes=tuple(axes), border="zeros")
-        padded = np.empty_like(result, shape=slab.input_shape)
-        route_for(slab, "transposed", options).run(gradient, weight, None, padded)
-        with np.errstate(all="ignore"):
-            fold_border(layer, padded, box, result)

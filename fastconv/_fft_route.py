@@ -9,6 +9,7 @@ from fastconv._geometry import Layer, divide_up, stride_phases
 from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import all_channels, crop
 
+_MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
 _PAD_MODES = {"zeros": "constant", "replicate": "edge", "circular": "wrap"}
 
 
@@ -84,4 +85,9 @@ def fft_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
     if strides or not compiled.steps:
         return compiled
     transformed = FFTRoute(layer, kind, options)
+    scratch_bytes = transformed.describe()[1]
+    if scratch_bytes > _MOST_DILATED_BYTES and any(axis.reach > axis.kernel for axis in layer.axes):
+        if forced:
+            raise ValueError(f'algorithm="fft" cannot do this dilation: a tile would take {scratch_bytes} bytes')
+        return compiled
     return transformed if forced or transformed.cycles < compiled.cycles else compiled

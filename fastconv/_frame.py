@@ -60,7 +60,7 @@ class Frame:
 
     def destination(self, out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
         """Check `out`, and return it if kernels can write to it while they read the inputs, or else a new array."""
-        if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
             raise TypeError(f"out must be a NumPy array without a mask, got {type(out).__name__}")
         if out.shape != shape:
             raise ValueError(f"out must have the result's shape {shape}, got shape {out.shape}")

@@ -95,14 +95,15 @@ def scatter(
     const long long[:, :, :, :, :] indices,
     real[:, :, :, :, :] gradient,
     Size channels,
+    bint clears,
     int threads,
 ):
-    """Write a max pool's gradient from its indices, so many channels to a task. `gradient` is one long row an image."""
+    """Add a max pool's gradient at its indices, so many channels to a task. `gradient` has one row an image."""
     cdef Pool pool
     memset(&pool, 0, sizeof(Pool))
     pool.output, pool.gradient = as_tensor(output_gradient), as_tensor(gradient)
     pool.plan.box[:] = [1, 1, 1, gradient.shape[4]]
-    pool.plan.channels = channels
+    pool.plan.channels, pool.clears = channels, clears
     bind_indices(&pool, indices)
     run(scatter_task, &pool, &pool.gradient, 0, threads)
 

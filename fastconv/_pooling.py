@@ -1,13 +1,13 @@
 """The bodies of pooling and its gradients, for every rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastconv import _runtime
-from fastconv._arrays import FLOAT64, as_array, as_native, working_dtype
+from fastconv._arrays import FLOAT64, as_array, as_native, is_native, working_dtype
 from fastconv._frame import Frame, check_gradient_shape, delivered
 from fastconv._geometry import (
     LARGEST_ARGUMENT,
@@ -24,7 +24,7 @@ from fastconv._geometry import (
     with_unit_axes,
 )
 from fastconv._planner import Setting, pooling
-from fastconv._slabs import all_channels, slabs
+from fastconv._slabs import SLAB_BYTES, Box, all_channels, slabs
 
 OutputSize = int | Sequence[int | None] | None
 _INDEX = np.dtype(np.int64)
@@ -93,19 +93,25 @@ class Pooling:
         has_rows = has_rows and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize)
         self.kernel(False, interleaved, has_rows).forward(input, output, indices, *offsets)
 
-    def run_converted(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
-        """Pool another dtype a slab at a time, in floats that hold it exactly."""
+    def converted_parts(self, input: np.ndarray, with_indices: bool) -> Iterator[tuple[Box, np.ndarray, Any]]:
+        """Pool another dtype a slab at a time, in floats that hold it exactly: (index, values, indices) for each."""
         for box in slabs(self.size, input.size / math.prod(self.size) * self.dtype.itemsize * 4):
             region = tuple(self._seen(axis, part) for axis, part in zip(self.axes, box, strict=True))
             part, index, values = input[all_channels(region)], all_channels(box), None
+            shape = (len(part), self.channels, *(cut.stop - cut.start for cut in box[1:]))
+            if self.adaptive and part.size > SLAB_BYTES // 4 and shape[2:] == (1, 1, 1) and not with_indices:
+                # One huge window, which NumPy converts a little at a time.
+                whole = part.mean((2, 3, 4), FLOAT64) if self.averages else part.max((2, 3, 4))
+                yield index, whole.reshape(shape), None
+                continue
             if part.dtype.kind in "iu" and part.itemsize == 8 and not self.averages and _exceeds_floats(part):
                 values, ranks = np.unique(part, return_inverse=True)
                 part = ranks.reshape(part.shape)
             part = part.astype(self.dtype)
-            pooled = np.empty_like(part, shape=output[index].shape)
-            offsets = [cut.start for cut in region], [cut.start for cut in box]
-            self.run(part, pooled, None if indices is None else indices[index], *offsets)
-            output[index] = pooled if values is None else values[pooled.astype(np.intp)]
+            pooled = np.empty_like(part, shape=shape)
+            indices = np.empty_like(pooled, _INDEX) if with_indices else None
+            self.run(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])
+            yield index, pooled if values is None else values[pooled.astype(np.intp)], indices
 
     def _seen(self, axis: Axis, outputs: slice) -> slice:
         if self.adaptive:
@@ -166,9 +172,14 @@ def pool(
         result = frame.allocate(plan.shape, plan.result_dtype)
     else:
         result = frame.destination(out, plan.shape, plan.result_dtype, input)
-    if result.size:
-        run = plan.run if input.dtype == plan.dtype and input.flags.aligned else plan.run_converted
-        run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
+    source, target = frame.view(input), frame.view(result)
+    if result.size and is_native(input, plan.dtype):
+        plan.run(source, target, None if indices is None else frame.view(indices))
+    elif result.size:
+        for index, values, found in plan.converted_parts(source, return_indices):
+            target[index] = values
+            if indices is not None:
+                frame.view(indices)[index] = found
     return (delivered(result, out), indices) if return_indices else delivered(result, out)
 
 
@@ -183,17 +194,21 @@ def pool_backward(
     frame = plan.frame
     if indices is not None:
         indices = _checked_indices(indices, plan)
-    elif kind == "max" and not (input.dtype == dtype and input.flags.aligned):
-        indices = pool(rank, kind, input, window, data_format, None, True)[1]
     result = frame.allocate(input.shape, dtype)
     if not result.size:
         return result
-    source, target = frame.view(as_native(grad_output, dtype)), frame.view(result)
+    source, target = frame.view(grad_output), frame.view(result)
     if indices is not None:
-        flat = target.reshape(*target.shape[:2], 1, 1, -1)
-        module, threads = _runtime.kernels(dtype, "_pool_kernels"), _runtime.threads_for(source.size + target.size / 4)
-        module.scatter(source, frame.view(indices), flat, 64 if frame.interleaved else 1, threads)
+        _scatter(as_native(source, dtype), frame.view(indices), target, frame.interleaved, clears=True)
         return result
+    if kind == "max" and not is_native(input, dtype):
+        forward = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+        forward.check_indexable()
+        target[...] = 0
+        for index, _, found in forward.converted_parts(frame.view(input), True):
+            _scatter(as_native(source[index], dtype), found, target[index[0]], frame.interleaved, clears=False)
+        return result
+    source = as_native(source, dtype)
     values = target
     if kind == "max":
         plan.check_indexable()
@@ -201,6 +216,13 @@ def pool_backward(
     interleaved = plan.channels == 1 or source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
     plan.kernel(True, interleaved).backward(source, values, target)
     return result
+
+
+def _scatter(source: np.ndarray, indices: np.ndarray, target: np.ndarray, interleaved: bool, clears: bool) -> None:
+    flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), _runtime.threads_for(2 * source.size)
+    _runtime.kernels(target.dtype, "_pool_kernels").scatter(
+        source, indices, flat, 64 if interleaved else 1, clears, threads
+    )
 
 
 def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
@@ -216,10 +238,11 @@ def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
     return checked
 
 
-def channel_sums(array: np.ndarray) -> np.ndarray:
+def channel_sums(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Sum a five-axis view over everything but its channels."""
-    if not array.size:
-        return np.zeros(array.shape[1], array.dtype)
+    if not (array.size and is_native(array, dtype)):
+        with np.errstate(all="ignore"):
+            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype)
     size = (len(array), *array.shape[2:])
     box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
     totals = np.empty((min(math.prod(map(divide_up, size, box)), 256), array.shape[1]))

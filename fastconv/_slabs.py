@@ -1,19 +1,21 @@
 """Running a layer a part at a time, where the whole would need a temporary array of the input's size."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fastconv._geometry import Axis, Layer, boxes, fit_box, source_indices
+from fastconv._arrays import as_native
+from fastconv._geometry import Axis, Layer, boxes, divide_up, fit_box, source_indices
 
 Box = tuple[slice, ...]
-_SLAB_BYTES = 4 << 20
+SLAB_BYTES = 4 << 20
 
 
 def slabs(size: Sequence[int], bytes_per_position: float) -> Iterator[Box]:
     """Boxes over (batch, depth, height, width) that cover `size`."""
-    return boxes(size, fit_box(size, max(_SLAB_BYTES / max(bytes_per_position, 1), 64)))
+    return boxes(size, fit_box(size, max(SLAB_BYTES / max(bytes_per_position, 1), 1)))
 
 
 def all_channels(box: Box) -> Box:
@@ -43,14 +45,36 @@ def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tupl
     return tuple(cropped), input
 
 
-def converted_slabs(layer: Layer, input: np.ndarray, dtype: np.dtype) -> Iterator[tuple[Layer, np.ndarray, Box]]:
-    """Parts of a layer, each with its input as `dtype` and the index of its outputs."""
-    if 0 in layer.size:
-        return
-    growth = np.prod(layer.input_shape, dtype=float) / np.prod(layer.size, dtype=float)
-    for box in slabs(layer.size, growth * dtype.itemsize):
-        axes, part = crop(layer.axes, layer.border, input, box)
-        yield layer._replace(axes=axes), part.astype(dtype), all_channels(box)
+def _bytes_per_position(layer: Layer, size: Sequence[int], dtype: np.dtype) -> float:
+    return max(math.prod(layer.input_shape), math.prod(layer.output_shape)) / math.prod(size) * dtype.itemsize
+
+
+def transposed_slabs(layer: Layer, gradient: np.ndarray, dtype: np.dtype) -> Iterator[tuple[Layer, np.ndarray, Box]]:
+    """Boxes of a layer's input, each as a layer of its own, with the part of `gradient` that reaches it as `dtype`."""
+    size = [axis.input for axis in layer.axes]
+    for box in slabs(size, _bytes_per_position(layer, size, dtype)) if 0 not in size else ():
+        axes, cuts = [], []
+        for axis, part in zip(layer.axes, box, strict=True):
+            start = part.start + axis.before
+            first = max(divide_up(start - axis.reach + 1, axis.stride), 0)
+            stop = max(min((part.stop - 1 + axis.before) // axis.stride + 1, axis.output), first)
+            axes.append(
+                axis._replace(input=part.stop - part.start, output=stop - first, before=start - first * axis.stride)
+            )
+            cuts.append(slice(first, stop))
+        yield layer._replace(axes=tuple(axes)), as_native(gradient[all_channels(tuple(cuts))], dtype), box
+
+
+def converted_slabs(
+    layer: Layer, kind: str, source: np.ndarray, dtype: np.dtype
+) -> Iterator[tuple[Layer, np.ndarray, Box]]:
+    """Parts of a route's layer, each with what it reads of `source` as `dtype`, and the index of its results."""
+    if kind == "transposed":
+        yield from ((slab, part, all_channels(box)) for slab, part, box in transposed_slabs(layer, source, dtype))
+    elif 0 not in layer.size:
+        for box in slabs(layer.size, _bytes_per_position(layer, layer.size, dtype)):
+            axes, part = crop(layer.axes, layer.border, source, box)
+            yield layer._replace(axes=axes), as_native(part, dtype), all_channels(box)
 
 
 def _stretches(cells: np.ndarray) -> list[tuple[slice, slice]]:

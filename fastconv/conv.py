@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._convolve import ActivationArgument, Gradients, convolve, convolve_backward
+from fastconv._backward import Gradients, convolve_backward
+from fastconv._convolve import ActivationArgument, convolve
 from fastconv._geometry import Padding, Sizes
 
 # One argument a line would bury the twelve faces in their signatures.

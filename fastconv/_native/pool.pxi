@@ -36,6 +36,7 @@ ctypedef struct Pool:
     long long* indices
     Size index_step[AXES]
     Size index_channel_step
+    bint clears  # the gradient, before indices add to it
     Size origin[AXES]  # where the output array lies in the whole result
     Size corner[AXES]  # and the input array in the whole input
 
@@ -373,7 +374,8 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
     copy.rank = 0
     add_axis(&copy, cells, 0, gradient.step[X])
     add_axis(&copy, channels, 0, gradient.channel_step)
-    fill_zeros(target, copy)
+    if pool.clears:
+        fill_zeros(target, copy)
     position[:] = [image.start[0], 0, 0, 0]
     while position[0] == image.start[0]:
         source = pool.output.data + offset_of(position, pool.output.step) + first * pool.output.channel_step
