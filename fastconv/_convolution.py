@@ -57,6 +57,8 @@ class Convolution:
     (8, 32, 32)
     """
 
+    _copies = True
+
     def __init__(
         self,
         weight: ArrayLike,
@@ -74,7 +76,7 @@ class Convolution:
         output_padding: Sizes = 0,
         cached: bool = True,
     ) -> None:
-        self._weight = as_array(weight, "weight").copy()
+        self._weight = as_array(weight, "weight").copy() if self._copies else as_array(weight, "weight")
         if not 3 <= self._weight.ndim <= 5:
             raise ValueError(
                 f"weight must have two axes of channels and 1 to 3 of taps, got shape {self._weight.shape}"

@@ -162,8 +162,7 @@ cdef class Kernel:
             run_forward(job, self.stage, threads)
             if memchr(job.redo, 1, boxes):
                 self.fallback.start(&redo, &job.input, &job.output)
-                redo.weight, redo.residual, redo.redo = job.weight, job.residual, job.redo
-                redo.bias, redo.bias_step = job.bias, job.bias_step
+                redo.weight, redo.bias, redo.residual, redo.redo = job.weight, job.bias, job.residual, job.redo
                 run_forward(&redo, self.fallback.stage, threads)
         finally:
             free(job.redo)
@@ -186,8 +185,7 @@ cdef class Kernel:
         cdef Job* job = &bound.job
         self.start(job, &source, &target)
         job.weight = as_tensor(weight)
-        if bias is not None:
-            job.bias, job.bias_step = &bias[0], bias.shape[0] // job.plan.groups
+        job.bias = NULL if bias is None else &bias[0]
         job.prepared = NULL if prepared is None else <real*>&prepared[0]
         job.residual = NULL if residual is None else &residual[0, 0, 0, 0, 0]
         bound.kernel, bound.threads, bound.earlier = self, threads, earlier

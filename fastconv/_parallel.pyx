@@ -222,3 +222,13 @@ def bytes_to_cache_line(buffer):
     cdef size_t address = <size_t>view.buf
     PyBuffer_Release(&view)
     return (CACHE_LINE - address % CACHE_LINE) % CACHE_LINE
+
+
+def nested_types(tuple values):
+    """A number that tells (1, 1) from (1.0, 1.0), which a cache would take for the same key."""
+    cdef size_t signature = 0
+    for value in values:
+        if type(value) is tuple:
+            for item in <tuple>value:
+                signature = 31 * signature + (nested_types((item,)) if type(item) is tuple else <size_t><void*>type(item))
+    return signature

@@ -124,17 +124,15 @@ class Route:
             for part, choice in chosen
         ]
         self.threads = threads
-        self.phases = max((part.columns // part.outputs for part, _ in chosen), default=1)
         self.weight_formats = [step.weight_format for step in self.steps]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
         if any(step.choice.algorithm == "winograd" for step in self.steps):
             self.algorithm = "winograd"
         elif options.algorithm == "winograd" and self.steps:
             kernel = tuple(axis.kernel for axis in layer.axes[1:] if axis.kernel > 1)
-            reason = (
-                "a kernel of one tap" if not kernel else f"kernel {kernel} on {layer.inputs} channels at this stride"
-            )
-            raise ValueError(f'algorithm="winograd" cannot do {reason}: no accurate tile fits it; use "auto"')
+            job = f"kernel {kernel} on {layer.inputs} channels and {math.prod(layer.size)} positions"
+            reason = f"{job}: no tile keeps the accuracy and memory bounds" if kernel else "a kernel of one tap"
+            raise ValueError(f'algorithm="winograd" cannot do {reason}; use "auto"')
 
     def describe(self) -> tuple[int, int, str]:
         """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
@@ -168,12 +166,13 @@ class Route:
         residual: np.ndarray | None,
     ) -> Any:
         """All steps as one compiled function of the number of threads. The caller keeps input and output alive."""
-        if bias is not None and self.phases > 1:
-            bias = np.tile(bias.reshape(self.layer.groups, -1), self.phases).ravel()
         bound = None
         for index, step in enumerate(self.steps):
             packed = prepared[index] if prepared else None
-            bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
+            columns, layer = bias, step.layer
+            if bias is not None and layer.transposed:
+                columns = np.tile(bias.reshape(layer.groups, -1), layer.columns // layer.outputs).ravel()
+            bound = step.kernel.bind(input, weight, columns, output, step.threads, packed, residual, bound)
         return bound
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:

@@ -81,18 +81,18 @@ def per_instruction_set(function: Callable[..., Any]) -> Any:
 
 def planned(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
     """Like `per_instruction_set`, for users' arguments, which may be lists or arrays."""
-    cached = per_instruction_set(plan)
+    cached = per_instruction_set(lambda _types, *arguments: plan(*arguments))
 
     def lookup(*arguments: Any) -> _Plan:
         try:
-            return cached(*arguments)
+            return cached(_parallel.nested_types(arguments), *arguments)
         except TypeError:
             arguments = hashable(arguments)
         try:
             hash(arguments)
         except TypeError:
             return plan(*arguments)
-        return cached(*arguments)
+        return cached(_parallel.nested_types(arguments), *arguments)
 
     return lookup
 

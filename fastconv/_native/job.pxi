@@ -46,8 +46,7 @@ ctypedef struct Job:
     Tensor input
     Tensor weight  # its batch axis is the first axis of the weights
     Tensor output  # for a weight gradient, the output's gradient
-    const real* bias  # a group's values stand once for each phase, at least
-    Size bias_step  # between groups
+    const real* bias  # one for each column
     const real* residual  # laid out like the output
     real* prepared  # the weights at `stage`, or each partition's weight gradient
     Stage stage
@@ -86,7 +85,7 @@ cdef inline Panel panel_at(const Job* job, Size index) noexcept nogil:
 
 
 cdef inline const real* bias_of(const Job* job, const Panel* panel) noexcept nogil:
-    return job.bias + panel.group * job.bias_step + panel.first if job.bias else NULL
+    return job.bias + panel.group * job.columns + panel.first if job.bias else NULL
 
 
 cdef inline void split_phase(const Job* job, Size phase, Size* along) noexcept nogil:

@@ -14,6 +14,7 @@ from fastconv._planner.model import (
     PIXEL_VECTORS,
     RAW,
     Choice,
+    Cost,
     Setting,
     partitions_for,
     product_cycles,
@@ -83,6 +84,10 @@ def _cheapest(layer: Layer, setting: Setting, unfold: bool) -> tuple[int, float,
     return method, cycles[method], cycles
 
 
+def _moving(layer: Layer, setting: Setting) -> float:
+    return (Cost.load * math.prod(layer.input_shape) + Cost.store * math.prod(layer.output_shape)) / setting.lanes
+
+
 def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     method, cycles, all_cycles = _cheapest(layer, setting, unfold)
     positions = math.prod(layer.size)
@@ -94,7 +99,7 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
     most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
     weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
-    cycles += weight_vectors * ((0 if setting.reused else 4) + 2 * setting.cold)
+    cycles += weight_vectors * (Cost.cold * setting.cold if setting.reused else Cost.pack) + _moving(layer, setting)
     if method == PIXEL_VECTORS:
         panel = even_split(layer.columns, 96, 6 if layer.columns > 96 else 1)
         tasks_per_box = layer.groups * divide_up(layer.columns, panel)
@@ -151,6 +156,8 @@ def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         choice = Choice(cycles, PIXEL_VECTORS if by_pixels else CHANNEL_VECTORS, RAW, box, panel, chunk, unfold)
         tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
     pieces = math.prod(map(divide_up, layer.size, choice.box))
+    cycles = cycles * Cost.gradient_product + _moving(layer, setting)
+    partitions = partitions_for(cycles, pieces, tasks, weight_bytes)
     return choice._replace(
-        cycles=cycles * 1.1 + weight_bytes / 8, partitions=partitions_for(cycles, pieces, tasks, weight_bytes)
+        cycles=cycles + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize), partitions=partitions
     )

@@ -48,7 +48,11 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, has_rows: 
         per_task = even_split(channels, 512 if setting.interleaved else _TASK_BYTES // (cells * setting.itemsize))
         return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task)), per_task)
     few = channels * row.stride <= setting.lanes // 2 or channels == 1
-    if has_rows and row.reach <= 4096 and (few or (not setting.interleaved and row.input >= 24 and row.stride <= 4)):
+    if (
+        has_rows
+        and max(row.reach, 16 * row.stride) <= 4096
+        and (few or (not setting.interleaved and row.input >= 24 and row.stride <= 4))
+    ):
         cell = channels if setting.interleaved else 1
         box = fit_box(size, 4096 / (row.stride * cell), setting.lanes)
         box[:3] = fit_box(size[:3], min(math.prod(box[:3]), 8192 / ((row.span(box[3]) + 32) * cell)))

@@ -13,6 +13,7 @@ from fastconv._planner.model import (
     TRANSFORMED,
     WINOGRAD,
     Choice,
+    Cost,
     Setting,
     partitions_for,
     product_cycles,
@@ -20,9 +21,7 @@ from fastconv._planner.model import (
 
 # The tables of _native/transforms.pxi and _native/tiling.pxi.
 _MOST_POINTS, _MOST_SEGMENTS, _MOST_REACH, _MOST_INTERLEAVED = 216, 64, 192, 8
-_MOST_INPUT_BYTES = 4 << 20  # of transformed tiles in a block
-
-_COLD_CYCLES = 3  # to fetch a vector from memory, beyond what the products hide
+_MOST_INPUT_BYTES = 7 << 19  # of transformed tiles in a block
 
 # How much one axis multiplies the rounding error, by the tile's (outputs, taps). Measured on Gaussian data.
 _GROWTH = {
@@ -68,7 +67,7 @@ class _Tiling:
         self.points, self.segments, self.count = math.prod(points), math.prod(segments), math.prod(counts)
         # Tiles whose outputs alternate along the row stay in one block.
         self.multiple = spacings[-1] if spacings[-1] <= _MOST_INTERLEAVED else 1
-        self.sweeps = self.points * (1.5 + sum(count / 6 for count in points if count > 1))
+        self.sweeps = self.points * sum(count > 1 for count in points)
 
     def most_additions(self, results: int, setting: Setting, gradient: bool) -> float:
         """How many additions in a row a product's sums can take. The largest of few results may be small by chance."""
@@ -76,8 +75,8 @@ class _Tiling:
         roundings = _MOST_ROUNDINGS[setting.itemsize] * (1 if results >= 4096 else 0.6)
         return (roundings / math.prod(_GROWTH[pair] for pair in pairs)) ** 2 - 8
 
-    def transform_cycles(self, channels: int, setting: Setting) -> float:
-        return self.sweeps * setting.vectors(channels) + 2 * self.points + 100
+    def transform_cycles(self, per_point: float, channels: int, setting: Setting) -> float:
+        return per_point * self.sweeps * setting.vectors(channels) + Cost.cell * self.points + Cost.tile
 
     def block(self, wanted: float, row_bytes: int) -> int:
         most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes))
@@ -108,25 +107,28 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
     chunk = next((count for count in chunks if count * tiling.segments + layer.inputs / count <= additions), 0)
     if not chunk:
         return None
-    row_bytes = depth * setting.itemsize
+    row_bytes = (depth + panel) * setting.itemsize
     cycles = (
         product_cycles(tiling.count, vectors, chunk * tiling.segments) * tiling.points * divide_up(layer.inputs, chunk)
     )
-    cycles += tiling.count * tiling.segments * tiling.transform_cycles(layer.inputs, setting)
-    cycles += tiling.count * panels * tiling.transform_cycles(panel, setting)
+    cycles *= Cost.winograd_product
+    cycles += tiling.count * tiling.segments * tiling.transform_cycles(Cost.spread, layer.inputs, setting)
+    cycles += tiling.count * panels * tiling.transform_cycles(Cost.gather, panel, setting)
 
     weight_vectors = tiling.points * depth * vectors
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
-    transforming = 0.6 * depth * panels * tiling.transform_cycles(panel, setting)
-    packing = layer.inputs * layer.taps * vectors * (_COLD_CYCLES * setting.cold if setting.reused else 5)
+    transforming = Cost.evaluate * depth * vectors * tiling.sweeps
+    packing = layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else Cost.pack)
     is_cached = weight_bytes < 0.7 * CACHE_BYTES
     wanted = 18 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
     blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     keeps = weight_bytes <= KEPT_BYTES and blocks > 2
     stage, for_weights = PACKED if setting.reused else RAW, (transforming + packing) * (2 if keeps else blocks)
-    for_weights += weight_vectors * blocks * (not is_cached)
-    reading = weight_vectors * (blocks * (not is_cached) + _COLD_CYCLES * (setting.cold or weight_bytes > 16 << 20))
+    for_weights += weight_vectors * blocks * Cost.reread * (not is_cached)
+    reading = weight_vectors * (
+        blocks * Cost.reread * (not is_cached) + Cost.cold * (setting.cold or weight_bytes > 16 << 20)
+    )
     if setting.reused and reading < for_weights:
         stage, for_weights, keeps = TRANSFORMED, reading, False
 
@@ -149,15 +151,16 @@ def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | 
     tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
     block = tiling.block(32, depth * setting.itemsize)
     blocks = divide_up(tiling.count, block)
-    per_block = tiling.points * product_cycles(depth, setting.vectors(panel), tiling.count // blocks) * 1.1
-    per_tile = tiling.segments * tiling.transform_cycles(chunk, setting) + tiling.transform_cycles(panel, setting)
-    cycles = tasks * (blocks * per_block + tiling.count * per_tile)
-    finishing = tasks * depth * tiling.transform_cycles(panel, setting) * 1.5
+    per_block = tiling.points * product_cycles(depth, setting.vectors(panel), tiling.count // blocks)
+    per_tile = tiling.segments * tiling.transform_cycles(Cost.spread, chunk, setting)
+    per_tile += tiling.transform_cycles(Cost.spread, panel, setting)
+    cycles = tasks * (blocks * per_block * Cost.winograd_product + tiling.count * per_tile)
+    finishing = tasks * depth * tiling.transform_cycles(Cost.gather, panel, setting)
     weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     partitions = partitions_for(cycles, min(blocks, max(int(cycles / finishing / 16), 2)), tasks, weight_bytes)
     if block + blocks / partitions + partitions > tiling.most_additions(
         weight_bytes // setting.itemsize, setting, True
     ):
         return None
-    cycles += finishing * partitions + weight_bytes / 8
+    cycles += finishing * partitions + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize)
     return Choice(cycles, WINOGRAD, RAW, (), panel, chunk, False, tiling.outputs, tiling.taps, block, partitions)

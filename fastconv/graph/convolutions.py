@@ -17,6 +17,12 @@ from fastconv.graph.movement import reshape
 from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
 
 
+class _Borrowing(Convolution):
+    """A graph owns its constants and never changes them, so they need no copy."""
+
+    _copies = False
+
+
 class _Packed:
     """A `Convolution`, and the constant whose address is in its key and must stay taken."""
 
@@ -60,7 +66,7 @@ class Convolve(Step):
         found = _packed.get(key)
         if found is None:
             options = {"activation": self.activation, "data_format": "channels_last", "cached": False, **self.options}
-            found = _packed[key] = _Packed(Convolution(self._scaled_weight(), self.bias, **options), weight)
+            found = _packed[key] = _Packed(_Borrowing(self._scaled_weight(), self.bias, **options), weight)
         return found
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._convolve import Call, convolve_backward, plan_call
+from fastconv._backward import convolve_backward
+from fastconv._convolve import Call, plan_call
 from fastconv._geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
 from fastconv._pooling import channel_sums
 from fastconv._routes import Activation, route_for
@@ -45,7 +46,7 @@ class Weighted(Layer):
             if learns(self.weight):
                 self.weight.accumulate(_weight_gradient(call, x, gradient, weight).reshape(self.weight.shape))
             if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(call.frame.view(gradient)))
+                self.bias.accumulate(channel_sums(call.frame.view(gradient), call.dtype))
             if not needed:
                 return None
             if call.layer.border != "zeros":
