@@ -1,6 +1,7 @@
 """The one parallel loop that every kernel runs on, with its scratch memory, and what the CPU offers."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.object cimport Py_TYPE
 from cython.parallel cimport prange, threadid
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -230,5 +231,6 @@ def nested_types(tuple values):
     for value in values:
         if type(value) is tuple:
             for item in <tuple>value:
-                signature = 31 * signature + (nested_types((item,)) if type(item) is tuple else <size_t><void*>type(item))
+                signature *= 31
+                signature += <size_t>nested_types((item,)) if type(item) is tuple else <size_t>Py_TYPE(item)
     return signature
