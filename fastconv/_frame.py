@@ -1,5 +1,8 @@
 """How users' arrays map to the (batch, channels, depth, height, width) views that kernels take."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,13 +53,8 @@ class Frame:
         """An array of a shape that users see, in the input's memory order."""
         if self.interleaved == self.channels_last:
             return empty(shape, dtype)
-        first, last = int(self.batched), len(shape) - 1
-        to_last, to_first = (
-            (*range(first), *range(first + 1, last + 1), first),
-            (*range(first), last, *range(first, last)),
-        )
-        stored, shown = (to_last, to_first) if self.interleaved else (to_first, to_last)
-        return empty([shape[axis] for axis in stored], dtype).transpose(shown)
+        stored, shown = _memory_order(len(shape), self.batched, self.interleaved)
+        return empty(stored(shape), dtype).transpose(shown)
 
     def destination(self, out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
         """Check `out`, and return it if kernels can write to it while they read the inputs, or else a new array."""
@@ -72,6 +70,15 @@ class Frame:
         return (
             self.allocate(shape, dtype) if overlaps or out.dtype != dtype or not out.flags.aligned else np.asarray(out)
         )
+
+
+@functools.cache
+def _memory_order(axes: int, batched: bool, interleaved: bool) -> tuple[Callable[[Shape], Shape], Shape]:
+    """What turns a shape into that of the other data format, and the axes that turn such an array back."""
+    first, last = int(batched), axes - 1
+    to_last, to_first = (*range(first), *range(first + 1, axes), first), (*range(first), last, *range(first, last))
+    stored, shown = (to_last, to_first) if interleaved else (to_first, to_last)
+    return operator.itemgetter(*stored), shown
 
 
 def delivered(result: np.ndarray, out: np.ndarray | None) -> np.ndarray:

@@ -1,6 +1,10 @@
 # One strided copy for every change of layout: loading, storing, and packing weights.
 
-from fastconv._native.simd cimport LANES, even_blocks, load, load_part, odd_blocks, real, splat, store, store_part, vec
+from libc.string cimport memset
+
+from fastconv._native.simd cimport (
+    LANES, even_blocks, load, load_part, odd_blocks, prefetch, real, splat, store, store_part, vec,
+)
 from fastconv._native.tensor cimport Size
 
 ctypedef struct Extent:
@@ -11,6 +15,9 @@ ctypedef struct Extent:
 ctypedef struct Copy:
     int rank
     Extent axes[6]
+
+cdef enum:
+    AHEAD_BYTES = 256  # along each line of a transposed square, which are too many for the hardware to follow
 
 cdef real ZERO = 0
 
@@ -52,6 +59,7 @@ cdef inline void transpose_square(
     cdef int index
     for index in range(LANES):
         square[index] = load_part(source, columns) if index < rows else splat(0)
+        prefetch(<const char*>source + AHEAD_BYTES)
         source += source_step
     exchange_blocks(square, 8)
     exchange_blocks(square, 4)
@@ -60,6 +68,7 @@ cdef inline void transpose_square(
     for index in range(LANES):
         if index % spacing == 0 and index < columns:
             store_part(target, square[index], rows)
+            prefetch(<const char*>target + AHEAD_BYTES)
             target += target_step
 
 
@@ -134,6 +143,9 @@ cdef void copy_block(const real* source, real* target, Extent inner, Extent line
             copy_numbers(source, target, inner, lines)
         elif inner.source_step == 1:
             copy_lines(source, target, inner.count, lines, False)
+        elif source == &ZERO and inner.count >= 1024 and lines.count == 1:
+            # It can claim whole cache lines without reading them first.
+            memset(target, 0, inner.count * sizeof(real))
         elif inner.source_step == 0:
             copy_lines(source, target, inner.count, lines, True)
         elif inner.source_step == 2:

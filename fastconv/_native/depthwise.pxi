@@ -4,7 +4,7 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, real, splat, store, store_part, vec,
+    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, prefetch_far, real, splat, store, store_part, vec,
 )
 from fastconv._native.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, source_index, volume,
@@ -13,6 +13,7 @@ from fastconv._parallel cimport Worker
 
 cdef enum:
     STRIP = 8  # neighbouring outputs in registers
+    LONG_STRIP = 16  # where there are 32 registers
     MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 
 ctypedef struct Depthwise:
@@ -21,9 +22,11 @@ ctypedef struct Depthwise:
     Reader gradient_reader
     Size grid_step[AXES]
     Size window_step[AXES]
+    Size next_row  # from an input pixel to one that is needed soon
     Size groups  # in a task
     Size blocks  # of so many groups
     Size vectors  # in a task
+    Size groups_per_vector
     bint slides  # whether neighbouring taps of neighbouring outputs meet in the same pixels
     lane_integer orders[LANES][LANES]  # for each input of a group, the lane that each output lane takes it from
     # Byte offsets into each thread's scratch memory.
@@ -35,9 +38,11 @@ ctypedef struct Depthwise:
     Size box_sums
     Size sums
 
-# One vector of channels at STRIP neighbouring outputs.
+# One vector of channels at neighbouring outputs.
 ctypedef struct Strip:
     const real** pixels
+    const Size* tap_offsets
+    const lane_integer* order
     Size input_channel
     int input_lanes
     int output_lanes
@@ -45,6 +50,7 @@ ctypedef struct Strip:
     real* weights  # or their gradient
     real* out  # or its gradient
     Size out_step
+    Size next_out
     const real* residual
     const real* bias
 
@@ -56,6 +62,7 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     cdef Size total = 0, member, lane, sums
     cdef Size box[AXES]
     box[:] = [plan.box[0], plan.box[1], plan.box[2], divide_up(plan.box[X], STRIP) * STRIP]
+    depthwise.groups_per_vector = groups_per_vector(plan)
     depthwise.vectors = divide_up(plan.panel, groups_per_vector(plan) * plan.outputs)
     depthwise.groups = min(depthwise.vectors * groups_per_vector(plan), plan.groups)
     depthwise.blocks = divide_up(plan.groups, depthwise.groups)
@@ -64,6 +71,8 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
     depthwise.slides = reader.spans[X].pieces == 1 and reader.spans[X].output_slots == reader.spans[X].tap_slots == 1
+    depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
+    depthwise.next_row *= job.input.channel_step == 1
     for member in range(plan.inputs):
         for lane in range(LANES):
             depthwise.orders[member][lane] = (lane // plan.outputs * plan.inputs + member) % LANES
@@ -119,130 +128,143 @@ cdef void fill_grid(const Depthwise* depthwise, const Box* box, Size first_group
         read_box(reader, box, first_group * inputs, groups * inputs, patch)
 
 
+# What is constant in one copy of the loops, so that they unroll into registers.
+ctypedef struct Form:
+    int length  # of a strip
+    bint permuted
+    bint gradient
+
+
 cdef inline void slide(
-    const Strip* strip, const real** pixels, Size pixel_step, const lane_integer* order, real* weights,
-    vec* outputs, int taps, bint gradient,
+    const Strip* strip, const real** pixels, Size pixel_step, real* weights, vec* outputs, int taps, Form form,
 ) noexcept nogil:
     """Add `taps` neighbouring taps to a strip's `outputs`; or, given their gradients, add to those of the taps."""
     cdef vec factors[MOST_SHARED_TAPS]
     cdef vec odd_sums[MOST_SHARED_TAPS]
     cdef vec pixel
-    cdef int position, tap, output
+    cdef int position, tap
     for tap in range(taps):
         factors[tap] = load(weights + tap * LANES)
         odd_sums[tap] = splat(0)
-    for position in range(STRIP + taps - 1):
+    for position in range(form.length + taps - 1):
         pixel = load_part(pixels[position * pixel_step] + strip.input_channel, strip.input_lanes)
-        if order:
-            pixel = permute(pixel, order)
+        if form.permuted:
+            pixel = permute(pixel, strip.order)
         for tap in range(taps):
-            output = position - tap
-            if not 0 <= output < STRIP:
+            if not 0 <= position - tap < form.length:
                 continue
-            if not gradient:
-                outputs[output] += pixel * factors[tap]
-            elif output < strip.outputs and output % 2:
-                odd_sums[tap] += pixel * outputs[output]
-            elif output < strip.outputs:
-                factors[tap] += pixel * outputs[output]
-    if gradient:
+            if not form.gradient:
+                outputs[position - tap] += pixel * factors[tap]
+            elif position - tap < strip.outputs and (position - tap) % 2:
+                odd_sums[tap] += pixel * outputs[position - tap]
+            elif position - tap < strip.outputs:
+                factors[tap] += pixel * outputs[position - tap]
+    if form.gradient:
         for tap in range(taps):
             store(weights + tap * LANES, factors[tap] + odd_sums[tap])
 
 
-cdef inline void slide_rows(
-    const Strip* strip, const Size* tap_offsets, Size width, Size rows, Size pixel_step, const lane_integer* order,
-    real* weights, vec* outputs, int taps, bint gradient,
+cdef inline int slide_rows(
+    const Depthwise* depthwise, const Strip* strip, Size first_tap, Size pixel_step, vec* outputs, int taps, Form form,
 ) noexcept nogil:
-    cdef Size row
-    for row in range(rows):
-        slide(strip, strip.pixels + tap_offsets[row * width], pixel_step, order, weights + row * width * LANES, outputs, taps, gradient)
+    cdef Size tap = first_tap
+    while tap < depthwise.job.taps:
+        slide(strip, strip.pixels + strip.tap_offsets[tap], pixel_step, strip.weights + tap * LANES, outputs, taps, form)
+        tap += depthwise.job.plan.axes[X].kernel
+    return taps
 
 
-cdef inline void run_strip(
-    const Depthwise* depthwise, Strip strip, const Size* tap_offsets, bint permuted, bint gradient,
-) noexcept nogil:
+cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
     cdef const Job* job = &depthwise.job
-    cdef vec outputs[STRIP]
-    cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not gradient else splat(0)
-    cdef Size width = job.plan.axes[X].kernel, rows = job.plan.axes[1].kernel * job.plan.axes[2].kernel, member, tap, left
-    cdef real* weights
-    cdef const lane_integer* order = NULL
-    cdef int output, taken
-    for output in range(STRIP):
+    cdef vec outputs[LONG_STRIP]
+    cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
+    cdef const real** last_tap = strip.pixels + strip.tap_offsets[job.taps - 1]
+    cdef Size width = job.plan.axes[X].kernel, pixel_step = depthwise.window_step[X], member, tap
+    cdef int output
+    for output in range(form.length):
+        # The row that the windows reach next, and the next row of outputs.
+        prefetch_far(last_tap[output * pixel_step] + strip.input_channel + depthwise.next_row)
+        prefetch_far(strip.out + output * strip.out_step + strip.next_out)
         outputs[output] = bias
-        if gradient and output < strip.outputs:
+        if form.gradient and output < strip.outputs:
             outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
-    for member in range(job.plan.inputs if permuted else 1):
-        if permuted:
-            order = depthwise.orders[member]
-        tap = 0
+    for member in range(job.plan.inputs if form.permuted else 1):
+        strip.order, tap = depthwise.orders[member], 0
         while tap < width:
-            left, weights = width - tap, strip.weights + (member * job.taps + tap) * LANES
-            if not depthwise.slides or left == 1:
-                taken = 1
-                slide_rows(&strip, tap_offsets + tap, width, rows, depthwise.window_step[X], order, weights, outputs, 1, gradient)
-            elif left == 2:
-                taken = 2
-                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 2, gradient)
-            elif TILE_VECTORS > 2 and left >= 7:
-                taken = 7
-                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 7, gradient)
-            elif TILE_VECTORS > 2 and left == 5:
-                taken = 5
-                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 5, gradient)
+            if not depthwise.slides or width - tap == 1:
+                tap += slide_rows(depthwise, &strip, tap, pixel_step, outputs, 1, form)
+            elif width - tap == 2:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 2, form)
+            elif TILE_VECTORS > 2 and not form.permuted and width - tap >= 7:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 7, form)
+            elif TILE_VECTORS > 2 and not form.permuted and width - tap == 5:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, form)
             else:
-                taken = 3
-                slide_rows(&strip, tap_offsets + tap, width, rows, 1, order, weights, outputs, 3, gradient)
-            tap += taken
-    if gradient:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, form)
+        strip.weights += job.taps * LANES
+    if form.gradient:
         return
     cdef Activation activation = job.plan.activation
-    for output in range(STRIP):
+    for output in range(form.length):
         if output < strip.outputs:
             if strip.residual:
                 outputs[output] += load_part(strip.residual + output * strip.out_step, strip.output_lanes)
-            if activation.leaks or activation.clamps:
-                outputs[output] = activate(outputs[output], &activation)
-            store_part(strip.out + output * strip.out_step, outputs[output], strip.output_lanes)
+            store_part(strip.out + output * strip.out_step, activate(outputs[output], &activation), strip.output_lanes)
+
+
+cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size groups, Form form) noexcept nogil:
+    """Take a strip through all of a task's channels."""
+    cdef const Plan* plan = &depthwise.job.plan
+    cdef Size per_vector = depthwise.groups_per_vector
+    strip.input_channel = 0
+    while groups > 0:
+        strip.input_lanes = min(groups, per_vector) * plan.inputs
+        strip.output_lanes = min(groups, per_vector) * plan.outputs
+        run_strip(depthwise, strip, form)
+        strip.input_channel += strip.input_lanes
+        strip.out += strip.output_lanes
+        strip.residual += strip.output_lanes if strip.residual else 0
+        strip.bias += strip.output_lanes if strip.bias else 0
+        strip.weights += plan.inputs * depthwise.job.taps * LANES
+        groups -= per_vector
 
 
 cdef inline void run_box(
     const Depthwise* depthwise, const Box* box, Size groups, const Strip* first, const Size* out_step, char* scratch,
     bint permuted, bint gradient,
 ) noexcept nogil:
-    """Visit a box's strips in memory order. `first` has the pointers for its first output and first channel."""
-    cdef const Plan* plan = &depthwise.job.plan
-    cdef const Size* tap_offsets = <Size*>(scratch + depthwise.tap_offsets)
-    cdef Size per_vector = groups_per_vector(plan), panel_size = packed_panel_size(&depthwise.job), group, offset
+    """Visit a box's strips. `first` has the pointers for its first output and first channel."""
     cdef Size position[AXES]
-    cdef Strip strip
+    cdef Size offset, left
+    cdef Strip strip = first[0]
     position[:] = [0, 0, 0, 0]
-    strip.out_step = out_step[X]
+    strip.tap_offsets = <Size*>(scratch + depthwise.tap_offsets)
+    strip.out_step, strip.next_out = out_step[X], out_step[2] if box.count[2] > 1 else 4 * STRIP * out_step[X]
     while True:
+        offset, left = offset_of(position, out_step), box.count[X] - position[X]
         strip.pixels = <const real**>(scratch + depthwise.grid) + offset_of(position, depthwise.window_step)
-        strip.outputs = min(box.count[X] - position[X], STRIP)
-        strip.weights, offset, group = first.weights, offset_of(position, out_step), 0
-        while group < groups:
-            strip.input_channel = group * plan.inputs
-            strip.input_lanes = min(groups - group, per_vector) * plan.inputs
-            strip.output_lanes = min(groups - group, per_vector) * plan.outputs
-            strip.out = first.out + offset + group * plan.outputs
-            strip.residual = first.residual + offset + group * plan.outputs if first.residual else NULL
-            strip.bias = first.bias + group * plan.outputs if first.bias else NULL
-            if gradient and strip.outputs == STRIP:
-                # The constant removes a test from every multiplication.
-                strip.outputs = STRIP
-                run_strip(depthwise, strip, tap_offsets, permuted, gradient)
-            else:
-                run_strip(depthwise, strip, tap_offsets, permuted, gradient)
-            strip.weights += panel_size
-            group += per_vector
-        position[X] += STRIP
-        if position[X] >= box.count[X]:
-            position[X] = 0
-            if not next_row(position, box.count):
+        strip.out, strip.residual = first.out + offset, first.residual + offset if first.residual else NULL
+        if TILE_VECTORS > 2 and not gradient and left > STRIP:
+            strip.outputs = min(left, LONG_STRIP)
+            run_vectors(depthwise, strip, groups, Form(LONG_STRIP, permuted, gradient))
+        elif gradient and left >= STRIP:
+            # The constant removes a test from every multiplication.
+            strip.outputs = STRIP
+            run_vectors(depthwise, strip, groups, Form(STRIP, permuted, gradient))
+        else:
+            strip.outputs = min(left, STRIP)
+            run_vectors(depthwise, strip, groups, Form(STRIP, permuted, gradient))
+        if gradient:
+            # Going down a band finds the rows above in the first-level cache. A forward box is such a band already.
+            position[X] += 0 if next_row(position, box.count) else strip.outputs
+            if position[X] >= box.count[X]:
                 return
+        elif strip.outputs < left:
+            position[X] += strip.outputs
+        elif next_row(position, box.count):
+            position[X] = 0
+        else:
+            return
 
 
 cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcept nogil:

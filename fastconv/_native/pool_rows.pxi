@@ -3,7 +3,9 @@
 
 from libc.math cimport INFINITY
 
-from fastconv._native.simd cimport LANES, lane_integer, load, load_part, permute, real, splat, store_part, vec, whole_vectors
+from fastconv._native.simd cimport (
+    LANES, divide_up, lane_integer, load, load_part, permute, prefetch, real, splat, store_part, vec, whole_vectors,
+)
 from fastconv._native.tensor cimport AXES, X, Axis, Box, Size, next_row, offset_of, volume
 from fastconv._parallel cimport Worker
 
@@ -19,7 +21,8 @@ cdef inline void reduce_down(
     const real* source, Window depth, Size depth_step, Window height, Size height_step, Size count, real* target,
     bint averages,
 ) noexcept nogil:
-    cdef Size z, y, x = 0
+    # The hardware does not see a stream in loads that alternate between rows.
+    cdef Size z, y, x = 0, ahead = (depth.count - 1) * depth_step + (height.count + divide_up(1024, count)) * height_step
     cdef vec result, value
     cdef int lanes
     while x < count:
@@ -29,6 +32,8 @@ cdef inline void reduce_down(
             for y in range(height.count):
                 value = load_part(source + z * depth_step + y * height_step + x, lanes)
                 result = result + value if averages else larger(result, value)
+        prefetch(source + ahead + x)
+        prefetch(source + ahead + x - height_step)
         store_part(target + x, result, lanes)
         x += LANES
 

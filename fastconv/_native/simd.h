@@ -94,11 +94,28 @@ PRIMITIVE void store(real *target, vec value) { *(vec *)target = value; }
 PRIMITIVE real lane(vec value, int index) { return value[index]; }
 PRIMITIVE vec absolute(vec value) { return (vec)((ivec)value & ~(ivec)splat(-0.0)); }
 
+PRIMITIVE vec splat_bits(lane_integer bits) { return (vec)(bits + (ivec){0}); }
+
+#if defined(__AVX512F__)
+#if REAL_BYTES == 4
+#define COMPARE _mm512_cmp_ps_mask
+#define SAME_BITS _mm512_cmpeq_epi32_mask
+#else
+#define COMPARE _mm512_cmp_pd_mask
+#define SAME_BITS _mm512_cmpeq_epi64_mask
+#endif
+#define BLEND INTRINSIC(mask_blend)
+PRIMITIVE vec if_greater(vec left, vec right, vec yes, vec no) { return BLEND(COMPARE(left, right, _CMP_GT_OQ), no, yes); }
+PRIMITIVE vec if_equal(vec left, vec right, vec yes, vec no) { return BLEND(COMPARE(left, right, _CMP_EQ_OQ), no, yes); }
+PRIMITIVE vec if_same_bits(vec left, vec right, vec yes, vec no) {
+    return BLEND(SAME_BITS((__m512i)left, (__m512i)right), no, yes);
+}
+#else
 PRIMITIVE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 PRIMITIVE vec if_greater(vec left, vec right, vec yes, vec no) { return blend((ivec)(left > right), yes, no); }
 PRIMITIVE vec if_equal(vec left, vec right, vec yes, vec no) { return blend((ivec)(left == right), yes, no); }
-PRIMITIVE vec splat_bits(lane_integer bits) { return (vec)(bits + (ivec){0}); }
 PRIMITIVE vec if_same_bits(vec left, vec right, vec yes, vec no) { return blend((ivec)left == (ivec)right, yes, no); }
+#endif
 PRIMITIVE vec keep_first(vec value, int count) { return (vec)((ivec)value & (ivec)(LANE_NUMBERS < count)); }
 
 /* Both give `right` where either is NaN. */
@@ -121,10 +138,8 @@ PRIMITIVE vec larger_magnitude(vec largest, vec value) {
 
 /* Bit i is set where lane i of `left` is at least that of `right`. */
 PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
-#if defined(__AVX512F__) && REAL_BYTES == 4
-    return _mm512_cmp_ps_mask(left, right, _CMP_GE_OQ);
-#elif defined(__AVX512F__)
-    return _mm512_cmp_pd_mask(left, right, _CMP_GE_OQ);
+#if defined(__AVX512F__)
+    return COMPARE(left, right, _CMP_GE_OQ);
 #elif defined(__SSE2__)
     return INTRINSIC(movemask)((vec)(left >= right));
 #else

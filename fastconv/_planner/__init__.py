@@ -21,7 +21,7 @@ def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Ch
     best = plan_direct(layer, setting, algorithm == "im2col")
     if algorithm == "winograd" or (algorithm == "auto" and best.cycles > _FEWEST_CYCLES_FOR_WINOGRAD):
         tiled = winograd.plan(layer, setting, gradient)
-        if tiled and (algorithm == "winograd" or tiled.cycles < best.cycles):
+        if tiled and (algorithm == "winograd" or tiled.cycles < 0.93 * best.cycles):
             fallback = best if gradient else direct.plan_redo(layer, setting)
             return tiled._replace(box=fallback.box, fallback=fallback)
         return None if algorithm == "winograd" else best

@@ -21,6 +21,7 @@ from fastconv._planner.model import (
 )
 
 _TASK_CYCLES = 40_000  # repays what a task spends on setting up
+_BAND_BYTES = 4096
 _MOST_GROUP_TAPS = 4096
 
 
@@ -92,7 +93,12 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     method, cycles, all_cycles = _cheapest(layer, setting, unfold)
     positions = math.prod(layer.size)
     if method == GROUP_VECTORS:
-        return _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
+        choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
+        # Going down a narrow band finds the rows above still in the first-level cache.
+        width = 16 * divide_up(_BAND_BYTES, 16 * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        if setting.interleaved and layer.size[2] >= 8 and choice.box[3] > width:
+            return choice._replace(box=[*fit_box(layer.size[:3], math.prod(choice.box) / width), width])
+        return choice
     # Channel and pixel vectors add in the same order, so the memory order may pick between them.
     moved = positions * layer.groups * (layer.columns + layer.inputs * setting.interleaved)
     all_cycles[PIXEL_VECTORS if setting.interleaved else CHANNEL_VECTORS] += 4 * moved / setting.lanes
@@ -142,7 +148,7 @@ def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     if method == GROUP_VECTORS:
         # Every vector is summed on its own, so the channels in a task do not change the result.
-        shared = _plan_groups(layer, setting, cycles, math.prod(layer.size) / 8, True)
+        shared = _plan_groups(layer, setting, cycles, math.prod(layer.size) / 8, False)
         choice = shared._replace(panel=_plan_groups(layer, setting, cycles, 1, setting.interleaved).panel)
         tasks = 1
     else:

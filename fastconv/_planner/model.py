@@ -19,18 +19,18 @@ PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
 class Cost:
     """Cycles for each unit of work besides the products, fitted to timings of random layers on AVX-512."""
 
-    pack = 5.0  # a vector of weights
-    unpack = 8.0  # a vector of a weight gradient
-    load = 3.0  # a vector of a direct patch
-    store = 2.0  # a vector of direct outputs
+    pack = 9.0  # a vector of weights
+    unpack = 4.0  # a vector of a weight gradient
+    load = 5.5  # a vector of a direct patch
+    store = 1.0  # a vector of direct outputs
     cold = 3.0  # a vector of weights from memory, beyond what the products hide
-    reread = 1.0  # a vector of transformed weights from the shared cache
-    spread = 1.7  # a vector at one point, for each transformed axis
-    gather = 1.7
-    evaluate = 1.0
-    cell = 2.0  # finding one cell of a tile
+    reread = 0.5  # a vector of transformed weights from the shared cache
+    spread = 3.8  # a vector at one point, for each transformed axis
+    gather = 3.1
+    evaluate = 3.0
+    cell = 4.0  # finding one cell of a tile
     tile = 100.0  # setting up and guarding a tile
-    winograd_product = 1.0  # relative to a direct one, whose operands stay in nearer caches
+    winograd_product = 1.09  # relative to a direct one, whose operands stay in nearer caches
     gradient_product = 1.1
 
 

@@ -50,7 +50,7 @@ def _tiles(axis: Axis) -> list[_Tile]:
     tiles = []
     for outputs, taps in _GROWTH:
         points, span = outputs + taps - 1, taps * tap_spacing
-        if 1 < taps <= divide_up(axis.kernel, tap_spacing) + 1 and axis.kernel + points * tap_spacing <= _MOST_REACH:
+        if 1 < taps <= divide_up(axis.kernel, tap_spacing) and axis.kernel + points * tap_spacing <= _MOST_REACH:
             segments = axis.kernel // span * tap_spacing + min(axis.kernel % span, tap_spacing)
             count = axis.output // (outputs * spacing) * spacing + min(axis.output % (outputs * spacing), spacing)
             tiles.append(_Tile(outputs, taps, points, segments, count, spacing))
