@@ -7,55 +7,22 @@ sums the input cells from ``i - before`` on. The weights' dtype, float32 or floa
 # NumPy's stubs cannot type a subscript that unpacks a sequence.
 # mypy: disable-error-code="index, arg-type"
 
-import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from fastconv._runtime import get_num_threads
-
-Shape = tuple[int, ...]
-Box = tuple[slice, ...]
+from fastconv._borders import Padding
+from fastconv._fft_tiles import Box, Piece, Problem, Tiling, join_tiles
+from fastconv._geometry import Shape
+from fastconv._parallel import map_on_threads
+from fastconv._runtime import kernels
 
 _OUTLIER_RATIO = 1000
 _MOST_LEVELS = 4
-_PIECE_BYTES = 1 << 19
-_CACHED_TILE_BYTES = 1 << 18
-_SIDE_BY_SIDE = 4  # NumPy vectorises across transforms, so a 1-D piece needs several
-
-# Core cycles, by the size of a number where that matters.
-_CYCLES_PER_CELL_AND_LEVEL = {4: 0.5, 8: 0.8}
-_CYCLES_PER_PRODUCT = {4: 0.8, 8: 1.6}
-_CYCLES_PER_COPY = 2.0
-_CYCLES_PER_CALL = 400_000
-_CYCLES_PER_THREAD = 1_000_000
-
-
-class Padding(NamedTuple):
-    """Cells before each axis (negative crops), `np.pad`'s name for what they hold, and the constant."""
-
-    before: Sequence[int]
-    mode: str = "constant"
-    fill: float = 0.0
-
-
-class _Piece(NamedTuple):
-    """One task: a row of tiles along the last axis, for some samples and groups."""
-
-    samples: slice
-    groups: slice
-    box: Box
-
-
-def cycles(batch: int, weight_shape: Shape, groups: int, out_size: Shape, itemsize: int) -> float:
-    """Estimate what `correlate` or `weight_gradient` costs one core."""
-    return _best_tile(batch, weight_shape, groups, out_size, itemsize)[0]
 
 
 def correlate(
@@ -73,17 +40,18 @@ def correlate(
     """
     if out.size == 0:
         return
-    tiling = _Tiling(len(out), weight, groups, out.shape[2:])
+    tiling = Tiling(Problem(len(out), weight.shape, groups, out.shape[2:], weight.dtype))
     weight, units = _in_even_units(_by_group(weight, 0, groups))
-    gain = float(np.abs(weight).sum(dtype=np.float64))
+    gain = max(float(weight.max()), -float(weight.min())) * weight[0, 0].size
     # Sums of larger cells could overflow inside a transform.
     ceiling = float(np.finfo(weight.dtype).max) / (4 * math.prod(tiling.tile) * max(gain, 1))
     if not (ceiling > 1 and math.isfinite(gain)):
         for sample in range(len(out)):
             redo(sample, tuple(slice(0, size) for size in out.shape[2:]))
         return
-    spectrum = tiling.kernel_spectrum(weight)
+    spectrum = tiling.kernel_spectrum(weight, tiling.threads)
     support = weight.any(axis=(0, 1, 2))
+    has_no_holes = support.all()
     input, out = _by_group(input, 1, groups), _by_group(out, 1, groups)
 
     @functools.cache
@@ -91,30 +59,30 @@ def correlate(
         window = support | with_zero_weights
         return tiling.kernel_spectrum(window[None, None, None].astype(np.float64))
 
-    def run(piece: _Piece) -> tuple[_Piece, np.ndarray | None]:
+    def run(piece: Piece) -> tuple[Piece, np.ndarray | None]:
         region = tiling.read(input, piece, padding)
         if units is not None:
             region *= units[piece.groups]
-        kept = (..., *(slice(0, part.stop - part.start) for part in piece.box))
         target = out[piece.samples, piece.groups, :, *piece.box]
 
         def transform(cells: np.ndarray) -> np.ndarray:
-            return tiling.correlate(cells, spectrum[piece.groups])[kept]
+            return join_tiles(tiling.correlate(cells, spectrum[piece.groups]), np.empty(target.shape, cells.dtype))
 
         def windows_holding(marks: np.ndarray, with_zero_weights: bool) -> np.ndarray:
             ones = np.asarray(marks.any(axis=2, keepdims=True), np.float64)
-            return tiling.correlate(ones, window_spectrum(with_zero_weights))[kept] > 0.5
+            counts = tiling.correlate(ones, np.repeat(window_spectrum(with_zero_weights), ones.shape[1], axis=0))
+            return join_tiles(counts, np.empty((*ones.shape[:3], *target.shape[3:]))) > 0.5
 
-        data = list(tiling.data_box(input.shape[3:], piece, padding))
+        is_even = _is_even(region, input.shape[3:], piece, tiling.kernel, padding, ceiling)
         # A window with holes may miss the very cell that makes its block look large enough.
-        if _is_even(region, data, piece.box, tiling.kernel, ceiling) and (support.all() or not _has_outlier(region)):
-            target[...] = transform(region)
+        if is_even and (has_no_holes or not _has_outlier(region)):
+            join_tiles(tiling.correlate(region, spectrum[piece.groups]), target)
             return piece, None
         return piece, _correlate_by_level(region, target, ceiling, transform, windows_holding)
 
     # Groups share their boxes, so that each is redone once.
     unfinished: dict[Shape, list[np.ndarray]] = {}
-    for piece, left in _in_order(run, tiling.pieces(), tiling.threads):
+    for piece, left in _in_order(run, tiling, 16):
         if left is not None:
             for sample in np.flatnonzero(left.reshape(len(left), -1).any(axis=1)).tolist():
                 cells = left[sample].any(axis=(0, 1))
@@ -138,10 +106,10 @@ def weight_gradient(
     if grad_output.size == 0 or out.size == 0:
         out[...] = 0
         return True
-    tiling = _Tiling(len(input), out, groups, grad_output.shape[2:])
+    tiling = Tiling(Problem(len(input), out.shape, groups, grad_output.shape[2:], out.dtype, True))
     input, grad_output = _by_group(input, 1, groups), _by_group(grad_output, 1, groups)
 
-    def run(piece: _Piece) -> tuple[_Piece, np.ndarray | None]:
+    def run(piece: Piece) -> tuple[Piece, np.ndarray | None]:
         region = tiling.read(input, piece, padding)
         gradient = grad_output[piece.samples, piece.groups, :, *piece.box]
         if _has_outlier(region) or _has_outlier(gradient) or _masks_large_cells(gradient, region, tiling.kernel):
@@ -160,7 +128,7 @@ def weight_gradient(
     grouped = _by_group(out, 0, groups)
     total = np.zeros((*grouped.shape[:3], *tiling.tile[:-1], tiling.tile[-1] // 2 + 1), np.complex128)
     with np.errstate(all="ignore"):
-        for piece, sums in _in_order(run, tiling.pieces(), tiling.threads):
+        for piece, sums in _in_order(run, tiling, 2):
             if sums is None:
                 return False
             total[piece.groups] += sums
@@ -169,150 +137,6 @@ def weight_gradient(
         return False
     grouped[...] = result
     return True
-
-
-def border_indices(positions: np.ndarray, size: int, mode: str) -> np.ndarray:
-    """The cell that `np.pad` would copy to each position of an axis."""
-    if mode == "edge" or size == 1:
-        return positions.clip(0, size - 1)
-    if mode == "wrap":
-        return positions % size
-    period = 2 * size if mode == "symmetric" else 2 * size - 2
-    folded = positions % period
-    return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
-
-
-def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, mode: str, fill: Any) -> None:
-    """Fill `target` with the part of the endlessly padded `source` that begins at `starts` on the last axes."""
-    rank = len(starts)
-    sizes, counts = source.shape[-rank:], target.shape[-rank:]
-    inside = [
-        slice(min(max(-start, 0), count), min(max(size - start, 0), count))
-        for start, size, count in zip(starts, sizes, counts, strict=True)
-    ]
-    moved = [slice(part.start + start, part.stop + start) for part, start in zip(inside, starts, strict=True)]
-    target[..., *inside] = source[..., *moved]
-    for axis, part in enumerate(inside):
-        for margin in (slice(0, part.start), slice(part.stop, counts[axis])):
-            if margin.start == margin.stop:
-                continue
-            slab = (*inside[:axis], margin, *(slice(0, count) for count in counts[axis + 1 :]))
-            if mode == "constant":
-                target[..., *slab] = fill
-            else:
-                indices = [
-                    border_indices(np.arange(side.start + start, side.stop + start), size, mode)
-                    for side, start, size in zip(slab, starts, sizes, strict=True)
-                ]
-                target[..., *slab] = source[..., *np.ix_(*indices)]
-
-
-class _Tiling:
-    """How one problem is cut into tiles and pieces. Regions are ``(samples, groups, channels, *size)``."""
-
-    def __init__(self, batch: int, weight: np.ndarray, groups: int, out_size: Shape) -> None:
-        cost, self.tile = _best_tile(batch, weight.shape, groups, out_size, weight.itemsize)
-        self.batch, self.groups, self.out_size, self.dtype = batch, groups, out_size, weight.dtype
-        self.kernel = weight.shape[2:]
-        self.step = tuple(tile - kernel + 1 for tile, kernel in zip(self.tile, self.kernel, strict=True))
-        self.channels = max(weight.shape[1], len(weight) // groups)
-        self.threads = max(1, min(get_num_threads(), int(cost / _CYCLES_PER_THREAD)))
-
-    def pieces(self) -> Iterator[_Piece]:
-        room = _PIECE_BYTES // (math.prod(self.tile) * self.channels * self.dtype.itemsize)
-        room = max(room, _SIDE_BY_SIDE // self.channels if len(self.tile) == 1 else 1, 1)
-        tiles = min(room, -(-self.out_size[-1] // self.step[-1]))
-        groups = min(room // tiles, self.groups)
-        spans = (room // tiles // groups, groups, *self.step[:-1], tiles * self.step[-1])
-        cuts = [
-            [slice(start, min(start + span, size)) for start in range(0, size, span)]
-            for span, size in zip(spans, (self.batch, self.groups, *self.out_size), strict=True)
-        ]
-        return (_Piece(parts[0], parts[1], parts[2:]) for parts in itertools.product(*cuts))
-
-    def read(self, input: np.ndarray, piece: _Piece, padding: Padding) -> np.ndarray:
-        """Copy the cells that a piece's windows hold, with zeros after them up to whole tiles."""
-        source = input[piece.samples, piece.groups]
-        needed = [part.stop - part.start + kernel - 1 for part, kernel in zip(piece.box, self.kernel, strict=True)]
-        whole = [*self.tile[:-1], needed[-1] + (self.tile[-1] - needed[-1]) % self.step[-1]]
-        region = (np.empty if needed == whole else np.zeros)((*source.shape[:3], *whole), self.dtype)
-        starts = [part.start - before for part, before in zip(piece.box, padding.before, strict=True)]
-        read_padded(source, starts, region[..., *map(slice, needed)], padding.mode, padding.fill)
-        return region
-
-    def data_box(self, size: Shape, piece: _Piece, padding: Padding) -> Iterator[slice]:
-        """The part of a region that the guard judges: zero padding counts only if it can fill a window."""
-        for part, kernel, before, length in zip(piece.box, self.kernel, padding.before, size, strict=True):
-            needed = part.stop - part.start + kernel - 1
-            first, last = max(before - part.start, 0), min(before - part.start + length, needed)
-            if padding.mode == "constant" and padding.fill == 0 and max(first, needed - last) < kernel and first < last:
-                yield slice(first, last)
-            else:
-                yield slice(0, needed)
-
-    def tiles(self, region: np.ndarray) -> np.ndarray:
-        count = (region.shape[-1] - self.tile[-1]) // self.step[-1] + 1
-        strides = (*region.strides[:3], region.strides[-1] * self.step[-1], *region.strides[3:])
-        return as_strided(region, (*region.shape[:3], count, *self.tile), strides, writeable=False)
-
-    def forward(self, tiles: np.ndarray) -> np.ndarray:
-        # With the default norm, NumPy would transform float32 in float64.
-        spectra = np.fft.rfft(tiles, norm="ortho")
-        for axis in range(-len(self.tile), -1):
-            np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
-        return spectra
-
-    def inverse(self, spectra: np.ndarray, size: Shape) -> np.ndarray:
-        """Give the first `size` cells of each tile, and spoil `spectra`."""
-        for axis in range(-len(self.tile), -1):
-            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
-            spectra = spectra[..., : size[axis], *[slice(None)] * (-1 - axis)]
-        return np.fft.irfft(spectra, self.tile[-1], norm="ortho")[..., : size[-1]]
-
-    def kernel_spectrum(self, weight: np.ndarray) -> np.ndarray:
-        padded = np.zeros((*weight.shape[:3], *self.tile), weight.dtype)
-        padded[..., *map(slice, self.kernel)] = weight * math.sqrt(math.prod(self.tile))
-        spectrum = self.forward(padded)
-        return np.conjugate(spectrum, out=spectrum)
-
-    def correlate(self, region: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
-        """Correlate a region with the kernels of a ``(groups, outputs, channels, *tile)`` spectrum."""
-        spectra = self.forward(self.tiles(region))
-        is_single = spectrum.shape[1:3] == (1, 1)
-        sums = np.multiply(spectra[:, :, :1], spectrum[:, :, :1], out=spectra if is_single else None)
-        for channel in range(1, spectrum.shape[2]):
-            sums += spectra[:, :, channel, None] * spectrum[:, :, channel, None]
-        cells = np.moveaxis(self.inverse(sums, self.step), 3, -2)
-        return cells.reshape(*cells.shape[:-2], -1)
-
-
-@functools.lru_cache(maxsize=256)
-def _best_tile(batch: int, weight_shape: Shape, groups: int, out_size: Shape, itemsize: int) -> tuple[float, Shape]:
-    out_channels, group_channels, *kernel = weight_shape
-    pairs, channels = out_channels * group_channels, out_channels + groups * group_channels
-
-    def choices(taps: int, size: int) -> Iterator[tuple[int, int]]:
-        lengths = sorted(factor << power for factor in (1, 3, 5) for power in range(taps.bit_length() + 7))
-        for length in lengths:
-            is_whole = length >= size + taps - 1
-            if is_whole or length >= 1.25 * taps:
-                yield length, -(-size // (length - taps + 1))
-            if is_whole or length >= max(16 * taps, 64) >> (len(kernel) > 2):
-                return
-
-    def cost(choice: tuple[tuple[int, int], ...]) -> tuple[float, Shape]:
-        tile, counts = zip(*choice, strict=True)
-        cells = math.prod(tile)
-        spill = 1 + 0.2 * math.log2(max(1, cells * itemsize / _CACHED_TILE_BYTES))
-        transform = _CYCLES_PER_CELL_AND_LEVEL[itemsize] * max(math.log2(cells), 8) + _CYCLES_PER_COPY
-        per_tile = channels * transform + pairs * _CYCLES_PER_PRODUCT[itemsize]
-        return _CYCLES_PER_CALL + cells * spill * (batch * math.prod(counts) * per_tile + 2 * pairs * transform), tile
-
-    def cost_with_memory(candidate: tuple[float, Shape]) -> float:
-        held = math.prod(candidate[1]) * itemsize * (channels // groups - 2)
-        return candidate[0] * max(1, held / _PIECE_BYTES)
-
-    return min(map(cost, itertools.product(*map(choices, kernel, out_size))), key=cost_with_memory)
 
 
 def _by_group(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
@@ -325,31 +149,32 @@ def _in_even_units(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
 
     The guard compares cells across channels, so one channel in large units would hide another's outliers.
     """
+    if weight.shape[2] == 1:
+        return weight, None
     peaks = np.abs(weight).max(axis=(1, *range(3, weight.ndim)), keepdims=True)
     with np.errstate(all="ignore"):
         shares = np.fmax(peaks / peaks.max(axis=2, keepdims=True), 2.0**-60)
-    if weight.shape[2] == 1 or shares.min() > 1 / 8:
+    if shares.min() > 1 / 8:
         return weight, None
     units = np.ldexp(weight.dtype.type(2), np.frexp(shares)[1] - 2)
     return weight / units, units[:, 0]
 
 
-def _is_even(region: np.ndarray, data: Sequence[slice], box: Box, kernel: Shape, ceiling: float) -> bool:
+def _is_even(region: np.ndarray, size: Shape, piece: Piece, kernel: Shape, padding: Padding, ceiling: float) -> bool:
     """Whether every window holds a cell near the largest in size, so that no output drowns in rounding errors."""
-    peaks = np.abs(region[..., *data])
-    peaks = peaks.max(axis=2) if peaks.shape[2] > 1 else peaks[:, :, 0]
-    largest = peaks.reshape(*peaks.shape[:2], -1).max(axis=2)
-    # Every window holds a whole block of half its size, or else the data that the first or the last window holds.
-    for axis, (taps, part, outputs) in enumerate(zip(kernel, data, box, strict=True), start=2):
-        along = [slice(None)] * axis
-        side = min((taps + 1) // 2, peaks.shape[axis])
-        count = peaks.shape[axis] // side
-        last_window = max(outputs.stop - outputs.start - 1 - part.start, 0)
-        ends = (peaks[*along, : taps - part.start], peaks[*along, last_window:])
-        blocks = _by_group(peaks[*along, : count * side], axis, count).max(axis=axis + 1)
-        peaks = np.concatenate([blocks, *(end.max(axis=axis, keepdims=True) for end in ends)], axis)
-    faintest = peaks.reshape(*peaks.shape[:2], -1).min(axis=2)
-    return bool(((largest <= ceiling) & (largest / _OUTLIER_RATIO <= faintest)).all())
+    data, blocks = [], [(1, 1, 0)] * (3 - len(kernel))
+    for part, taps, before, length in zip(piece.box, kernel, padding.before, size, strict=True):
+        needed = part.stop - part.start + taps - 1
+        first, last = max(before - part.start, 0), min(before - part.start + length, needed)
+        # Zero padding counts only if it can fill a window.
+        if not (padding.mode == "constant" and padding.fill == 0 and max(first, needed - last) < taps and first < last):
+            first, last = 0, needed
+        data.append(slice(first, last))
+        # Every window holds a whole block of half its size, or else the data that the first or the last window holds.
+        blocks.append(((taps + 1) // 2, taps - first, max(needed - taps - first, 0)))
+    cells = region[:, :, :, *[None] * (3 - len(kernel)), *data]
+    is_even = kernels(region.dtype, "_fft_kernels").is_even
+    return all(is_even(group, blocks, _OUTLIER_RATIO, ceiling) for sample in cells for group in sample)
 
 
 def _correlate_by_level(
@@ -409,20 +234,8 @@ def _runs(marks: np.ndarray, offset: int) -> list[slice]:
     return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
 
-def _in_order(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
-    """Like `map`, on threads that end with the call, which makes it safe to fork. Few results wait at a time."""
-    quiet = np.errstate(all="ignore")(function)
-    if threads == 1:
-        yield from map(quiet, items)
-        return
-    pool = ThreadPoolExecutor(threads)
-    running: collections.deque[Future[Any]] = collections.deque()
-    try:
-        for item in items:
-            running.append(pool.submit(quiet, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        for future in running:
-            yield future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _in_order(function: Callable[[Piece], Any], tiling: Tiling, per_thread: int) -> Iterator[Any]:
+    """Map a function over the pieces, so many to a thread at a time, which bounds the results that wait."""
+    pieces, quiet = tiling.pieces(), np.errstate(all="ignore")(function)
+    while batch := list(itertools.islice(pieces, per_thread * tiling.threads)):
+        yield from map_on_threads(quiet, batch, tiling.threads)

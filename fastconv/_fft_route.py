@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from fastconv import _fft
+from fastconv._borders import PAD_MODES, Padding
+from fastconv._fft_tiles import Problem, best_tile
 from fastconv._geometry import Layer, divide_up, stride_phases
 from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import all_channels, crop
 
 _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
-_PAD_MODES = {"zeros": "constant", "replicate": "edge", "circular": "wrap"}
 
 
 class FFTRoute(Route):
@@ -28,18 +29,18 @@ class FFTRoute(Route):
         )
         self.axes = self.layer.axes[1 + unused :]
         self.index = (slice(None), slice(None), *[0] * unused)
-        self.padding = _fft.Padding([axis.before for axis in self.axes], _PAD_MODES.get(layer.border, layer.border))
+        self.padding = Padding([axis.before for axis in self.axes], PAD_MODES[layer.border])
         self.dilated_shape = (layer.groups * self.layer.outputs, self.layer.inputs, *(axis.reach for axis in self.axes))
         self.taps = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
         size = tuple(axis.output for axis in self.axes)
-        self.problem = (self.layer.size[0], self.dilated_shape, layer.groups, size, options.dtype.itemsize)
-        self.cycles = _fft.cycles(*self.problem)
+        problem = Problem(self.layer.size[0], self.dilated_shape, layer.groups, size, options.dtype, kind == "gradient")
+        self.cycles, self.tile, _ = best_tile(problem)
 
     def describe(self) -> tuple[int, int, str]:
-        tile = _fft._best_tile(*self.problem)[1]
+        tile = self.tile
         steps = [length - axis.reach + 1 for length, axis in zip(tile, self.axes, strict=True)]
-        tasks = self.layer.size[0] * math.prod(map(divide_up, self.problem[3], steps))
-        spectra = 4 * math.prod(tile) * (self.layer.inputs + self.layer.outputs) * self.options.dtype.itemsize
+        tasks = self.layer.size[0] * math.prod(map(divide_up, self.layer.size[-len(tile) :], steps))
+        spectra = 2 * math.prod(tile) * (self.layer.inputs + self.layer.outputs) * self.options.dtype.itemsize
         return tasks, spectra, f"tiles of {'x'.join(map(str, tile))}"
 
     def run(
@@ -55,8 +56,10 @@ class FFTRoute(Route):
         if self.kind == "transposed":
             by_group = weight[..., ::-1, ::-1, ::-1].reshape(layer.groups, layer.inputs, *weight.shape[1:])
             weight = by_group.swapaxes(1, 2).reshape(-1, layer.inputs, *weight.shape[2:])
-        dilated = np.zeros(self.dilated_shape, weight.dtype)
-        dilated[self.taps] = weight[self.index]
+        dilated = weight[self.index]
+        if dilated.shape != self.dilated_shape:
+            dilated = np.zeros(self.dilated_shape, weight.dtype)
+            dilated[self.taps] = weight[self.index]
 
         def redo(sample: int, spatial: tuple[slice, ...]) -> None:
             box = (slice(sample, sample + 1), *[slice(0, 1)] * (3 - len(spatial)), *spatial)

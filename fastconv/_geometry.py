@@ -288,13 +288,3 @@ def boxes(size: Sequence[int], box: Sequence[int]) -> Iterator[tuple[slice, ...]
         for length, step in zip(size, box, strict=True)
     ]
     return itertools.product(*cuts)
-
-
-def source_indices(start: int, stop: int, size: int, border: str) -> np.ndarray:
-    """The cells that the padded positions from `start` to `stop` repeat, for any border but zeros."""
-    positions = np.arange(start, stop)
-    if border == "replicate" or size == 1:
-        return positions.clip(0, size - 1)
-    period = {"circular": size, "symmetric": 2 * size, "reflect": 2 * size - 2}[border]
-    positions %= period
-    return np.where(positions < size, positions, period - positions - (border == "symmetric"))

@@ -234,3 +234,24 @@ def nested_types(tuple values):
                 signature *= 31
                 signature += <size_t>nested_types((item,)) if type(item) is tuple else <size_t>Py_TYPE(item)
     return signature
+
+
+cdef void python_task(const void* call, Py_ssize_t index, Worker* worker) noexcept with gil:
+    function, items, results, errors = <tuple>call
+    try:
+        if not errors:
+            results[index] = function(items[index])
+    except BaseException as error:
+        errors.append(error)
+
+
+def map_on_threads(function, list items, int threads):
+    """Like `map`, for a function that spends its time without the GIL. Python's own threads would fight ours for cores."""
+    call = (function, items, [None] * len(items), [])
+    cdef const void* job = <const void*>call
+    cdef Py_ssize_t count = len(items)
+    with nogil:
+        run_tasks(python_task, job, count, 0, threads)
+    if call[3]:
+        raise call[3][0]
+    return call[2]

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fastconv._arrays import as_native
-from fastconv._geometry import Axis, Layer, boxes, divide_up, fit_box, source_indices
+from fastconv._borders import PAD_MODES, border_indices
+from fastconv._geometry import Axis, Layer, boxes, divide_up, fit_box
 
 Box = tuple[slice, ...]
 SLAB_BYTES = 4 << 20
@@ -38,7 +39,7 @@ def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tupl
             cropped.append(axis)
         else:
             cropped.append(axis._replace(input=stop - start, output=outputs, before=0))
-            gathers.append((index + 1, source_indices(start, stop, axis.input, border)))
+            gathers.append((index + 1, border_indices(np.arange(start, stop), axis.input, PAD_MODES[border])))
     input = input[all_channels(tuple(cuts))]
     for position, cells in gathers:
         input = input[*[slice(None)] * position, cells]
@@ -96,7 +97,7 @@ def _stretches(cells: np.ndarray) -> list[tuple[slice, slice]]:
 def fold_border(layer: Layer, padded: np.ndarray, box: Box, gradient: np.ndarray) -> None:
     """Add the gradient of a box of the padded input to the cells that it repeats."""
     per_axis = [
-        _stretches(source_indices(part.start - axis.before, part.stop - axis.before, axis.input, layer.border))
+        _stretches(border_indices(np.arange(part.start, part.stop) - axis.before, axis.input, PAD_MODES[layer.border]))
         for axis, part in zip(layer.axes, box, strict=True)
     ]
     for combination in itertools.product(*per_axis):

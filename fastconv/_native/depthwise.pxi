@@ -41,6 +41,7 @@ ctypedef struct Depthwise:
 # One vector of channels at neighbouring outputs.
 ctypedef struct Strip:
     const real** pixels
+    const real* padding  # the zeros, if a strip whose ends lie there cannot span the input
     const Size* tap_offsets
     const lane_integer* order
     Size input_channel
@@ -168,8 +169,12 @@ cdef inline int slide_rows(
     const Depthwise* depthwise, const Strip* strip, Size first_tap, Size pixel_step, vec* outputs, int taps, Form form,
 ) noexcept nogil:
     cdef Size tap = first_tap
+    cdef const real** pixels
     while tap < depthwise.job.taps:
-        slide(strip, strip.pixels + strip.tap_offsets[tap], pixel_step, strip.weights + tap * LANES, outputs, taps, form)
+        pixels = strip.pixels + strip.tap_offsets[tap]
+        # Large kernels often lie on nothing but padding.
+        if taps < 7 or pixels[0] != strip.padding or pixels[form.length + taps - 2] != strip.padding:
+            slide(strip, pixels, pixel_step, strip.weights + tap * LANES, outputs, taps, form)
         tap += depthwise.job.plan.axes[X].kernel
     return taps
 
@@ -238,6 +243,9 @@ cdef inline void run_box(
     cdef Size offset, left
     cdef Strip strip = first[0]
     position[:] = [0, 0, 0, 0]
+    strip.padding = NULL
+    if depthwise.job.plan.axes[X].input >= (LONG_STRIP + MOST_SHARED_TAPS) * depthwise.reader.spans[X].spacing:
+        strip.padding = <real*>(scratch + depthwise.zeros)
     strip.tap_offsets = <Size*>(scratch + depthwise.tap_offsets)
     strip.out_step, strip.next_out = out_step[X], out_step[2] if box.count[2] > 1 else 4 * STRIP * out_step[X]
     while True:

@@ -9,6 +9,8 @@ import numpy as np
 
 from fastconv import _fft
 from fastconv._arrays import FLOAT32, FLOAT64
+from fastconv._borders import Padding, read_padded
+from fastconv._fft_tiles import Problem, best_tile
 from fastconv._runtime import per_instruction_set, threads_for
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT32,
@@ -99,7 +101,7 @@ def _exact_stencil(usual: Any, bound: float | None) -> Any:
 
 
 def _direct_cycles(module: Any, cells: int, taps: int) -> float:
-    return cells * (taps + _TAPS_PER_CELL_MOVED) * 0.55 / module.lanes
+    return cells * (taps + _TAPS_PER_CELL_MOVED) * 0.65 / module.lanes
 
 
 def _correlate_any(
@@ -167,7 +169,8 @@ def _correlate_real(
         window.allows_fft
         and (bound is None or bound < _EXACT_BY_FFT)
         and weights.size > _SMALL_KERNEL
-        and cycles > _fft.cycles(out.size // math.prod(size), (1, 1, *weights.shape), 1, size, working_by_fft.itemsize)
+        and cycles
+        > best_tile(Problem(out.size // math.prod(size), (1, 1, *weights.shape), 1, size, working_by_fft)).cycles
     ):
         if bound is None and rounding == KEEP:
             return _correlate_by_fft(input, weights.astype(working), out, window, fill)
@@ -206,7 +209,7 @@ def _correlate_by_fft(input: np.ndarray, weights: np.ndarray, out: np.ndarray, w
     sources, targets = (array.transpose(*others, *window.axes) for array in (input, out))
     if not others:
         sources, targets = sources[None], targets[None]
-    padding = _fft.Padding(window.before, BORDERS[window.border], fill)
+    padding = Padding(window.before, BORDERS[window.border], fill)
 
     def redo(source: np.ndarray, target: np.ndarray, sample: int, box: tuple[slice, ...]) -> None:
         before = tuple(cells - part.start for cells, part in zip(window.before, box, strict=True))
@@ -254,7 +257,7 @@ def _correlate_blocks(
         target = out[box]
         region = np.empty([size + overlap for size, overlap in zip(target.shape, overlaps, strict=True)], dtype)
         starts = [part.start - before for part, before in zip(box, befores, strict=True)]
-        _fft.read_padded(input, starts, region, BORDERS[window.border], fill)
+        read_padded(input, starts, region, BORDERS[window.border], fill)
         store(compute(region, target.shape), target, rounding)
 
 

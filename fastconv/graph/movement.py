@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastconv import _runtime
-from fastconv._geometry import source_indices
+from fastconv._borders import PAD_MODES, border_indices
 from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
 from fastconv.graph.tensors import (
     Call,
@@ -109,7 +109,7 @@ def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any =
             result = concatenate(first, result, last, axis=axis)
         elif length:
             check_constant_size([before + length + after], np.dtype(np.intp))
-            result = take(result, source_indices(-before, length + after, length, border), axis)
+            result = take(result, border_indices(np.arange(-before, length + after), length, PAD_MODES[border]), axis)
         else:
             raise ValueError(f"there is nothing to repeat along axis {axis} of shape {value.shape}")
     if isinstance(result, Tensor) and isinstance(value, Tensor) and result is not value and fill == 0:

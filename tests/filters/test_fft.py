@@ -3,7 +3,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import fastconv as fc
-from fastconv import _fft
+from fastconv import _fft, _fft_tiles
+from fastconv._borders import Padding
 
 
 def windows(input, kernel, size, padding):
@@ -46,7 +47,7 @@ def random_problem(seed):
     input = random.standard_normal((batch, groups * channels, *size)).astype(dtype)
     weight = random.standard_normal((groups * outputs, channels, *kernel)).astype(dtype)
     mode = ["constant", "edge", "wrap", "reflect", "symmetric"][seed % 5]
-    padding = _fft.Padding(random.integers(-3, 9, rank).tolist(), mode, seed % 3)
+    padding = Padding(random.integers(-3, 9, rank).tolist(), mode, seed % 3)
     return input, weight, tuple(out_size), padding, groups
 
 
@@ -56,7 +57,7 @@ def tolerance(expected, dtype):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_correlation_and_weight_gradient_match_direct_sums(seed, monkeypatch):
-    monkeypatch.setattr(_fft, "_PIECE_BYTES", 1 << (12 + seed % 7))
+    monkeypatch.setattr(_fft_tiles, "_PIECE_BYTES", 1 << (12 + seed % 7))
     input, weight, size, padding, groups = random_problem(seed)
     out, expected, _ = transformed(input, weight, size, padding, groups)
     np.testing.assert_allclose(out, expected, rtol=0, atol=tolerance(expected, weight.dtype))
@@ -79,7 +80,7 @@ def test_one_bad_cell_changes_only_its_windows(value, size, kernel):
     random = np.random.default_rng(0)
     input = random.standard_normal((2, 2, *size), np.float32)
     weight = random.standard_normal((2, 1, *kernel), np.float32)
-    padding = _fft.Padding([taps // 2 for taps in kernel])
+    padding = Padding([taps // 2 for taps in kernel])
     clean = direct(input, weight, size, padding, 2)
     input[1, 1, *(length // 2 for length in size)] = value
     out, expected, redone = transformed(input, weight, size, padding, 2)
@@ -93,7 +94,7 @@ def test_one_bad_cell_changes_only_its_windows(value, size, kernel):
 def test_windows_of_zeros_give_exact_zeros():
     input = np.zeros((1, 1, 4000))
     input[..., 1000:1500] = np.random.default_rng(0).random(500)
-    out, expected, redone = transformed(input, np.ones((1, 1, 200)), (4000,), _fft.Padding([100]))
+    out, expected, redone = transformed(input, np.ones((1, 1, 200)), (4000,), Padding([100]))
     assert redone == 0
     np.testing.assert_array_equal(out == 0, expected == 0)
 
@@ -102,12 +103,12 @@ def test_windows_of_zeros_give_exact_zeros():
 def test_outlier_in_an_input_shorter_than_the_kernel(place):
     input = np.ones((1, 1, 20))
     input[..., place] = 1e30
-    out, expected, _ = transformed(input, np.ones((1, 1, 99)), (118,), _fft.Padding([98]))
+    out, expected, _ = transformed(input, np.ones((1, 1, 99)), (118,), Padding([98]))
     np.testing.assert_allclose(out, expected, rtol=1e-12)
 
 
 def test_nan_weight_is_left_to_direct_sums():
-    assert transformed(np.ones((1, 1, 50)), np.array([[[1, np.nan]]]), (49,), _fft.Padding([0]))[2] == 49
+    assert transformed(np.ones((1, 1, 50)), np.array([[[1, np.nan]]]), (49,), Padding([0]))[2] == 49
 
 
 def test_same_bits_on_any_number_of_threads():
@@ -117,7 +118,7 @@ def test_same_bits_on_any_number_of_threads():
     for count in (1, 3):
         out, gradient = np.empty((2, 2, 300_000), np.float32), np.empty_like(weight)
         with fc.threads(count):
-            _fft.correlate(input, weight, out, _fft.Padding([150]), None)
-            assert _fft.weight_gradient(input, out, gradient, _fft.Padding([150]))
+            _fft.correlate(input, weight, out, Padding([150]), None)
+            assert _fft.weight_gradient(input, out, gradient, Padding([150]))
         results.append(out.tobytes() + gradient.tobytes())
     assert results[0] == results[1]
