@@ -122,14 +122,19 @@ cdef inline bint holds(const real[:, :, :, :] cells, const Size* bounds, real en
 
 
 def is_even(const real[:, :, :, :] cells, blocks_by_axis, double ratio, double ceiling):
-    """Whether each block of (channels, depth, height, width) has a cell within `ratio` of the largest. Rows are contiguous."""
+    """Whether each block of (channels, planes, rows, columns) has a cell within `ratio` of the largest.
+
+    Rows are contiguous.
+    """
     cdef Blocks blocks[3]
     cdef Size bounds[6]
     cdef Size z, y, x
     cdef real largest
     cdef bint found
     for z, (side, first_stop, last_start) in enumerate(blocks_by_axis):
-        blocks[z] = Blocks(cells.shape[z + 1], min(side, cells.shape[z + 1]), min(first_stop, cells.shape[z + 1]), last_start)
+        blocks[z] = Blocks(
+            cells.shape[z + 1], min(side, cells.shape[z + 1]), min(first_stop, cells.shape[z + 1]), last_start
+        )
     with nogil:
         largest = largest_of(cells)
         found = largest <= ceiling

@@ -1,6 +1,7 @@
 """The route through `numpy.fft`, for long kernels at stride 1."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +29,10 @@ class FFTRoute(Route):
             (index for index, axis in enumerate(self.layer.axes[1:3]) if axis[:3] != (1, 1, 1) or axis.before), 2
         )
         self.axes = self.layer.axes[1 + unused :]
-        self.index = (slice(None), slice(None), *[0] * unused)
+        self.index: Any = (slice(None), slice(None), *[0] * unused)
         self.padding = Padding([axis.before for axis in self.axes], PAD_MODES[layer.border])
         self.dilated_shape = (layer.groups * self.layer.outputs, self.layer.inputs, *(axis.reach for axis in self.axes))
-        self.taps = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
+        self.taps: Any = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
         size = tuple(axis.output for axis in self.axes)
         problem = Problem(self.layer.size[0], self.dilated_shape, layer.groups, size, options.dtype, kind == "gradient")
         self.cycles, self.tile, _ = best_tile(problem)

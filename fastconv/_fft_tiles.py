@@ -111,9 +111,7 @@ def _best_tile(problem: Problem, _lanes: int) -> Tile:
     channels = max(problem.weight_shape[1] + problem.weight_shape[0] // problem.groups - 2, 0.5)
     return min(
         candidates,
-        key=lambda tile: (
-            tile.cycles * max(1, math.prod(tile.size) * problem.dtype.itemsize * channels / _PIECE_BYTES)
-        ),
+        key=lambda tile: tile.cycles * max(1, math.prod(tile.size) * problem.dtype.itemsize * channels / _PIECE_BYTES),
     )
 
 

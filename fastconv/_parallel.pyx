@@ -246,7 +246,7 @@ cdef void python_task(const void* call, Py_ssize_t index, Worker* worker) noexce
 
 
 def map_on_threads(function, list items, int threads):
-    """Like `map`, for a function that spends its time without the GIL. Python's own threads would fight ours for cores."""
+    """Like `map`, for a function that spends its time without the GIL. Python threads would fight ours for cores."""
     call = (function, items, [None] * len(items), [])
     cdef const void* job = <const void*>call
     cdef Py_ssize_t count = len(items)

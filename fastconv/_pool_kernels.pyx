@@ -65,7 +65,10 @@ cdef class Kernel:
         if indices is not None:
             bind_indices(&pool, indices)
         if self.method == LARGE_WINDOWS:
-            run(large_average_task, &pool, &pool.output, pool.plan.channels * sizeof(double) // sizeof(real), self.threads)
+            run(
+                large_average_task, &pool, &pool.output, pool.plan.channels * sizeof(double) // sizeof(real),
+                self.threads,
+            )
         elif self.method == ROWS:
             # The planner has checked the steps along the row, but those of a single cell can be anything.
             pool.input.step[X] = pool.input.channels if pool.input.channel_step == 1 else 1

@@ -86,7 +86,16 @@ class Pooling:
                 f"a window spans {extent + 1} cells of the input; past 2**31 its indices need float64 data"
             )
 
-    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> None:
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
+        if is_native(input, self.dtype):
+            self._run_native(input, output, indices)
+            return
+        for index, values, found in self.converted_parts(input, indices is not None):
+            output[index] = values
+            if indices is not None:
+                indices[index] = found
+
+    def _run_native(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> None:
         interleaved = input.strides[1] == input.itemsize or self.channels == 1
         row_step = input.itemsize * (self.channels if interleaved else 1)
         has_rows = indices is None and not self.adaptive and input.strides[4] == output.strides[4] == row_step
@@ -110,7 +119,7 @@ class Pooling:
             part = part.astype(self.dtype)
             pooled = np.empty_like(part, shape=shape)
             indices = np.empty_like(pooled, _INDEX) if with_indices else None
-            self.run(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])
+            self._run_native(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])
             yield index, pooled if values is None else values[pooled.astype(np.intp)], indices
 
     def _seen(self, axis: Axis, outputs: slice) -> slice:
@@ -172,14 +181,8 @@ def pool(
         result = frame.allocate(plan.shape, plan.result_dtype)
     else:
         result = frame.destination(out, plan.shape, plan.result_dtype, input)
-    source, target = frame.view(input), frame.view(result)
-    if result.size and is_native(input, plan.dtype):
-        plan.run(source, target, None if indices is None else frame.view(indices))
-    elif result.size:
-        for index, values, found in plan.converted_parts(source, return_indices):
-            target[index] = values
-            if indices is not None:
-                frame.view(indices)[index] = found
+    if result.size:
+        plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
     return (delivered(result, out), indices) if return_indices else delivered(result, out)
 
 

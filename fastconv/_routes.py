@@ -86,11 +86,7 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
 def _choose_all(layers: list[Layer], options: Options, threads: int, gradient: bool) -> list[tuple[Layer, Choice]]:
     lanes = _runtime.kernels(options.dtype).lanes
     setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, options.reused, options.cold)
-    # A forced Winograd leaves the phases with a single tap to direct sums.
-    return [
-        (layer, choose(layer, setting, options.algorithm, gradient) or choose(layer, setting, "direct", gradient))
-        for layer in layers
-    ]
+    return [(layer, choose(layer, setting, options.algorithm, gradient)) for layer in layers]
 
 
 def _total_cycles(chosen: list[tuple[Layer, Choice]]) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def all_channels(box: Box) -> Box:
 def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tuple[tuple[Axis, ...], np.ndarray]:
     """The windows of a box of outputs, and the part of the input that they see."""
     cropped, cuts, gathers = [], [], []
-    for index, (axis, part) in enumerate(zip(axes, box, strict=True)):
+    for number, (axis, part) in enumerate(zip(axes, box, strict=True)):
         outputs, start = part.stop - part.start, part.start * axis.stride - axis.before
         stop = start + axis.span(outputs)
         first, last = min(max(start, 0), axis.input), min(max(stop, 0), axis.input)
@@ -39,10 +40,11 @@ def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tupl
             cropped.append(axis)
         else:
             cropped.append(axis._replace(input=stop - start, output=outputs, before=0))
-            gathers.append((index + 1, border_indices(np.arange(start, stop), axis.input, PAD_MODES[border])))
+            gathers.append((number + 1, border_indices(np.arange(start, stop), axis.input, PAD_MODES[border])))
     input = input[all_channels(tuple(cuts))]
     for position, cells in gathers:
-        input = input[*[slice(None)] * position, cells]
+        index: tuple[Any, ...] = (*[slice(None)] * position, cells)
+        input = input[index]
     return tuple(cropped), input
 
 

@@ -4,7 +4,8 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, prefetch_far, real, splat, store, store_part, vec,
+    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, prefetch_far, real, splat, store,
+    store_part, vec,
 )
 from fastconv._native.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, source_index, volume,
@@ -79,7 +80,9 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
             depthwise.orders[member][lane] = (lane // plan.outputs * plan.inputs + member) % LANES
     sums = depthwise.vectors * packed_panel_size(job)
     depthwise.patch = reserve(&total, 0 if job.input.channel_step == 1 else reader.size, sizeof(real))
-    depthwise.staging = reserve(&total, 0 if job.output.channel_step == 1 else depthwise.gradient_reader.size, sizeof(real))
+    depthwise.staging = reserve(
+        &total, 0 if job.output.channel_step == 1 else depthwise.gradient_reader.size, sizeof(real)
+    )
     depthwise.zeros = reserve(&total, depthwise.groups * plan.inputs, sizeof(real))
     depthwise.grid = reserve(&total, volume(reader.slots), sizeof(real*))
     depthwise.tap_offsets = reserve(&total, job.taps, sizeof(Size))
@@ -109,7 +112,9 @@ cdef void point_at_input(
         grid += span.count * grid_step[axis]
 
 
-cdef void fill_grid(const Depthwise* depthwise, const Box* box, Size first_group, Size groups, Worker* worker) noexcept nogil:
+cdef void fill_grid(
+    const Depthwise* depthwise, const Box* box, Size first_group, Size groups, Worker* worker,
+) noexcept nogil:
     cdef const Reader* reader = &depthwise.reader
     cdef const real** grid = <const real**>(worker.scratch + depthwise.grid)
     cdef real* patch = <real*>(worker.scratch + depthwise.patch)
@@ -312,7 +317,8 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     cdef Size partition = index // depthwise.blocks, block = index % depthwise.blocks
     cdef Size first_group = block * depthwise.groups, groups = min(depthwise.groups, job.plan.groups - first_group)
     cdef Size vectors = divide_up(groups, groups_per_vector(&job.plan)), size = vectors * packed_panel_size(job)
-    cdef Size boxes = box_count(job.size, job.plan.box), first_channel = first_group * job.plan.outputs, box_index, vector
+    cdef Size boxes = box_count(job.size, job.plan.box), first_channel = first_group * job.plan.outputs
+    cdef Size box_index, vector
     cdef real* sums = <real*>(worker.scratch + depthwise.sums)
     cdef bint in_place = job.output.channel_step == 1
     cdef const Size* step = &job.output.step[0] if in_place else &gradient_reader.step[0]

@@ -25,7 +25,7 @@ cdef bint is_pointwise(const Plan* plan) noexcept nogil:
     cdef int axis
     for axis in range(AXES):
         window = &plan.axes[axis]
-        if window.kernel > 1 or window.before > 0 or (window.output - 1) * window.stride - window.before >= window.input:
+        if window.kernel > 1 or not (window.output - 1) * window.stride - window.input < window.before <= 0:
             return False
     return True
 

@@ -31,7 +31,9 @@ cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
         &direct.reader, &job.input, plan.axes, plan.border, plan.box, plan.chunk,
         ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
     )
-    plan_reader(&direct.gradient_reader, &job.output, NULL, ZEROS, plan.box, plan.panel, ROWS if by_pixels else INTERLEAVED)
+    plan_reader(
+        &direct.gradient_reader, &job.output, NULL, ZEROS, plan.box, plan.panel, ROWS if by_pixels else INTERLEAVED
+    )
     output_steps(&direct.reader, direct.reader.step, direct.window_step)
     direct.patch = reserve(&total, direct.reader.size, sizeof(real))
     direct.gradients = reserve(&total, direct.gradient_reader.size, sizeof(real))
@@ -149,7 +151,10 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
     cdef Reader gradient_reader = direct.gradient_reader
     cdef Wishes wishes
     cdef Box box
-    memset(tap_offsets + list_taps(&direct.reader, direct.reader.step, part.inputs, tap_offsets), 0, TILE_ROWS * sizeof(Size))
+    memset(
+        tap_offsets + list_taps(&direct.reader, direct.reader.step, part.inputs, tap_offsets), 0,
+        TILE_ROWS * sizeof(Size),
+    )
     list_multiples(part.inputs, 1, <Size*>(worker.scratch + direct.channel_offsets))
     if plan.method == PIXEL_VECTORS or part.panel.count < plan.panel:
         memset(sums, 0, part.size * sizeof(real))
@@ -163,7 +168,9 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
         if plan.method != PIXEL_VECTORS:
             # A box at the edge is packed tight, so that one step leads through all its positions.
             dense_steps(box.count, gradient_reader.step[X], gradient_reader.step)
-        read_box(&gradient_reader, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count, gradients)
+        read_box(
+            &gradient_reader, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count, gradients
+        )
         if plan.method == PIXEL_VECTORS:
             add_by_pixels(direct, &part, &box, worker.scratch)
         else:

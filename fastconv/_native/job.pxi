@@ -115,7 +115,9 @@ ctypedef struct Staging:
     Size spacing[AXES]  # outputs from one staged position to the next
 
 
-cdef void transfer(const Job* job, const Box* box, const Panel* panel, const Staging* staging, bint loading) noexcept nogil:
+cdef void transfer(
+    const Job* job, const Box* box, const Panel* panel, const Staging* staging, bint loading,
+) noexcept nogil:
     """Store staged results, or load the residual in their place."""
     cdef Size column = panel.first, stop = panel.first + panel.count
     cdef Size channel, channels, position, step, first, last

@@ -34,4 +34,6 @@ cdef void multiply_add_task(const void* repeats, Size index, Worker* worker) noe
 cdef void stream_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Stream* stream = <const Stream*>shared
     cdef Size first = index * STREAMED
-    copy_lines(stream.source + first, stream.target + first, min(stream.count - first, <Size>STREAMED), Extent(1, 0, 0), False)
+    copy_lines(
+        stream.source + first, stream.target + first, min(stream.count - first, <Size>STREAMED), Extent(1, 0, 0), False
+    )

@@ -102,14 +102,17 @@ cdef Box outputs_seeing(const PoolPlan* plan, const Box* region) noexcept nogil:
         if plan.adaptive:
             first, stop = first * along.output // along.input, divide_up(stop * along.output, along.input)
         else:
-            first = max(floor_divide(first + along.before - (along.kernel - 1) * along.dilation - 1, along.stride) + 1, 0)
+            first = max(
+                floor_divide(first + along.before - (along.kernel - 1) * along.dilation - 1, along.stride) + 1, 0
+            )
             stop = min((stop - 1 + along.before) // along.stride + 1, along.output)
         outputs.start[axis], outputs.count[axis] = first, max(stop - first, 0)
     return outputs
 
 
 cdef View open_view(
-    const Tensor* tensor, const Size* corner, const Box* box, Size first_channel, Size channels, real* patch, bint loading,
+    const Tensor* tensor, const Size* corner, const Box* box, Size first_channel, Size channels, real* patch,
+    bint loading,
 ) noexcept nogil:
     """The box in place if its channels are adjacent, and otherwise in `patch`."""
     cdef View view
@@ -168,7 +171,9 @@ cdef inline void reduce_window(
                 for index in range(vectors):
                     value = load_part(row + x * cells.step[X] + index * LANES, lanes)
                     if reduction == LARGEST_WITH_INDEX:
-                        places[index] = if_equal(value, value, if_greater(value, results[index], place, places[index]), place)
+                        places[index] = if_equal(
+                            value, value, if_greater(value, results[index], place, places[index]), place
+                        )
                     results[index] = results[index] + value if reduction == AVERAGE else larger(results[index], value)
 
 
@@ -185,7 +190,9 @@ cdef inline void spread_window(
         for y in range(cells.count[2]):
             for x in range(cells.count[X]):
                 cell = data + z * cells.step[1] + y * cells.step[2] + x * cells.step[X]
-                place = splat_bits(first_index + z * cells.index_step[1] + y * cells.index_step[2] + x * cells.index_step[X])
+                place = splat_bits(
+                    first_index + z * cells.index_step[1] + y * cells.index_step[2] + x * cells.index_step[X]
+                )
                 for index in range(vectors):
                     value = load_part(cell + index * LANES, lanes)
                     if reduction == AVERAGE:
@@ -214,6 +221,7 @@ cdef inline void pool_vectors(
     cdef vec results[TOGETHER]
     cdef vec places[TOGETHER]
     cdef lane_integer found[LANES]
+    cdef long long* indices
     cdef int index, lane
     if not (backward and reduction == AVERAGE):
         reduce_window(pixel.input + channel, &pixel.cells, lanes, results, places, reduction, vectors)
@@ -226,10 +234,13 @@ cdef inline void pool_vectors(
             store_part(pixel.output + channel + index * LANES, results[index], lanes)
         if not backward and reduction == LARGEST_WITH_INDEX:
             store(<real*>found, places[index])
+            indices = pixel.indices + (channel + index * LANES) * pool.index_channel_step
             for lane in range(lanes):
-                pixel.indices[(channel + index * LANES + lane) * pool.index_channel_step] = pixel.first_index + found[lane]
+                indices[lane * pool.index_channel_step] = pixel.first_index + found[lane]
     if backward:
-        spread_window(pixel.gradient + channel, &pixel.owned, pixel.first_owned_index, lanes, results, places, reduction, vectors)
+        spread_window(
+            pixel.gradient + channel, &pixel.owned, pixel.first_owned_index, lanes, results, places, reduction, vectors
+        )
 
 
 cdef inline Window part_inside(Window window, Size dilation, Size start, Size count) noexcept nogil:
@@ -266,7 +277,9 @@ cdef inline void pool_box(
         for axis in range(X):
             at = box.start[axis] + position[axis]
             window = window_at(&plan, axis, at)
-            inside = part_inside(window, plan.axes[axis].dilation, owned.start[axis], owned.count[axis]) if backward else window
+            inside = part_inside(
+                window, plan.axes[axis].dilation, owned.start[axis], owned.count[axis]
+            ) if backward else window
             pixel.cells.count[axis], pixel.owned.count[axis] = window.count, inside.count
             counted *= window.counted
             input_offset += (window.first - input.start[axis]) * input.step[axis]
@@ -299,7 +312,9 @@ cdef inline void pool_box(
             return
 
 
-cdef inline Box task_box(const Pool* pool, const Tensor* tensor, Size index, Size* first_channel, Size* channels) noexcept nogil:
+cdef inline Box task_box(
+    const Pool* pool, const Tensor* tensor, Size index, Size* first_channel, Size* channels,
+) noexcept nogil:
     cdef Size boxes = box_count(tensor.size, pool.plan.box)
     cdef Box box = box_at(tensor.size, pool.plan.box, index % boxes)
     cdef int axis
@@ -354,7 +369,9 @@ cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noe
         if pool.plan.averages:
             pool_box(pool, &box, &owned, &gradient, &output, &gradient, first, channels, AVERAGE, True)
         else:
-            input = open_view(&pool.input, pool.corner, &region, first, channels, patch + 2 * patch_size(&pool.plan), True)
+            input = open_view(
+                &pool.input, pool.corner, &region, first, channels, patch + 2 * patch_size(&pool.plan), True
+            )
             pool_box(pool, &box, &owned, &input, &output, &gradient, first, channels, LARGEST_WITH_INDEX, True)
     close_view(&pool.gradient, pool.corner, &owned, first, channels, &gradient)
 

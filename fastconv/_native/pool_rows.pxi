@@ -22,7 +22,9 @@ cdef inline void reduce_down(
     bint averages,
 ) noexcept nogil:
     # The hardware does not see a stream in loads that alternate between rows.
-    cdef Size z, y, x = 0, ahead = (depth.count - 1) * depth_step + (height.count + divide_up(1024, count)) * height_step
+    cdef Size z, y, x = 0, ahead = (depth.count - 1) * depth_step + (
+        height.count + divide_up(1024, count)
+    ) * height_step
     cdef vec result, value
     cdef int lanes
     while x < count:
@@ -46,7 +48,9 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
     # Interleaved channels share a row; planar ones have a row each.
     cdef Size cell = pool.input.step[X], planes = channels // cell, pitch = row_pitch(pool, plan.box[X])
     cdef Size per_vector = (LANES - cell) // (along.stride * cell) + 1, tap_step = along.dilation * cell
-    cdef Size margin = (region.start[X] - box.start[X] * along.stride + along.before) * cell, width = box.count[X] * cell
+    cdef Size margin = (
+        region.start[X] - box.start[X] * along.stride + along.before
+    ) * cell, width = box.count[X] * cell
     cdef real* counted = <real*>worker.scratch
     cdef real* row_counts = counted + whole_vectors(plan.box[X] * cell) + LANES
     cdef real* patch = row_counts + whole_vectors(volume(plan.box) // plan.box[X])
@@ -78,7 +82,8 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
             )
             reduce_down(
                 source, depth, plan.axes[1].dilation * pool.input.step[1], height,
-                plan.axes[2].dilation * pool.input.step[2], region.count[X] * cell, patch + rows * pitch + margin, averages,
+                plan.axes[2].dilation * pool.input.step[2], region.count[X] * cell, patch + rows * pitch + margin,
+                averages,
             )
             row_counts[rows] = depth.counted * height.counted
             rows += 1
@@ -94,7 +99,9 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
             while x < width:
                 result = load(row)
                 for tap in range(1, along.kernel):
-                    result = result + load(row + tap * tap_step) if averages else larger(result, load(row + tap * tap_step))
+                    result = result + load(row + tap * tap_step) if averages else larger(
+                        result, load(row + tap * tap_step)
+                    )
                 result = permute(result, order)
                 if averages:
                     result /= splat(plan.divisor) if plan.divisor else load(counted + x) * splat(row_counts[rows])

@@ -46,7 +46,7 @@ cdef void wish_for(
         first, stop = box.start[axis], box.start[axis] + box.count[axis]
         if axes:
             first = first * axes[axis].stride - axes[axis].before
-            stop = (stop - 1) * axes[axis].stride - axes[axis].before + (axes[axis].kernel - 1) * axes[axis].dilation + 1
+            stop = first + (box.count[axis] - 1) * axes[axis].stride + (axes[axis].kernel - 1) * axes[axis].dilation + 1
         first, stop = max(first, 0), min(stop, tensor.size[axis])
         if stop <= first:
             return
@@ -69,7 +69,9 @@ cdef void wish_for(
 
 cdef inline void spread_wishes(Wishes* wishes, Size rows, Size columns, Size depth, Size products) noexcept nogil:
     """Pace the wishes over so many products of this size, or drop them if those are too short to hide them."""
-    wishes.pace = divide_up(wishes.lines, divide_up(rows, TILE_ROWS) * divide_up(columns, TILE_VECTORS * LANES) * products)
+    wishes.pace = divide_up(
+        wishes.lines, divide_up(rows, TILE_ROWS) * divide_up(columns, TILE_VECTORS * LANES) * products
+    )
     if wishes.pace > depth:
         wishes.count = 0
 
@@ -80,7 +82,9 @@ cdef void fetch_wishes(Wishes* wishes) noexcept nogil:
     cdef const char* run
     while wanted and wishes.count:
         wish = &wishes.wishes[wishes.count - 1]
-        run = wish.start + (wishes.plane * wish.planes.source_step + wishes.row * wish.rows.source_step) * <Size>sizeof(real)
+        run = wish.start + (
+            wishes.plane * wish.planes.source_step + wishes.row * wish.rows.source_step
+        ) * <Size>sizeof(real)
         stop = min(wishes.line + wanted, wish.lines)
         for line in range(wishes.line, stop):
             prefetch_far(run + 64 * line)

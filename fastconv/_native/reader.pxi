@@ -122,7 +122,8 @@ cdef void read_axis(
     for piece in range(span.pieces):
         slot = 0
         while slot < wanted:
-            position = box.start[axis] * window.stride - window.before + piece * span.piece_spacing + slot * span.spacing
+            position = box.start[axis] * window.stride - window.before + piece * span.piece_spacing
+            position += slot * span.spacing
             first, count = -1, wanted
             if source:
                 first = source_index(position, window.input, reader.border)

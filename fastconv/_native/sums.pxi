@@ -60,7 +60,10 @@ cdef void add_box(const Tensor* tensor, const real* first, Box box, Size channel
     while True:
         for x in range(divide_up(box.count[X], length)):
             position[X] = x * length
-            add_stretch(tensor, first + offset_of(position, tensor.step), min(length, box.count[X] - x * length), channels, totals)
+            add_stretch(
+                tensor, first + offset_of(position, tensor.step), min(length, box.count[X] - x * length), channels,
+                totals,
+            )
         if not next_row(position, box.count):
             return
 
@@ -76,7 +79,10 @@ cdef void channel_sums_task(const void* shared, Size index, Worker* worker) noex
     memset(totals, 0, channels * sizeof(double))
     for box_index in range(boxes * partition // job.partitions, boxes * (partition + 1) // job.partitions):
         box = box_at(tensor.size, job.box, box_index)
-        add_box(tensor, tensor.data + offset_of(box.start, tensor.step) + first * tensor.channel_step, box, channels, totals)
+        add_box(
+            tensor, tensor.data + offset_of(box.start, tensor.step) + first * tensor.channel_step, box, channels,
+            totals,
+        )
     memcpy(job.totals + partition * tensor.channels + first, totals, channels * sizeof(double))
 
 

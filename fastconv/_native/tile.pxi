@@ -90,7 +90,9 @@ cdef inline void finish_tile(
     if activation and activation.clamps:
         for row in range(rows):
             for column in range(vectors):
-                sums[row][column] = minimum(splat(activation.upper), maximum(splat(activation.lower), sums[row][column]))
+                sums[row][column] = minimum(
+                    splat(activation.upper), maximum(splat(activation.lower), sums[row][column])
+                )
     for row in range(rows):
         for column in range(last):
             store(out + row * step + column * LANES, sums[row][column])

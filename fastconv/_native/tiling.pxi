@@ -69,7 +69,9 @@ cdef bint plan_tiling(Tiling* tiling, const Plan* plan) noexcept nogil:
             rest = spacing
         tiling.counts[axis] = window.output // span * spacing + min(rest, spacing)
         span = tiling.taps[axis] * tiling.tap_spacing[axis]
-        along[axis] = window.kernel // span * tiling.tap_spacing[axis] + min(window.kernel % span, tiling.tap_spacing[axis])
+        along[axis] = window.kernel // span * tiling.tap_spacing[axis] + min(
+            window.kernel % span, tiling.tap_spacing[axis]
+        )
         if window.kernel + tiling.points[axis] * tiling.tap_spacing[axis] > MOST_REACH:
             return False
     tiling.segments = volume(along)
@@ -140,7 +142,9 @@ cdef Box outputs_around(const Tiling* tiling, const Size* size, Size first, Size
     return box
 
 
-cdef void plan_source(Source* source, const Job* job, const Tiling* tiling, bint of_output, Size channels, Size* total) noexcept nogil:
+cdef void plan_source(
+    Source* source, const Job* job, const Tiling* tiling, bint of_output, Size channels, Size* total,
+) noexcept nogil:
     """Read the input, or else the output's gradient, whose tiles are the outputs themselves."""
     cdef const Tensor* tensor = &job.output if of_output else &job.input
     cdef Axis axes[AXES]
@@ -170,7 +174,9 @@ cdef inline void locate_axis(const Source* source, const Run* run, int axis, Siz
     cdef Size tap, cell
     for tap in range(window.kernel):
         if source.in_place:
-            cell = source_index(start * window.stride - window.before + tap * window.dilation, window.input, reader.border)
+            cell = source_index(
+                start * window.stride - window.before + tap * window.dilation, window.input, reader.border
+            )
             cells.offsets[axis][tap] = cell * reader.tensor.step[axis] if cell >= 0 else NOWHERE
         else:
             cell = (start - run.box.start[axis]) * span.output_slots + tap_slot(span, tap)
@@ -221,7 +227,9 @@ cdef real spread_tile(
     for segment in range(tiling.segments):
         point_at_cells(source, cells, tiling.first_taps[segment], zeros, pointers)
         # Whole vectors are stored, so each segment overwrites the spare lanes of the one before.
-        largest = larger_or_nan(largest, transform_tile(spread_planes, &tiling.with_points, pointers, row, plane, channels, NULL))
+        largest = larger_or_nan(
+            largest, transform_tile(spread_planes, &tiling.with_points, pointers, row, plane, channels, NULL)
+        )
         row += channels
     return largest
 
@@ -240,7 +248,9 @@ cdef void point_at_taps(
                 column = first[X] + x * tiling.tap_spacing[X]
                 pointers[x] = missing
                 if depth < plan.axes[1].kernel and row < plan.axes[2].kernel and column < plan.axes[X].kernel:
-                    pointers[x] = taps + ((depth * plan.axes[2].kernel + row) * plan.axes[X].kernel + column) * plan.panel
+                    pointers[x] = taps + (
+                        (depth * plan.axes[2].kernel + row) * plan.axes[X].kernel + column
+                    ) * plan.panel
             pointers += tiling.taps[X]
 
 

@@ -60,17 +60,22 @@ cdef inline double power(double base, int exponent) noexcept nogil:
 cdef inline vec deflate(const vec* values, double first, double second) noexcept nogil:
     """Apply x*x - a*a for two points a; a point of 0 is left out."""
     if second:
-        return values[4] - splat(first * first + second * second) * values[2] + splat(power(first * second, 2)) * values[0]
+        return values[4] - splat(
+            first * first + second * second
+        ) * values[2] + splat(power(first * second, 2)) * values[0]
     return values[2] - splat(first * first) * values[0] if first else values[0]
 
 
-cdef inline void spread_pair(const vec* data, double a, double first_other, double second_other, vec* result) noexcept nogil:
+cdef inline void spread_pair(
+    const vec* data, double a, double first_other, double second_other, vec* result,
+) noexcept nogil:
     cdef vec even = deflate(data + 2, first_other, second_other), odd = deflate(data + 1, first_other, second_other)
     result[0], result[1] = even + splat(a) * odd, even - splat(a) * odd
 
 
 cdef inline void spread(const vec* data, vec* result, int points) noexcept nogil:
-    cdef double a = point(points, 0), b = point(points, 1) if points > 4 else 0, c = point(points, 2) if points > 6 else 0
+    cdef double a = point(points, 0), b = point(points, 1) if points > 4 else 0
+    cdef double c = point(points, 2) if points > 6 else 0
     result[0] = deflate(data + 2, b, c) - splat(a * a) * deflate(data, b, c)
     result[points - 1] = deflate(data + 3, b, c) - splat(a * a) * deflate(data + 1, b, c)
     spread_pair(data, a, b, c, result + 1)
@@ -213,13 +218,14 @@ cdef inline real transform_planes(
         while channel < planes.channels:
             if kind == GATHER:
                 plane_to_cells(
-                    planes.cells, planes.shift + channel, min(planes.channels - channel, LANES), planes.points + channel,
-                    planes.point_step, &finish, &check, rows, columns, cell_rows, cell_columns,
+                    planes.cells, planes.shift + channel, min(planes.channels - channel, LANES),
+                    planes.points + channel, planes.point_step, &finish, &check, rows, columns, cell_rows, cell_columns,
                 )
             else:
                 plane_to_points(
                     kind, planes.cells, planes.shift + channel, min(planes.channels - channel, LANES),
-                    planes.points + channel, planes.point_step, &largest, &check, rows, columns, cell_rows, cell_columns,
+                    planes.points + channel, planes.point_step, &largest, &check,
+                    rows, columns, cell_rows, cell_columns,
                 )
             channel += LANES
         planes.cells += cell_rows * cell_columns

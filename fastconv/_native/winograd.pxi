@@ -8,7 +8,8 @@ from libc.math cimport isfinite
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, absolute, divide_up, lanes_at_least, larger_magnitude, largest_lane, load_part, real, splat, vec, whole_vectors,
+    LANES, absolute, divide_up, lanes_at_least, larger_magnitude, largest_lane, load_part, real, splat, vec,
+    whole_vectors,
 )
 from fastconv._native.tensor cimport AXES, X, Box, Size, dense_steps, next_row, off_power_of_two, reserve, volume
 from fastconv._parallel cimport Worker
@@ -102,7 +103,10 @@ cdef void transform_weights(
             point_at_taps(
                 &job.plan, tiling, segment, packed + channel * job.taps * job.plan.panel, <real*>zeros, pointers
             )
-            transform_tile(evaluate_planes, &tiling.with_taps, pointers, transformed, winograd.weight_plane, part.panel.count, NULL)
+            transform_tile(
+                evaluate_planes, &tiling.with_taps, pointers, transformed, winograd.weight_plane, part.panel.count,
+                NULL,
+            )
             transformed += job.plan.panel
 
 
@@ -118,7 +122,9 @@ cdef void transform_weights_task(const void* shared, Size index, Worker* worker)
 cdef inline bint holds_enough(const Cells* cells, Size z, Size y, Size x, Size channels, real enough) noexcept nogil:
     cdef Size offset = cells.offsets[1][z] + cells.offsets[2][y] + cells.offsets[X][x], channel = 0
     while channel < channels and offset > NOWHERE // 2:
-        if lanes_at_least(absolute(load_part(cells.data + offset + channel, min(channels - channel, LANES))), splat(enough)):
+        if lanes_at_least(
+            absolute(load_part(cells.data + offset + channel, min(channels - channel, LANES))), splat(enough)
+        ):
             return True
         channel += LANES
     return False
@@ -223,7 +229,9 @@ cdef void transform_inputs(
             if tile.count[X]:
                 locate_axis(&winograd.source, &run, X, tile.start[X], &cells)
                 row = <real*>(scratch + winograd.inputs) + slots[0] * winograd.row_pitch
-                largest = spread_tile(&winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, zeros)
+                largest = spread_tile(
+                    &winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, zeros
+                )
                 if is_even(winograd, &cells, tile.count, largest):
                     slots[1] += 1
                 else:
@@ -266,7 +274,9 @@ cdef void multiply_points(
             multiply(&product, ahead_bytes)
 
 
-cdef void transfer_run(const Winograd* winograd, const Run* run, const Panel* panel, Staging staging, bint loading) noexcept nogil:
+cdef void transfer_run(
+    const Winograd* winograd, const Run* run, const Panel* panel, Staging staging, bint loading,
+) noexcept nogil:
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size spacing = tiling.output_spacing[X], width = winograd.job.size[X], _stretch
     cdef bint interleaved = spacing <= MOST_INTERLEAVED
@@ -279,7 +289,9 @@ cdef void transfer_run(const Winograd* winograd, const Run* run, const Panel* pa
         staging.data += tiling.run * staging.step[X]
 
 
-cdef inline void point_at_outputs(const Size* shape, const Size* inside, real* first, const Size* step, real** pointers) noexcept nogil:
+cdef inline void point_at_outputs(
+    const Size* shape, const Size* inside, real* first, const Size* step, real** pointers,
+) noexcept nogil:
     cdef Size z, y, x, width
     for z in range(shape[1]):
         for y in range(shape[2]):
@@ -289,7 +301,9 @@ cdef inline void point_at_outputs(const Size* shape, const Size* inside, real* f
             pointers += shape[X]
 
 
-cdef bint gather_tile(const Winograd* winograd, real** outputs, real* sums, Size channels, Finish finish) noexcept nogil:
+cdef bint gather_tile(
+    const Winograd* winograd, real** outputs, real* sums, Size channels, Finish finish,
+) noexcept nogil:
     """Write a tile's outputs, and say whether they are finite and of like size.
 
     That catches what the inputs do not show: infinite weights, overflows, and an outlier in a channel of small values
@@ -301,7 +315,9 @@ cdef bint gather_tile(const Winograd* winograd, real** outputs, real* sums, Size
     for cell in range(cells):
         peaks[cell] = splat(0)
     finish.peaks = peaks
-    if transform_tile(gather_planes, &winograd.tiling.with_outputs, outputs, sums, winograd.output_plane, channels, &finish):
+    if transform_tile(
+        gather_planes, &winograd.tiling.with_outputs, outputs, sums, winograd.output_plane, channels, &finish
+    ):
         return False
     for cell in range(cells):
         largest = larger_magnitude(largest, peaks[cell])
@@ -355,7 +371,9 @@ cdef void transform_outputs(
             if slots[index + 1] == slots[index]:
                 continue
             move_to_tile(winograd, &run, index, &tile)
-            point_at_outputs(tiling.outputs, tile.count, row_start + (tile.start[X] - run.box.start[X]) * along_row, step, pointers)
+            point_at_outputs(
+                tiling.outputs, tile.count, row_start + (tile.start[X] - run.box.start[X]) * along_row, step, pointers
+            )
             sums = <real*>(scratch + winograd.outputs) + slots[index] * job.plan.panel
             if not gather_tile(winograd, pointers, sums, panel.count, finish):
                 mark_for_redo(winograd, tile.start, tile.count)
@@ -375,7 +393,9 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
     cdef Box box
     cdef const real* zeros = start_worker(winograd, worker)
     if worker.holds < 0:
-        list_depths(job.plan.chunk, winograd.tiling.segments, job.plan.inputs, <Size*>(worker.scratch + winograd.depth_offsets))
+        list_depths(
+            job.plan.chunk, winograd.tiling.segments, job.plan.inputs, <Size*>(worker.scratch + winograd.depth_offsets)
+        )
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
@@ -388,6 +408,8 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         if job.plan.placements[X].output_step == 1:
             box = outputs_around(&winograd.tiling, job.size, first, stop)
             wish_for(&wishes, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
-        spread_wishes(&wishes, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks)
+        spread_wishes(
+            &wishes, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks
+        )
         multiply_points(winograd, panel_index, rows, &wishes, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)

@@ -29,7 +29,9 @@ cdef void transform_block(
     cdef Run run
     while first < stop:
         run = run_at(tiling, first, stop)
-        open_run(&winograd.source, &run, part.panel.group * plan.inputs + part.first_input, part.inputs, scratch, &cells)
+        open_run(
+            &winograd.source, &run, part.panel.group * plan.inputs + part.first_input, part.inputs, scratch, &cells
+        )
         for index in range(run.count):
             locate_axis(&winograd.source, &run, X, tile_start(tiling, &run, index), &cells)
             spread_tile(&winograd.source, tiling, &cells, part.inputs, row, winograd.input_plane, zeros)
@@ -38,7 +40,9 @@ cdef void transform_block(
         for index in range(run.count):
             locate_axis(source, &run, X, tile_start(tiling, &run, index), &cells)
             point_at_cells(source, &cells, tiling.first_taps[0], zeros, pointers)
-            transform_tile(evaluate_planes, &tiling.with_outputs, pointers, target, winograd.output_plane, part.panel.count, NULL)
+            transform_tile(
+                evaluate_planes, &tiling.with_outputs, pointers, target, winograd.output_plane, part.panel.count, NULL
+            )
             target += plan.panel
         first += run.count
 
@@ -51,7 +55,9 @@ ctypedef struct Verdict:
     real drowned  # the largest sum of an output channel that has a tap as small as that sum's rounding error
 
 
-cdef Verdict judge(const Winograd* winograd, const real* sums, const real* taps, Size columns, Size sample) noexcept nogil:
+cdef Verdict judge(
+    const Winograd* winograd, const real* sums, const real* taps, Size columns, Size sample,
+) noexcept nogil:
     cdef Size panel = winograd.job.plan.panel, column = 0, index, point
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
     cdef real lanes[LANES]
@@ -61,7 +67,9 @@ cdef Verdict judge(const Winograd* winograd, const real* sums, const real* taps,
         count, own, smallest = min(columns - column, LANES), splat(0), splat(INFINITY)
         for index in range(winograd.tiling.segments):
             for point in range(winograd.points):
-                own = larger_magnitude(own, load_part(sums + point * winograd.weight_plane + index * panel + column, count))
+                own = larger_magnitude(
+                    own, load_part(sums + point * winograd.weight_plane + index * panel + column, count)
+                )
         for index in range(winograd.job.taps):
             smallest = minimum(smallest, absolute(load_part(taps + index * panel + column, count)))
         largest = larger_magnitude(largest, own)
@@ -115,7 +123,10 @@ cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch)
         taps = <real*>(scratch + winograd.packed) + channel * job.taps * panel
         for segment in range(tiling.segments):
             point_at_taps(&job.plan, tiling, segment, taps, NULL, pointers)
-            if transform_tile(gather_planes, &tiling.with_taps, pointers, sums + segment * panel, winograd.weight_plane, columns, &finish):
+            if transform_tile(
+                gather_planes, &tiling.with_taps, pointers, sums + segment * panel, winograd.weight_plane, columns,
+                &finish,
+            ):
                 return False
         verdicts[channel] = judge(winograd, sums, taps, columns, channel * 5 % columns)
     return is_trusted(verdicts, part.inputs)
@@ -145,7 +156,10 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
         product.depth = min(job.plan.block, winograd.tiles - first)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
         first = min(first + job.plan.block, winograd.tiles - 1)
-        wish_for_part(&wishes, job, &part, outputs_around(&winograd.tiling, job.size, first, min(first + job.plan.block, winograd.tiles)))
+        wish_for_part(
+            &wishes, job, &part,
+            outputs_around(&winograd.tiling, job.size, first, min(first + job.plan.block, winograd.tiles)),
+        )
         spread_wishes(&wishes, product.rows, product.columns, product.depth, winograd.points)
         for point in range(winograd.points):
             product.scalars = <real*>(worker.scratch + winograd.inputs) + point * winograd.input_plane

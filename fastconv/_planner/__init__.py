@@ -15,8 +15,11 @@ ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 _FEWEST_CYCLES_FOR_WINOGRAD = 30_000
 
 
-def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Choice | None:
-    """The cheapest way for the compiled kernels to run a layer or its weight gradient. None if a forced one cannot."""
+def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Choice:
+    """The cheapest way for the compiled kernels to run a layer or its weight gradient.
+
+    Where a forced Winograd has no tile, as for a stride phase of one tap, it gives direct sums.
+    """
     plan_direct = direct.plan_gradient if gradient else direct.plan_forward
     best = plan_direct(layer, setting, algorithm == "im2col")
     if algorithm == "winograd" or (algorithm == "auto" and best.cycles > _FEWEST_CYCLES_FOR_WINOGRAD):
@@ -24,5 +27,4 @@ def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Ch
         if tiled and (algorithm == "winograd" or tiled.cycles < 0.93 * best.cycles):
             fallback = best if gradient else direct.plan_redo(layer, setting)
             return tiled._replace(box=fallback.box, fallback=fallback)
-        return None if algorithm == "winograd" else best
     return best

@@ -30,7 +30,7 @@ def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
 def _channels(channels: int, positions: int, setting: Setting) -> int:
     if setting.interleaved:
         return even_split(channels, 512, setting.lanes)
-    # Planes are transposed in a patch. Where even one vector of channels would not fit, they go one at a time, in place.
+    # Planes are transposed in a patch. Where one vector of channels would not fit, they go one at a time, in place.
     most = min(_TASK_BYTES // (positions * setting.itemsize), 4 * setting.lanes)
     return (
         1

@@ -39,7 +39,7 @@ class _Tile(NamedTuple):
     taps: int
     points: int
     segments: int
-    count: int
+    along: int  # tiles along the axis
     spacing: int
 
 
@@ -54,7 +54,7 @@ def _tiles(axis: Axis) -> list[_Tile]:
             segments = axis.kernel // span * tap_spacing + min(axis.kernel % span, tap_spacing)
             count = axis.output // (outputs * spacing) * spacing + min(axis.output % (outputs * spacing), spacing)
             tiles.append(_Tile(outputs, taps, points, segments, count, spacing))
-    tiles.sort(key=lambda tile: tile.points * tile.segments * tile.count)
+    tiles.sort(key=lambda tile: tile.points * tile.segments * tile.along)
     by_points = {tile.points: tile for tile in reversed(tiles) if axis.kernel > 1}
     return [_Tile(1, 1, 1, axis.kernel, axis.output, 1)] * (axis.kernel < _MOST_REACH) + list(by_points.values())
 

@@ -42,8 +42,7 @@ class Pool(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])
-        run = plan.run if inputs[0].dtype == plan.dtype else plan.run_converted
-        return [functools.partial(run, plan.frame.view(inputs[0]), plan.frame.view(out), None)]
+        return [functools.partial(plan.run, plan.frame.view(inputs[0]), plan.frame.view(out), None)]
 
 
 def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
