@@ -1,0 +1,42 @@
+"""Every compiled module has a type stub with the same names."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastconv
+from fastconv import _runtime
+
+PACKAGE = Path(fastconv.__file__).parent
+
+
+def is_public(name):
+    return not name.startswith("_") or name in ("__init__", "__call__")
+
+
+def declared(body):
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            yield from (f"{node.name}.{member}" for member in declared(node.body))
+        elif isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.AnnAssign):
+            yield node.target.id
+
+
+def built(owner):
+    """A class counts by its members, so one that Python cannot use needs no stub."""
+    for name, value in vars(owner).items():
+        if is_public(name):
+            yield from (f"{name}.{member}" for member in built(value)) if isinstance(value, type) else [name]
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in PACKAGE.glob("*.py[ix]")}))
+def test_the_stub_has_the_names_of_the_built_module(name):
+    is_per_target = name.endswith("_kernels")
+    module = _runtime.kernels(np.float32, name) if is_per_target else importlib.import_module(f"fastconv.{name}")
+    stub = ast.parse((PACKAGE / f"{name}.pyi").read_text())
+    assert set(declared(stub.body)) == set(built(module))
