@@ -8,6 +8,7 @@ from fastconv._parallel cimport Task, run_tasks
 
 include "_native/copy.pxi"
 include "_native/pool.pxi"
+include "_native/pool_channels.pxi"
 include "_native/pool_rows.pxi"
 include "_native/sums.pxi"
 

@@ -5,7 +5,7 @@ from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, pr
 from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, volume
 
 cdef enum:
-    MOST_WISHED_BYTES = 320 << 10  # more would push out what the products need
+    MOST_WISHED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
     FEWEST_UNCACHED_BYTES = 1 << 20
 
 # `rows` times `planes` runs of `lines` cache lines.

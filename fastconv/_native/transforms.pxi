@@ -238,13 +238,18 @@ cdef inline real transform_planes(
 
 
 cdef inline real by_cells(Transform kind, const Planes* planes, int rows, int columns, const int* cells) noexcept nogil:
-    """The tiles of 3x3 kernels and their weight gradients get loops of their own."""
+    """The tiles of the commonest kernels get loops of their own."""
+    cdef int cell_rows = rows - 2 if rows > 1 else 1
     if kind == SPREAD:
         return transform_planes(kind, planes, rows, columns, rows, columns)
-    if rows == columns == 6 and cells[0] == cells[1] == 4:
-        return transform_planes(kind, planes, 6, 6, 4, 4)
-    if kind == EVALUATE and rows > 1 and columns < 8 and cells[0] == cells[1] == 3:
+    if cells[0] == cell_rows and cells[1] == columns - 2:
+        return transform_planes(kind, planes, rows, columns, cell_rows, columns - 2)
+    if rows > 1 and cells[0] == cells[1] == 3 and (kind == EVALUATE or rows == columns == 6):
         return transform_planes(kind, planes, rows, columns, 3, 3)
+    if rows == columns == 8 and cells[0] == cells[1] == 4:
+        return transform_planes(kind, planes, 8, 8, 4, 4)
+    if rows == columns == 6 and cells[0] == cells[1] == 5:
+        return transform_planes(kind, planes, 6, 6, 5, 5)
     return transform_planes(kind, planes, rows, columns, cells[0] if rows > 1 else 1, cells[1])
 
 

@@ -7,7 +7,7 @@ from libc.string cimport memset
 from fastconv._native.simd cimport (
     LANES, absolute, divide_up, if_greater, larger_magnitude, largest_lane, load_part, minimum, real, splat, store, vec,
 )
-from fastconv._native.tensor cimport X, Size
+from fastconv._native.tensor cimport X, Size, volume
 from fastconv._parallel cimport Worker
 
 # How far the sums that a tap is taken from may stand above the tap.
@@ -47,7 +47,7 @@ cdef void transform_block(
         first += run.count
 
 
-# How one input channel's sums compare with its taps.
+# How the sums of one input channel and segment compare with their taps.
 ctypedef struct Verdict:
     real largest_sum
     real weakest_tap  # of the strongest output channel at each tap
@@ -55,23 +55,19 @@ ctypedef struct Verdict:
     real drowned  # the largest sum of an output channel that has a tap as small as that sum's rounding error
 
 
-cdef Verdict judge(
-    const Winograd* winograd, const real* sums, const real* taps, Size columns, Size sample,
-) noexcept nogil:
-    cdef Size panel = winograd.job.plan.panel, column = 0, index, point
+cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample) noexcept nogil:
+    cdef Size column = 0, tap_count = volume(winograd.tiling.taps), index
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
     cdef real lanes[LANES]
     cdef Verdict verdict
     cdef int count
     while column < columns:
         count, own, smallest = min(columns - column, LANES), splat(0), splat(INFINITY)
-        for index in range(winograd.tiling.segments):
-            for point in range(winograd.points):
-                own = larger_magnitude(
-                    own, load_part(sums + point * winograd.weight_plane + index * panel + column, count)
-                )
-        for index in range(winograd.job.taps):
-            smallest = minimum(smallest, absolute(load_part(taps + index * panel + column, count)))
+        for index in range(winograd.points):
+            own = larger_magnitude(own, load_part(sums + index * winograd.weight_plane + column, count))
+        for index in range(tap_count):
+            if taps[index]:
+                smallest = minimum(smallest, absolute(load_part(taps[index] + column, count)))
         largest = larger_magnitude(largest, own)
         drowned = larger_magnitude(drowned, if_greater(own * splat(ROUNDING), smallest, own, splat(0)))
         if column <= sample < column + count:
@@ -80,12 +76,13 @@ cdef Verdict judge(
         column += LANES
     verdict.largest_sum = verdict.weakest_tap = largest_lane(largest)
     verdict.drowned = largest_lane(drowned)
-    for index in range(winograd.job.taps):
-        own, column = splat(0), 0
-        while column < columns:
-            own = larger_magnitude(own, load_part(taps + index * panel + column, min(columns - column, LANES)))
-            column += LANES
-        verdict.weakest_tap = min(verdict.weakest_tap, largest_lane(own))
+    for index in range(tap_count):
+        if taps[index]:
+            own, column = splat(0), 0
+            while column < columns:
+                own = larger_magnitude(own, load_part(taps[index] + column, min(columns - column, LANES)))
+                column += LANES
+            verdict.weakest_tap = min(verdict.weakest_tap, largest_lane(own))
     return verdict
 
 
@@ -116,20 +113,18 @@ cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch)
     cdef Verdict* verdicts = <Verdict*>(scratch + winograd.inputs)
     cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
     cdef real* pointers[MOST_POINTS]
-    cdef real* sums
-    cdef real* taps
+    cdef real* sums = <real*>(scratch + winograd.shelf.data)
+    cdef Size index = 0
     for channel in range(part.inputs):
-        sums = <real*>(scratch + winograd.shelf.data) + channel * tiling.segments * panel
-        taps = <real*>(scratch + winograd.packed) + channel * job.taps * panel
         for segment in range(tiling.segments):
-            point_at_taps(&job.plan, tiling, segment, taps, NULL, pointers)
-            if transform_tile(
-                gather_planes, &tiling.with_taps, pointers, sums + segment * panel, winograd.weight_plane, columns,
-                &finish,
-            ):
+            point_at_taps(
+                &job.plan, tiling, segment, <real*>(scratch + winograd.packed) + channel * job.taps * panel, NULL, pointers
+            )
+            if transform_tile(gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish):
                 return False
-        verdicts[channel] = judge(winograd, sums, taps, columns, channel * 5 % columns)
-    return is_trusted(verdicts, part.inputs)
+            verdicts[index] = judge(winograd, sums, pointers, columns, index * 5 % columns)
+            sums, index = sums + panel, index + 1
+    return is_trusted(verdicts, index)
 
 
 cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:

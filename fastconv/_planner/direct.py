@@ -105,7 +105,7 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
     most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
     weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
-    cycles += weight_vectors * (Cost.cold * setting.cold if setting.reused else Cost.pack) + _moving(layer, setting)
+    cycles += weight_vectors * (Cost.cold / 4 * setting.cold if setting.reused else Cost.pack) + _moving(layer, setting)
     if method == PIXEL_VECTORS:
         panel = even_split(layer.columns, 96, 6 if layer.columns > 96 else 1)
         tasks_per_box = layer.groups * divide_up(layer.columns, panel)
@@ -119,9 +119,16 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize
     streams = weight_bytes > CACHE_BYTES / 2
     wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
-    wanted = min(wanted, max(_share(layer, setting, tasks_per_box * (2 if streams else 1)), 24))
-    box = _box_within(layer, wanted, most_in_patch * (2 if streams else 1), unfold, 6)
-    keeps = not setting.reused and weight_bytes <= KEPT_BYTES
+    if layer.columns * layer.taps > positions:
+        # The weights outweigh the input, so threads should share them out, and cut the positions only to come out even.
+        boxes = divide_up(positions, int(wanted))
+        while boxes * tasks_per_box % setting.threads and boxes * tasks_per_box < 4 * setting.threads:
+            boxes += 1
+        wanted = max(divide_up(layer.size[2], boxes) * layer.size[3] if 1 < layer.size[2] == positions / layer.size[3] else positions / boxes + 5, 24)
+    else:
+        wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 24))
+    box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, 6)
+    keeps = not setting.reused and weight_bytes <= KEPT_BYTES and math.prod(box) < positions
     stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
     return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps)
 

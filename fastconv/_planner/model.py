@@ -23,11 +23,11 @@ class Cost:
     unpack = 4.0  # a vector of a weight gradient
     load = 5.5  # a vector of a direct patch
     store = 1.0  # a vector of direct outputs
-    cold = 3.0  # a vector of weights from memory, beyond what the products hide
+    cold = 11.0  # a vector of weights from memory, unless products hide it
     reread = 0.5  # a vector of transformed weights from the shared cache
     spread = 3.8  # a vector at one point, for each transformed axis
     gather = 3.1
-    evaluate = 3.0
+    evaluate = 2.0
     cell = 4.0  # finding one cell of a tile
     tile = 100.0  # setting up and guarding a tile
     winograd_product = 1.09  # relative to a direct one, whose operands stay in nearer caches

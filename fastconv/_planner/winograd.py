@@ -21,7 +21,7 @@ from fastconv._planner.model import (
 
 # The tables of _native/transforms.pxi and _native/tiling.pxi.
 _MOST_POINTS, _MOST_SEGMENTS, _MOST_REACH, _MOST_INTERLEAVED = 216, 64, 192, 8
-_MOST_INPUT_BYTES = 7 << 19  # of transformed tiles in a block
+_MOST_INPUT_BYTES = 9 << 19  # of transformed tiles in a block
 
 # How much one axis multiplies the rounding error, by the tile's (outputs, taps). Measured on Gaussian data.
 _GROWTH = {
@@ -64,10 +64,12 @@ class _Tiling:
 
     def __init__(self, tiles: tuple[_Tile, ...]) -> None:
         self.outputs, self.taps, points, segments, counts, spacings = zip(*tiles, strict=True)
-        self.points, self.segments, self.count = math.prod(points), math.prod(segments), math.prod(counts)
         # Tiles whose outputs alternate along the row stay in one block.
         self.multiple = spacings[-1] if spacings[-1] <= _MOST_INTERLEAVED else 1
-        self.sweeps = self.points * sum(count > 1 for count in points)
+        self.row = divide_up(counts[-1], self.multiple) * self.multiple
+        self.points, self.segments = math.prod(points), math.prod(segments)
+        self.count = math.prod(counts[:-1]) * self.row
+        self.sweeps = self.points * sum(max(count / 6, 1) for count in points if count > 1)
 
     def most_additions(self, results: int, setting: Setting, gradient: bool) -> float:
         """How many additions in a row a product's sums can take. The largest of few results may be small by chance."""
@@ -79,8 +81,9 @@ class _Tiling:
         return per_point * self.sweeps * setting.vectors(channels) + Cost.cell * self.points + Cost.tile
 
     def block(self, wanted: float, row_bytes: int) -> int:
-        most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes))
-        multiple = math.lcm(6, self.multiple)
+        most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes) // (1 + (self.points > 64)))
+        # Whole rows of tiles are read in long runs; otherwise whole register tiles matter most.
+        multiple = self.row if self.row <= most else math.lcm(6, self.multiple)
         return even_split(self.count, most, multiple if multiple <= most < self.count / 8 else self.multiple)
 
 
@@ -112,32 +115,34 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
         product_cycles(tiling.count, vectors, chunk * tiling.segments) * tiling.points * divide_up(layer.inputs, chunk)
     )
     cycles *= Cost.winograd_product
+    hidden = 0.7 * cycles
     cycles += tiling.count * tiling.segments * tiling.transform_cycles(Cost.spread, layer.inputs, setting)
     cycles += tiling.count * panels * tiling.transform_cycles(Cost.gather, panel, setting)
 
     weight_vectors = tiling.points * depth * vectors
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
     transforming = Cost.evaluate * depth * vectors * tiling.sweeps
-    packing = layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else Cost.pack)
+    packing = layer.inputs * layer.taps * vectors * (Cost.cold / 4 * setting.cold if setting.reused else Cost.pack)
     is_cached = weight_bytes < 0.7 * CACHE_BYTES
-    wanted = 18 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
+    wanted = 24 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
     blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     keeps = weight_bytes <= KEPT_BYTES and blocks > 2
     stage, for_weights = PACKED if setting.reused else RAW, (transforming + packing) * (2 if keeps else blocks)
     for_weights += weight_vectors * blocks * Cost.reread * (not is_cached)
-    reading = weight_vectors * (
-        blocks * Cost.reread * (not is_cached) + Cost.cold * (setting.cold or weight_bytes > 16 << 20)
-    )
+    reading = weight_vectors * blocks * Cost.reread * (not is_cached)
+    if setting.cold:
+        reading += max(weight_vectors * Cost.cold - hidden, weight_vectors * Cost.cold / 4)
     if setting.reused and reading < for_weights:
         stage, for_weights, keeps = TRANSFORMED, reading, False
 
     if setting.threads > 1:
-        # Few tasks must come out even among the threads.
+        # Few tasks must come out even among the threads. Cutting between panels repeats the inputs' transform.
         per_block = layer.groups * panels
         while blocks * per_block < 8 * setting.threads and blocks * per_block % setting.threads:
             blocks += 1
-        wanted = max(divide_up(tiling.count, blocks), 4)
+        blocks += 1 < blocks < 4 * setting.threads and blocks % setting.threads == setting.threads - 1
+        wanted = max(divide_up(tiling.count, blocks * tiling.multiple) * tiling.multiple, 4)
     block = tiling.block(wanted, row_bytes)
     cycles = (cycles + for_weights) * layer.groups
     return Choice(cycles, WINOGRAD, stage, (), panel, chunk, False, tiling.outputs, tiling.taps, block, keeps=keeps)
@@ -145,22 +150,23 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
 
 def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | None:
     panel = setting.panel(layer.outputs)
-    most = max(0.6 * CACHE_BYTES / (tiling.points * tiling.segments * panel * setting.itemsize), 1)
+    per_input = tiling.points * tiling.segments * panel * setting.itemsize
+    most = max(1.2 * CACHE_BYTES / per_input, 1)
     chunk = min(even_split(layer.inputs, int(most), setting.lanes if most >= setting.lanes else 1), layer.inputs)
     depth = chunk * tiling.segments
     tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
-    block = tiling.block(32, depth * setting.itemsize)
+    weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
+    additions = tiling.most_additions(weight_bytes // setting.itemsize, setting, True)
+    wanted = min(32 if chunk * per_input < 0.6 * CACHE_BYTES else 64, max(0.7 * additions, 16))
+    block = tiling.block(wanted, (depth + panel) * setting.itemsize)
     blocks = divide_up(tiling.count, block)
     per_block = tiling.points * product_cycles(depth, setting.vectors(panel), tiling.count // blocks)
     per_tile = tiling.segments * tiling.transform_cycles(Cost.spread, chunk, setting)
     per_tile += tiling.transform_cycles(Cost.spread, panel, setting)
     cycles = tasks * (blocks * per_block * Cost.winograd_product + tiling.count * per_tile)
     finishing = tasks * depth * tiling.transform_cycles(Cost.gather, panel, setting)
-    weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     partitions = partitions_for(cycles, min(blocks, max(int(cycles / finishing / 16), 2)), tasks, weight_bytes)
-    if block + blocks / partitions + partitions > tiling.most_additions(
-        weight_bytes // setting.itemsize, setting, True
-    ):
+    if block + blocks / partitions + partitions > additions:
         return None
     cycles += finishing * partitions + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize)
     return Choice(cycles, WINOGRAD, RAW, (), panel, chunk, False, tiling.outputs, tiling.taps, block, partitions)
