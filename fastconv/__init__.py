@@ -113,6 +113,12 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, which keeps `import fastconv` quick and the extras optional.
     if name in _SUBMODULES:
         return importlib.import_module(f"fastconv.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("fastconv")
     if name == "filter2d":
         return importlib.import_module("fastconv.filters").filter2d
     raise AttributeError(f"module 'fastconv' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "filter2d", "__version__"})

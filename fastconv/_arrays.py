@@ -25,7 +25,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         return value
     if is_dask_array(value):
         raise TypeError(f"{name} is a Dask array, which would be loaded whole here; call .compute() on it first")
-    if hasattr(value, "mask") and np.ma.is_masked(value):
+    samples = value if isinstance(value, list | tuple) and value and hasattr(value[0], "ndim") else [value]
+    if any(hasattr(sample, "mask") and np.ma.is_masked(sample) for sample in samples):
         raise TypeError(f"{name} has masked cells, and the mask would be lost; fill them first with .filled(value)")
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
@@ -65,5 +66,8 @@ def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     if size >= sys.maxsize - 64:
         raise ValueError(f"a result of shape {tuple(shape)} is too large for any array")
-    memory = np.empty(size + 64, np.uint8)
+    try:
+        memory = np.empty(size + 64, np.uint8)
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {size / 2**30:.1f} GiB for a result of shape {tuple(shape)}") from None
     return np.ndarray(shape, dtype, memory, bytes_to_cache_line(memory))

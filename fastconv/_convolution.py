@@ -97,6 +97,9 @@ class Convolution:
         outputs = self._plan(shape, None, self._weight.dtype).channels
         self._bias = None if bias is None else checked_bias(bias, outputs, FLOAT64).copy()
 
+    def __repr__(self) -> str:
+        return f"<Convolution with weights of shape {self._weight.shape} and dtype {self._weight.dtype}>"
+
     def _forget(self) -> None:
         self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
         self._prepared: dict[tuple[Any, ...], np.ndarray] = {}
@@ -146,8 +149,11 @@ class Convolution:
             input, weight, bias, out, self._prepare, None if residual is None else as_array(residual, "residual")
         )
 
-    def bind(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> Callable[[], object]:
+    def bind(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> Callable[[], np.ndarray]:
         """Check and plan a call once, and return a function of no arguments that makes it on these very arrays."""
+        for name, array in [("input", input), *[("residual", residual)] * (residual is not None)]:
+            if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+                raise TypeError(f"{name} must be a NumPy array without a mask, got {type(array).__name__}")
         call = self._plan(input.shape, input.strides, input.dtype)
         route = call.route()
         if (
@@ -158,7 +164,13 @@ class Convolution:
         ):
             return lambda: self(input, out, residual=residual)
         bound = self._bind(call, route, input, out, residual)
-        return lambda _kept=(input, out, residual): bound(route.threads)  # type: ignore[misc]
+        arrays = (out, input, residual)
+
+        def run() -> np.ndarray:
+            bound(route.threads)
+            return arrays[0]  # which keeps all three alive
+
+        return run
 
     def _bind(self, call: Call, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
         weight, bias = self._parameters(call.dtype)

@@ -21,7 +21,7 @@ from fastconv._geometry import Shape
 from fastconv._parallel import map_on_threads
 from fastconv._runtime import kernels
 
-_OUTLIER_RATIO = 1000
+_OUTLIER_RATIO = 250
 _MOST_LEVELS = 4
 
 

@@ -22,7 +22,8 @@ class Frame:
         if len(shape) not in (rank + 1, rank + 2):
             spatial = ("length", "height, width", "depth, height, width")[rank - 1]
             axes = f"{spatial}, channels" if self.channels_last else f"channels, {spatial}"
-            raise ValueError(f"{name} must have shape (batch, {axes}) or ({axes}), got shape {shape}")
+            hint = "; fastconv.signal and fastconv.ndimage take arrays without channels" * (len(shape) == rank)
+            raise ValueError(f"{name} must have shape (batch, {axes}) or ({axes}), got shape {shape}{hint}")
         self.batched = len(shape) == rank + 2
         self.index = (slice(None) if self.batched else None, slice(None), *[None] * (3 - rank))
         first = int(self.batched)

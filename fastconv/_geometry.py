@@ -115,7 +115,8 @@ def is_sequence(value: Any) -> bool:
 def each_axis(value: Any, name: str, rank: int) -> list[Any]:
     values = list(value) if is_sequence(value) else [value]
     if len(values) not in (1, rank):
-        raise ValueError(f"{name} must have one value, or one for each of the {rank} spatial axes; got {value!r}")
+        hint = f"; one axis's (before, after) is written [{value!r}]" * (name == "padding" and len(values) == 2)
+        raise ValueError(f"{name} must have one value, or one for each of {rank} spatial axes; got {value!r}{hint}")
     return values * (rank // len(values))
 
 
@@ -124,6 +125,8 @@ def per_axis(value: Any, name: str, rank: int, smallest: int = 1) -> list[int]:
 
 
 def checked_shape(shape: Any, name: str) -> Shape:
+    if isinstance(shape, np.ndarray) and shape.ndim > 1:
+        raise TypeError(f"{name} must be a shape, got an array of shape {shape.shape}; pass its .shape")
     if not is_sequence(shape) or not all(hasattr(length, "__index__") and length >= 0 for length in shape):
         raise ValueError(f"{name} must be a tuple of lengths, got {shape!r}")
     return tuple(map(operator.index, shape))
@@ -186,11 +189,11 @@ def _check_weight(weight_shape: Shape, groups: Any) -> int:
     return groups
 
 
-def _check_channels(channels: int, expected: int, weight_shape: Shape, groups: int) -> None:
+def _check_channels(channels: int, expected: int, weight_shape: Shape, groups: int, layout: str) -> None:
     if channels != expected:
         raise ValueError(
             f"input has {channels} channels, but weight of shape {weight_shape} with groups={groups} takes {expected}; "
-            "check data_format if the channels are on another axis"
+            f"weight is ({layout}, *kernel), and data_format says where the input's channels are"
         )
 
 
@@ -199,7 +202,7 @@ def convolution_layer(
 ) -> Layer:
     """Check a convolution's arguments. `input_shape` is (batch, channels, *spatial)."""
     groups = _check_weight(weight_shape, groups)
-    _check_channels(input_shape[1], weight_shape[1] * groups, weight_shape, groups)
+    _check_channels(input_shape[1], weight_shape[1] * groups, weight_shape, groups, "out, in / groups")
     border = one_of(padding_mode, "padding_mode", BORDERS)
     if border != "zeros" and 0 in input_shape[2:]:
         raise ValueError(f"padding_mode={border!r} has nothing to repeat in an input of size {input_shape[2:]}")
@@ -213,7 +216,7 @@ def adjoint_layer(
 ) -> Layer:
     """Check a transposed convolution's arguments, and return the convolution whose input gradient it is."""
     groups = _check_weight(weight_shape, groups)
-    _check_channels(input_shape[1], weight_shape[0], weight_shape, groups)
+    _check_channels(input_shape[1], weight_shape[0], weight_shape, groups, "in, out / groups")
     lengths = input_shape[2:]
     if 0 in lengths:
         raise ValueError(f"input must have at least one cell along each spatial axis, got size {lengths}")

@@ -55,7 +55,10 @@ class Pooling:
             if window[6] == 0:
                 raise ValueError("divisor_override must not be 0")
         self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
-        self.tiles = all(axis.kernel == axis.reach == axis.stride and axis.span(axis.output) - axis.before >= axis.input for axis in axes)
+        self.tiles = all(
+            axis.kernel == axis.reach == axis.stride and axis.span(axis.output) - axis.before >= axis.input
+            for axis in axes
+        )
         self.size = [axis.output for axis in self.axes]
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         self.cycles = (

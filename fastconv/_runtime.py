@@ -113,7 +113,7 @@ def _default_threads() -> int:
 
 
 def _checked_threads(count: int) -> int:
-    if isinstance(count, bool) or not hasattr(count, "__index__"):
+    if isinstance(count, bool) or not hasattr(count, "__index__") or np.ndim(count):
         raise TypeError(f"the number of threads must be an int, got {count!r}")
     if not 1 <= count <= MOST_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, got {count}")
@@ -123,8 +123,8 @@ def _checked_threads(count: int) -> int:
 def get_num_threads() -> int:
     """Return how many threads a large call from this Python thread uses.
 
-    The default is ``OMP_NUM_THREADS`` if it is set, and otherwise the number of physical cores within the CPU
-    affinity and the cgroup quota. `set_num_threads` and `threads` replace it. A threadpoolctl limit caps all three.
+    The default is ``OMP_NUM_THREADS`` if it is set, and otherwise the number of physical cores within the cgroup
+    quota; the CPU affinity caps both. `set_num_threads` and `threads` replace it. A threadpoolctl limit caps all three.
     """
     count = _this_thread.threads or _chosen_threads
     if not count:

@@ -118,9 +118,13 @@ cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch)
     for channel in range(part.inputs):
         for segment in range(tiling.segments):
             point_at_taps(
-                &job.plan, tiling, segment, <real*>(scratch + winograd.packed) + channel * job.taps * panel, NULL, pointers
+                &job.plan, tiling, segment, <real*>(
+                    scratch + winograd.packed
+                ) + channel * job.taps * panel, NULL, pointers
             )
-            if transform_tile(gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish):
+            if transform_tile(
+                gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish
+            ):
                 return False
             verdicts[index] = judge(winograd, sums, pointers, columns, index * 5 % columns)
             sums, index = sums + panel, index + 1

@@ -124,7 +124,12 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         boxes = divide_up(positions, int(wanted))
         while boxes * tasks_per_box % setting.threads and boxes * tasks_per_box < 4 * setting.threads:
             boxes += 1
-        wanted = max(divide_up(layer.size[2], boxes) * layer.size[3] if 1 < layer.size[2] == positions / layer.size[3] else positions / boxes + 5, 24)
+        wanted = max(
+            divide_up(layer.size[2], boxes) * layer.size[3]
+            if 1 < layer.size[2] == positions / layer.size[3]
+            else positions / boxes + 5,
+            24,
+        )
     else:
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 24))
     box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, 6)
