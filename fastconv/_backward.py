@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._arrays import as_array, as_native, empty, is_native, working_dtype
-from fastconv._convolve import plan_call
+from fastconv._convolve import Call, plan_call
 from fastconv._frame import check_gradient_shape
 from fastconv._geometry import Layer, one_of
 from fastconv._pooling import channel_sums
@@ -42,7 +42,7 @@ def convolve_backward(
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
         pair = (source, gradient) if call.kind == "forward" else (gradient, source)
-        _weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
+        _weight_gradient(call, *pair, weight_gradient[call.weight_index])
     if "bias" in needs:
         bias_gradient = channel_sums(gradient, dtype)
     if "input" in needs:
@@ -52,18 +52,17 @@ def convolve_backward(
         if layer.border != "zeros" and gradient.size:
             _folded_input_gradient(layer, options, gradient, taps, target)
         elif is_native(gradient, dtype):
-            route_for(layer, kind, options).run(gradient, taps, None, target)
+            call.route(kind).run(gradient, taps, None, target)
         else:
             for part_layer, part, index in converted_slabs(layer, kind, gradient, dtype):
                 route_for(part_layer, kind, options).run(part, taps, None, target[index])
     return Gradients(input_gradient, weight_gradient, bias_gradient)
 
 
-def _weight_gradient(
-    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
-) -> None:
+def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result: np.ndarray) -> None:
+    layer, options = call.layer, call.options
     if is_native(input, options.dtype) and is_native(gradient, options.dtype):
-        route_for(layer, "gradient", options).weight_gradient(input, gradient, result)
+        call.route("gradient").weight_gradient(input, gradient, result)
         return
     total = np.zeros(result.shape)
     with np.errstate(all="ignore"):

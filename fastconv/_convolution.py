@@ -154,7 +154,9 @@ class Convolution:
         for name, array in [("input", input), *[("residual", residual)] * (residual is not None)]:
             if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
                 raise TypeError(f"{name} must be a NumPy array without a mask, got {type(array).__name__}")
-        call = self._plan(input.shape, input.strides, input.dtype)
+        # The output's memory order matters more to the plan than the input's.
+        strides = None if isinstance(out, np.ndarray) and out.flags.c_contiguous else input.strides
+        call = self._plan(input.shape, strides, input.dtype)
         route = call.route()
         if (
             call.frame.destination(out, call.shape, call.dtype, input, residual) is not out

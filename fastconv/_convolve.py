@@ -12,7 +12,7 @@ from fastconv._arrays import as_array, as_native, check_real, is_dask_array, is_
 from fastconv._frame import Frame, delivered
 from fastconv._geometry import Shape, adjoint_layer, convolution_layer, one_of
 from fastconv._planner import ALGORITHMS
-from fastconv._routes import Activation, Options, Route, is_small, route_for
+from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import converted_slabs
 
 ActivationArgument = str | tuple[str, float] | Activation | None
@@ -57,14 +57,15 @@ class Call:
         self.weight_index = (slice(None), slice(None), *[None] * (3 - rank))
         algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
         self.options = Options(self.dtype, algorithm, frame.interleaved, parse_activation(activation), reused, cold)
-        self._small_route: Route | None = None
+        self._brief_routes: dict[str, Route] = {}
 
-    def route(self) -> Route:
-        if self._small_route:
-            return self._small_route
-        route = route_for(self.layer, self.kind, self.options)
-        if is_small(self.layer):
-            self._small_route = route
+    def route(self, kind: str = "") -> Route:
+        """The route of this call, or that of another `kind` on its layer."""
+        route = self._brief_routes.get(kind)
+        if route is None:
+            route = route_for(self.layer, kind or self.kind, self.options)
+            if route.is_brief:
+                self._brief_routes[kind] = route
         return route
 
     def run(

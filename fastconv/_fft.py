@@ -133,7 +133,7 @@ def weight_gradient(
                 return False
             total[piece.groups] += sums
         result = (tiling.inverse(total, tiling.kernel) * math.sqrt(math.prod(tiling.tile))).astype(out.dtype)
-    if not np.isfinite(result).all():
+    if not np.isfinite(result).all() or _has_drowned_taps(result, tiling.out_size):
         return False
     grouped[...] = result
     return True
@@ -225,6 +225,20 @@ def _masks_large_cells(gradient: np.ndarray, region: np.ndarray, kernel: Shape) 
     for corner in ([0] * len(kernel), [taps - 1 for taps in kernel]):
         met = cells[..., *(slice(tap, tap + size) for tap, size in zip(corner, shares.shape[2:], strict=True))]
         if cells.max() * shares.sum(where=met > 0) > _OUTLIER_RATIO * (met * shares).sum():
+            return True
+    return False
+
+
+def _has_drowned_taps(gradient: np.ndarray, out_size: Shape) -> bool:
+    """Whether some taps are mere rounding errors of others, as when huge cells fill most of a short input.
+
+    A cell reaches a run of taps, so one that misses any misses the first or the last, unless the runs are short.
+    """
+    magnitudes, axes = np.abs(gradient), tuple(range(3, gradient.ndim))
+    noise = 10 * np.finfo(gradient.dtype).eps * magnitudes.max(axis=axes, keepdims=True)
+    for axis, outputs in zip(axes, out_size, strict=True):
+        faces = magnitudes if outputs < gradient.shape[axis] else magnitudes.take([0, -1], axis)
+        if (faces.max(axis=tuple(set(axes) - {axis}), keepdims=True) < noise).any():
             return True
     return False
 

@@ -20,7 +20,7 @@ class FFTRoute(Route):
 
     def __init__(self, layer: Layer, kind: str, options: Options) -> None:
         self.kind, self.options, self.steps, self.algorithm = kind, options, [], "fft"
-        self.layer, self.weight_formats = layer, []
+        self.layer, self.weight_formats, self.is_brief = layer, [], False
         if kind == "transposed":
             (flipped,), _ = stride_phases(layer, merged=True)
             self.layer = flipped._replace(transposed=False, placements=layer.placements)

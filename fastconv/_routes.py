@@ -120,6 +120,7 @@ class Route:
             for part, choice in chosen
         ]
         self.threads = threads
+        self.is_brief = all(choice.cycles < 2 * CYCLES_PER_THREAD for _, choice in chosen)
         self.weight_formats = [step.weight_format for step in self.steps]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
         if any(step.choice.algorithm == "winograd" for step in self.steps):
@@ -193,13 +194,12 @@ def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Ro
         from fastconv._fft_route import fft_route
 
         return fft_route(layer, kind, options, threads)
-    return Route(layer, kind, options, threads)
-
-
-def is_small(layer: Layer) -> bool:
-    """Whether a layer runs on one thread, however many there are."""
-    return layer.multiplications + 64 * math.prod(layer.output_shape) < 8 * CYCLES_PER_THREAD
+    route = Route(layer, kind, options, threads)
+    # Tasks cut for threads that are not worth waking would only add to the time.
+    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief else route
 
 
 def route_for(layer: Layer, kind: str, options: Options) -> Route:
-    return _cached_route(layer, kind, options, 1 if is_small(layer) else _runtime.get_num_threads())
+    # Counting the cores takes an import, which a program of small calls is spared.
+    is_small = layer.multiplications < CYCLES_PER_THREAD * 4
+    return _cached_route(layer, kind, options, 1 if is_small else _runtime.get_num_threads())

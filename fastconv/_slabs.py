@@ -1,5 +1,6 @@
 """Running a layer a part at a time, where the whole would need a temporary array of the input's size."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ SLAB_BYTES = 4 << 20
 
 def slabs(size: Sequence[int], bytes_per_position: float) -> Iterator[Box]:
     """Boxes over (batch, depth, height, width) that cover `size`."""
+    if math.prod(size) * bytes_per_position <= SLAB_BYTES:
+        return iter([tuple([slice(0, length) for length in size])])
     return boxes(size, fit_box(size, max(SLAB_BYTES / max(bytes_per_position, 1), 1)))
 
 
@@ -80,8 +83,10 @@ def converted_slabs(
             yield layer._replace(axes=axes), as_native(part, dtype), all_channels(box)
 
 
-def _stretches(cells: np.ndarray) -> list[tuple[slice, slice]]:
-    """Cut a list of cells into stretches that go up by one, down by one or stay: (positions, cells) for each."""
+@functools.lru_cache(maxsize=256)
+def _stretches(first_position: int, last_position: int, size: int, border: str) -> list[tuple[slice, slice]]:
+    """Cut padded positions into stretches whose cells go up by one, down by one or stay: (positions, cells) for each."""
+    cells = border_indices(np.arange(first_position, last_position + 1), size, PAD_MODES[border])
     found, start = [], 0
     steps = np.diff(cells)
     while start < len(cells):
@@ -99,7 +104,7 @@ def _stretches(cells: np.ndarray) -> list[tuple[slice, slice]]:
 def fold_border(layer: Layer, padded: np.ndarray, box: Box, gradient: np.ndarray) -> None:
     """Add the gradient of a box of the padded input to the cells that it repeats."""
     per_axis = [
-        _stretches(border_indices(np.arange(part.start, part.stop) - axis.before, axis.input, PAD_MODES[layer.border]))
+        _stretches(part.start - axis.before, part.stop - 1 - axis.before, axis.input, layer.border)
         for axis, part in zip(layer.axes, box, strict=True)
     ]
     for combination in itertools.product(*per_axis):

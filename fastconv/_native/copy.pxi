@@ -174,9 +174,21 @@ cdef inline void merge_axes(Copy* copy) noexcept nogil:
         outer -= 1
 
 
+cdef inline int nearest_axis(const Copy* copy, Size fewest) noexcept nogil:
+    """The axis along which single numbers stay closest together, among those long enough to be worth a loop."""
+    cdef int axis, found = -1
+    cdef Size distance, least = 0
+    for axis in range(copy.rank):
+        distance = max(copy.axes[axis].source_step, copy.axes[axis].target_step, -copy.axes[axis].target_step)
+        distance += <Size>(copy.axes[axis].count < fewest) << 56
+        if found < 0 or distance < least:
+            found, least = axis, distance
+    return found
+
+
 cdef void copy_array(const real* source, real* target, Copy copy) noexcept nogil:
     """Copy a block of any strides, with whole vectors or in-register transposes wherever the strides allow."""
-    cdef int axis, along_target = -1, along_source = -1, longest = -1
+    cdef int axis, along_target = -1, along_source = -1
     cdef Extent inner, lines, middle
     cdef Extent* extent
     cdef Size position[6]
@@ -197,18 +209,17 @@ cdef void copy_array(const real* source, real* target, Copy copy) noexcept nogil
             along_target = axis
         elif extent.source_step == 1 or (extent.source_step == 2 and along_source < 0):
             along_source = axis
-        if longest < 0 or extent.count >= min(copy.axes[longest].count, 8):
-            longest = axis
     if along_target >= 0 and along_source >= 0 and copy.axes[along_target].source_step > 1:
         transposing = min(copy.axes[along_target].count, LANES) * min(copy.axes[along_source].count, LANES) > 2 * LANES
     if transposing:
         inner = take_axis(&copy, along_target)
         lines = take_axis(&copy, along_source - (along_source > along_target))
-    else:
-        if along_target < 0 or (copy.axes[along_target].source_step > 1 and copy.axes[along_target].count < 8):
-            along_target = longest
+    elif along_target >= 0 and copy.axes[along_target].source_step <= 1:
         inner = take_axis(&copy, along_target)
         lines = take_axis(&copy, copy.rank - 1)
+    else:
+        inner = take_axis(&copy, nearest_axis(&copy, 4))
+        lines = take_axis(&copy, nearest_axis(&copy, 2))
     middle = take_axis(&copy, copy.rank - 1)
     while True:
         if transposing:

@@ -127,6 +127,8 @@ cdef inline void multiply_tile(
         if not pixel_columns:
             columns += vector_step
         prefetch_far(ahead)
+        if vectors > 2:
+            prefetch_far(ahead + 64)
         ahead += ahead_step
     product.ahead = ahead
     finish_tile(product, sums, first_row, first_column, rows, vectors, pixel_columns)
@@ -183,7 +185,7 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
     cdef Product part = whole[0]
     cdef Size remaining = whole.depth
     cdef Size steps = divide_up(part.rows, TILE_ROWS) * divide_up(part.columns, TILE_VECTORS * LANES) * remaining
-    part.ahead_step = min(divide_up(ahead_bytes, steps), 64) if ahead_bytes else 0
+    part.ahead_step = min(divide_up(ahead_bytes, steps), 128) if ahead_bytes else 0
     if not ahead_bytes:
         part.ahead = <const char*>part.row_offsets
     while remaining > 0:

@@ -73,7 +73,9 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     }
     if vectors := _group_vectors(layer, setting):
         padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
-        cycles[GROUP_VECTORS] = padded * vectors * (0.65 * depth + 5)
+        cycles[GROUP_VECTORS] = (
+            padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes))
+        )
     return cycles
 
 
@@ -101,7 +103,7 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         return choice
     # Channel and pixel vectors add in the same order, so the memory order may pick between them.
     moved = positions * layer.groups * (layer.columns + layer.inputs * setting.interleaved)
-    all_cycles[PIXEL_VECTORS if setting.interleaved else CHANNEL_VECTORS] += 4 * moved / setting.lanes
+    all_cycles[PIXEL_VECTORS if setting.interleaved else CHANNEL_VECTORS] += 8 * moved / setting.lanes
     method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
     most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
     weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
@@ -146,7 +148,8 @@ def plan_redo(layer: Layer, setting: Setting) -> Choice:
 
 def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: float, whole_pixels: bool) -> Choice:
     vectors = _group_vectors(layer, setting)
-    per_task = even_split(vectors, 32 if whole_pixels else 1)
+    # Small planes go several vectors at a time, which repays finding their borders.
+    per_task = even_split(vectors, 32 if whole_pixels else 4 if math.prod(layer.input_shape[2:]) <= 256 else 1)
     per_position = cycles / math.prod(layer.size) * per_task / vectors
     wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
     most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)

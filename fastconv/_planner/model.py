@@ -23,7 +23,7 @@ class Cost:
     unpack = 4.0  # a vector of a weight gradient
     load = 5.5  # a vector of a direct patch
     store = 1.0  # a vector of direct outputs
-    cold = 11.0  # a vector of weights from memory, unless products hide it
+    cold = 9.0  # a vector of weights from memory, unless products hide it
     reread = 0.5  # a vector of transformed weights from the shared cache
     spread = 3.8  # a vector at one point, for each transformed axis
     gather = 3.1

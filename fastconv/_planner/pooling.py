@@ -44,7 +44,8 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, has_rows: 
     size, cells = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
     inputs_per_output = max(math.prod(axis.input for axis in axes) / math.prod(size), 1)
     row = axes[-1]
-    if averages and cells > _MOST_SUMMED_CELLS:
+    is_global = math.prod(size[1:]) == 1 and cells >= setting.lanes
+    if averages and (cells > _MOST_SUMMED_CELLS or (is_global and not setting.interleaved)):
         per_task = even_split(channels, 512 if setting.interleaved else _TASK_BYTES // (cells * setting.itemsize))
         return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task)), per_task)
     few = channels * row.stride <= setting.lanes // 2 or channels == 1

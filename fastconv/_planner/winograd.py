@@ -81,7 +81,7 @@ class _Tiling:
         return per_point * self.sweeps * setting.vectors(channels) + Cost.cell * self.points + Cost.tile
 
     def block(self, wanted: float, row_bytes: int) -> int:
-        most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes) // (1 + (self.points > 64)))
+        most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes) // (1 + (self.points >= 64)))
         # Whole rows of tiles are read in long runs; otherwise whole register tiles matter most.
         multiple = self.row if self.row <= most else math.lcm(6, self.multiple)
         return even_split(self.count, most, multiple if multiple <= most < self.count / 8 else self.multiple)
@@ -121,8 +121,8 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
 
     weight_vectors = tiling.points * depth * vectors
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
-    transforming = Cost.evaluate * depth * vectors * tiling.sweeps
-    packing = layer.inputs * layer.taps * vectors * (Cost.cold / 4 * setting.cold if setting.reused else Cost.pack)
+    transforming = Cost.evaluate * depth * vectors * tiling.sweeps * (1 if max(tiling.taps) <= 3 else 2)
+    packing = layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else Cost.pack)
     is_cached = weight_bytes < 0.7 * CACHE_BYTES
     wanted = 24 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
     blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
