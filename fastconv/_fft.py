@@ -75,7 +75,7 @@ def correlate(
 
         is_even = _is_even(region, input.shape[3:], piece, tiling.kernel, padding, ceiling)
         # A window with holes may miss the very cell that makes its block look large enough.
-        if is_even and (has_no_holes or not _has_outlier(region)):
+        if is_even and (has_no_holes or not (_has_outlier(region) or 2 * np.count_nonzero(region) < region.size)):
             join_tiles(tiling.correlate(region, spectrum[piece.groups]), target)
             return piece, None
         return piece, _correlate_by_level(region, target, ceiling, transform, windows_holding)

@@ -129,7 +129,7 @@ class Tiling:
         self.kernel = weight_shape[2:]
         self.step = tuple(tile - kernel + 1 for tile, kernel in zip(self.tile, self.kernel, strict=True))
         self.channels = max(weight_shape[1], weight_shape[0] // self.groups)
-        self.threads = max(1, min(get_num_threads(), int(cycles / (2 * _CYCLES_PER_PIECE))))
+        self.threads = get_num_threads() if cycles > 4 * _CYCLES_PER_PIECE else 1
 
     def pieces(self) -> Iterator[Piece]:
         along_row = divide_up(self.out_size[-1], self.step[-1])

@@ -105,12 +105,18 @@ cdef bint run_gradient(const Job* job, int threads) except -1 nogil:
     cdef AnyJob work
     cdef unsigned char gave_up = 0
     cdef Size partial_sums = prepared_size(job, PACKED) * job.plan.partitions if job.plan.partitions > 1 else 0
-    cdef char* memory = borrow_shared(partial_sums * sizeof(real))
     work.job = job[0]
-    work.job.prepared, work.job.stage, work.job.redo = <real*>memory, RAW, &gave_up
+    work.job.stage, work.job.redo = RAW, &gave_up
     cdef Schedule plan = schedule(&work, True)
+    cdef bint is_guarded = job.plan.method == WINOGRAD
+    cdef Size verdicts = plan.tasks * job.plan.chunk * work.winograd.tiling.segments if is_guarded else 0
+    cdef char* memory = borrow_shared(partial_sums * sizeof(real) + verdicts * sizeof(Verdict))
+    work.job.prepared = <real*>memory
+    if is_guarded:
+        work.winograd.verdicts = work.job.prepared + partial_sums
     try:
         run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
+        gave_up = gave_up or (is_guarded and not are_all_trusted(&work.winograd))
         if partial_sums and not gave_up:
             run_tasks(add_partitions_task, &work, panel_count(job) * job.chunks, 0, threads)
     finally:

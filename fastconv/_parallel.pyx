@@ -2,7 +2,8 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport Py_TYPE
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport prange
+from libc.math cimport INFINITY
 from libc.stdlib cimport free
 from libc.string cimport memset
 from posix.stdlib cimport posix_memalign
@@ -36,6 +37,11 @@ cdef enum:
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
+# OpenMP waits for every thread, even one that another process has pushed off its core. After two such stalls in a row,
+# callers start each loop alone for a while, and share it only if it turns out to be long.
+cdef double STALL_SECONDS = 0.0005, WARY_SECONDS = 0.1, ALONE_SECONDS = 0.001
+cdef double last_stall = 0, wary_until = 0
+
 cdef enum Outcome:
     RUNNING, OUT_OF_MEMORY, INTERRUPTED
 
@@ -51,6 +57,7 @@ ctypedef struct Loop:
     int threads
     Outcome outcome
     Share* shares
+    double caller_stop  # when the caller leaves off, and afterwards when it did
 
 ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
 ctypedef int (*ThreadNumber)() noexcept nogil
@@ -121,10 +128,12 @@ cdef bint is_interrupted() noexcept with gil:
 cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     """Run one share of the tasks in order, so that neighbours meet in one cache, and then help with the others."""
     cdef Worker worker
-    cdef double checked = seconds() if is_caller else 0
+    cdef double now = seconds() if is_caller else 0, checked = now, stop = loop.caller_stop if is_caller else INFINITY
     cdef Share* share
     cdef Py_ssize_t index
     cdef int turn
+    if first_share >= loop.threads:
+        return
     worker.scratch = borrow(private_key, loop.scratch_bytes)
     worker.holds = -1
     if worker.scratch == NULL:
@@ -132,21 +141,47 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
         return
     for turn in range(loop.threads):
         share = &loop.shares[(first_share + turn) % loop.threads]
-        while loop.outcome == RUNNING:
+        while loop.outcome == RUNNING and now < stop:
             index = fetch_and_increment(&share.next)
             if index >= share.stop:
                 break
             loop.task(loop.job, index, &worker)
-            if is_caller and seconds() - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
+            now = seconds() if is_caller else 0
+            if now - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
                 if is_interrupted():
                     loop.outcome = INTERRUPTED
                 checked = seconds()
     give_back(private_key, worker.scratch)
+    if is_caller:
+        loop.caller_stop = now
 
 
 cdef void work_on_host(void* loop) noexcept nogil:
     cdef int number = host.thread_number()
     work(<Loop*>loop, number, number == 0)
+
+
+cdef void work_together(Loop* loop, int team) noexcept nogil:
+    """The team may outnumber the shares: GNU OpenMP would end the threads that a smaller one leaves out."""
+    global last_stall, wary_until
+    cdef double start = seconds(), now
+    cdef int member
+    if start < wary_until:
+        loop.caller_stop = start + ALONE_SECONDS
+        work(loop, 0, True)
+        if loop.caller_stop < start + ALONE_SECONDS:
+            return
+        start, loop.caller_stop = loop.caller_stop, INFINITY
+    if host.parallel:
+        host.parallel(work_on_host, loop, team, 0)
+    else:
+        for member in prange(team, num_threads=team, schedule="static", chunksize=1):
+            work(loop, member, member == 0)
+    now = seconds()
+    if now - loop.caller_stop > max(STALL_SECONDS, 2 * (loop.caller_stop - start)):
+        if now - max(last_stall, wary_until) < WARY_SECONDS / 4:
+            wary_until = now + WARY_SECONDS
+        last_stall = now
 
 
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
@@ -156,19 +191,16 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_
     cdef int share
     if count <= 0:
         return 0
-    threads = max(1, min(threads, count, <int>MOST_THREADS))
-    loop.task, loop.job, loop.scratch_bytes = task, job, scratch_bytes
-    loop.threads, loop.outcome, loop.shares = threads, RUNNING, shares
+    cdef int team = max(1, min(threads, <int>MOST_THREADS))
+    threads = min(team, count)
+    loop = Loop(task, job, scratch_bytes, threads, RUNNING, &shares[0], INFINITY)
     for share in range(threads):
         shares[share].next = count * share // threads
         shares[share].stop = count * (share + 1) // threads
     if threads == 1:
         work(&loop, 0, True)
-    elif host.parallel:
-        host.parallel(work_on_host, &loop, threads, 0)
     else:
-        for share in prange(threads, num_threads=threads, schedule="static", chunksize=1):
-            work(&loop, share, threadid() == 0)
+        work_together(&loop, team)
     if loop.outcome == INTERRUPTED:
         return -1
     if loop.outcome == OUT_OF_MEMORY:

@@ -8,7 +8,7 @@ import numpy as np
 from fastconv import _runtime
 from fastconv._geometry import BORDERS, Layer, stride_phases
 from fastconv._planner import Choice, Setting, choose
-from fastconv._runtime import CYCLES_PER_THREAD
+from fastconv._runtime import FEWEST_SHARED_CYCLES
 
 _MOST_SEPARATE_PHASES = 64
 
@@ -115,12 +115,12 @@ class Route:
                 part,
                 choice,
                 _compile(part, choice, options),
-                max(min(threads, int(choice.cycles / CYCLES_PER_THREAD)), 1),
+                threads if choice.cycles >= FEWEST_SHARED_CYCLES else 1,
             )
             for part, choice in chosen
         ]
         self.threads = threads
-        self.is_brief = all(choice.cycles < 2 * CYCLES_PER_THREAD for _, choice in chosen)
+        self.is_brief = all(choice.cycles < FEWEST_SHARED_CYCLES for _, choice in chosen)
         self.weight_formats = [step.weight_format for step in self.steps]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
         if any(step.choice.algorithm == "winograd" for step in self.steps):
@@ -201,5 +201,5 @@ def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Ro
 
 def route_for(layer: Layer, kind: str, options: Options) -> Route:
     # Counting the cores takes an import, which a program of small calls is spared.
-    is_small = layer.multiplications < CYCLES_PER_THREAD * 4
+    is_small = layer.multiplications < 2 * FEWEST_SHARED_CYCLES
     return _cached_route(layer, kind, options, 1 if is_small else _runtime.get_num_threads())

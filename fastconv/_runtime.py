@@ -25,8 +25,7 @@ except ModuleNotFoundError as error:
 _Plan = TypeVar("_Plan")
 
 MOST_THREADS = 512
-# Waking a thread costs about as much as a few thousand cycles of work.
-CYCLES_PER_THREAD = 25_000
+FEWEST_SHARED_CYCLES = 50_000  # waking threads and waiting for them costs a good part of this
 _OPENMP_LIMIT_AT_IMPORT = _parallel.openmp_limit()
 _forget_callbacks: list[Callable[[], None]] = []
 _chosen_threads = 0
@@ -161,9 +160,8 @@ def threads(n: int) -> Iterator[None]:
 
 
 def threads_for(cycles: float) -> int:
-    """How many threads are worth waking for a job that takes one core about this many cycles."""
-    most = int(cycles / CYCLES_PER_THREAD)
-    return min(most, get_num_threads()) if most > 1 else 1
+    """All the threads, if a job that takes one core about this many cycles is worth waking them for."""
+    return get_num_threads() if cycles >= FEWEST_SHARED_CYCLES else 1
 
 
 def config() -> dict[str, Any]:

@@ -85,7 +85,7 @@ def converted_slabs(
 
 @functools.lru_cache(maxsize=256)
 def _stretches(first_position: int, last_position: int, size: int, border: str) -> list[tuple[slice, slice]]:
-    """Cut padded positions into stretches whose cells go up by one, down by one or stay: (positions, cells) for each."""
+    """Cut padded positions into stretches whose cells go up, go down or stay: (positions, cells) for each."""
     cells = border_indices(np.arange(first_position, last_position + 1), size, PAD_MODES[border])
     found, start = [], 0
     steps = np.diff(cells)

@@ -169,7 +169,8 @@ class Layer:
         unit_stride = set(reference.per_axis(self.stride, 1)) == {1}
         if algorithm == "winograd":
             return unit_stride and self.groups == 1 and self.taps in ((3, 3), (5, 5), (3,), (3, 3, 3))
-        return unit_stride or algorithm != "fft"
+        # The FFT transforms a dilated kernel with its holes, and refuses tiles of more than a few megabytes.
+        return algorithm != "fft" or (unit_stride and max(reference.per_axis(self.dilation, 1)) < 32)
 
     @contextlib.contextmanager
     def allowing_refusal(self, algorithm):

@@ -29,6 +29,7 @@ ctypedef struct Winograd:
     Size output_plane
     Size weight_plane
     Size zero_count
+    void* verdicts  # of a weight gradient's guard
     Shelf shelf  # for a weight gradient, the place of its sums
     # Byte offsets into each thread's scratch memory.
     Size zeros

@@ -12,6 +12,7 @@ from fastconv._parallel cimport Worker
 
 # How far the sums that a tap is taken from may stand above the tap.
 cdef real MOST_CANCELLATION = 100
+cdef Size FEWEST_WITNESSES = 16
 cdef real ROUNDING = 1e-6 if sizeof(real) == 4 else 1e-12
 
 
@@ -55,6 +56,11 @@ ctypedef struct Verdict:
     real drowned  # the largest sum of an output channel that has a tap as small as that sum's rounding error
 
 
+cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
+    """Among few channels outliers can be the majority, so each pair of channels must vouch for itself."""
+    return min(plan.inputs, plan.outputs) < FEWEST_WITNESSES
+
+
 cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample) noexcept nogil:
     cdef Size column = 0, tap_count = volume(winograd.tiling.taps), index
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
@@ -69,7 +75,10 @@ cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size
             if taps[index]:
                 smallest = minimum(smallest, absolute(load_part(taps[index] + column, count)))
         largest = larger_magnitude(largest, own)
-        drowned = larger_magnitude(drowned, if_greater(own * splat(ROUNDING), smallest, own, splat(0)))
+        drowned = larger_magnitude(
+            drowned,
+            if_greater(own * splat(1 / MOST_CANCELLATION if is_narrow(&winograd.job.plan) else ROUNDING), smallest, own, splat(0)),
+        )
         if column <= sample < column + count:
             store(lanes, own)
             verdict.sample = lanes[sample - column]
@@ -86,7 +95,7 @@ cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size
     return verdict
 
 
-cdef bint is_trusted(const Verdict* verdicts, Size channels) noexcept nogil:
+cdef bint is_trusted(const Verdict* verdicts, Size channels, bint is_strict) noexcept nogil:
     """False if an outlier may have blurred taps that it does not belong to.
 
     That shows as sums that stand far above one of their own taps, and also above what most other channels have.
@@ -102,19 +111,30 @@ cdef bint is_trusted(const Verdict* verdicts, Size channels) noexcept nogil:
         strong += MOST_CANCELLATION * verdicts[channel].weakest_tap >= worst
         sampled += verdicts[channel].sample > 0
         comparable += verdicts[channel].sample > drowned / (MOST_CANCELLATION * MOST_CANCELLATION)
+    if is_strict and drowned:
+        return False
     return 4 * strong >= alive and 4 * comparable >= 3 * sampled
 
 
-cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch) noexcept nogil:
-    """Turn the summed products into taps, and say whether they can be trusted."""
+cdef bint are_all_trusted(const Winograd* winograd) noexcept nogil:
+    """Weigh the verdicts by partition, panel and segment, whichever way the threads cut the input channels."""
+    cdef const Job* job = &winograd.job
+    cdef Size segments = winograd.tiling.segments, index
+    for index in range(job.plan.partitions * panel_count(job) * segments):
+        if not is_trusted(<Verdict*>winograd.verdicts + index * job.plan.inputs, job.plan.inputs, is_narrow(&job.plan)):
+            return False
+    return True
+
+
+cdef bint gather_taps(const Winograd* winograd, const Part* part, Verdict* verdicts, char* scratch) noexcept nogil:
+    """Turn the summed products into taps, and say whether they are finite."""
     cdef const Job* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
-    cdef Verdict* verdicts = <Verdict*>(scratch + winograd.inputs)
     cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums = <real*>(scratch + winograd.shelf.data)
-    cdef Size index = 0
+    cdef Size input
     for channel in range(part.inputs):
         for segment in range(tiling.segments):
             point_at_taps(
@@ -126,9 +146,10 @@ cdef bint gather_taps(const Winograd* winograd, const Part* part, char* scratch)
                 gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish
             ):
                 return False
-            verdicts[index] = judge(winograd, sums, pointers, columns, index * 5 % columns)
-            sums, index = sums + panel, index + 1
-    return is_trusted(verdicts, index)
+            input = part.first_input + channel
+            verdicts[segment * job.plan.inputs + input] = judge(winograd, sums, pointers, columns, input * 5 % columns)
+            sums += panel
+    return True
 
 
 cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -169,7 +190,8 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
             multiply(&product, winograd.weight_plane * sizeof(real))
     if part.panel.count < job.plan.panel:
         memset(sums, 0, part.size * sizeof(real))
-    if gather_taps(winograd, &part, worker.scratch):
+    index = index // job.chunks * job.plan.inputs * winograd.tiling.segments
+    if gather_taps(winograd, &part, <Verdict*>winograd.verdicts + index, worker.scratch):
         deliver_gradient(job, &part, partition, sums)
     else:
         job.redo[0] = 1

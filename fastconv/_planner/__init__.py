@@ -13,6 +13,8 @@ __all__ = ["ALGORITHMS", "Choice", "Setting", "choose"]
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 # Below this many cycles, Winograd could not repay the time it takes to plan it.
 _FEWEST_CYCLES_FOR_WINOGRAD = 30_000
+# With fewer, the guard of _native/winograd_gradient.pxi is so strict that it nearly always gives up.
+_FEWEST_GRADIENT_CHANNELS = 16
 
 
 def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Choice:
@@ -22,7 +24,9 @@ def choose(layer: Layer, setting: Setting, algorithm: str, gradient: bool) -> Ch
     """
     plan_direct = direct.plan_gradient if gradient else direct.plan_forward
     best = plan_direct(layer, setting, algorithm == "im2col")
-    if algorithm == "winograd" or (algorithm == "auto" and best.cycles > _FEWEST_CYCLES_FOR_WINOGRAD):
+    is_too_narrow = gradient and min(layer.inputs, layer.outputs) < _FEWEST_GRADIENT_CHANNELS
+    is_worth_trying = best.cycles > _FEWEST_CYCLES_FOR_WINOGRAD and not is_too_narrow
+    if algorithm == "winograd" or (algorithm == "auto" and is_worth_trying):
         tiled = winograd.plan(layer, setting, gradient)
         if tiled and (algorithm == "winograd" or tiled.cycles < 0.93 * best.cycles):
             fallback = best if gradient else direct.plan_redo(layer, setting)

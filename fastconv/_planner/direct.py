@@ -16,6 +16,7 @@ from fastconv._planner.model import (
     Choice,
     Cost,
     Setting,
+    chunk_for_threads,
     partitions_for,
     product_cycles,
 )
@@ -179,6 +180,8 @@ def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     pieces = math.prod(map(divide_up, layer.size, choice.box))
     cycles = cycles * Cost.gradient_product + _moving(layer, setting)
     partitions = partitions_for(cycles, pieces, tasks, weight_bytes)
+    if choice.method != GROUP_VECTORS:
+        choice = choice._replace(chunk=chunk_for_threads(layer.inputs, choice.chunk, tasks * partitions, setting))
     return choice._replace(
         cycles=cycles + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize), partitions=partitions
     )

@@ -98,3 +98,11 @@ def partitions_for(cycles: float, pieces: int, tasks: int, weight_bytes: int) ->
     if cycles < 50_000 or most < 2:
         return 1
     return most - most % 2
+
+
+def chunk_for_threads(inputs: int, chunk: int, tasks: int, setting: Setting) -> int:
+    """Cut a weight gradient's input channels until every thread has a task. That changes the order of no sum."""
+    if tasks >= setting.threads:
+        return chunk
+    chunks = divide_up(inputs, chunk) * divide_up(setting.threads, tasks)
+    return min(chunk, max(divide_up(inputs, chunks), setting.lanes // 2))

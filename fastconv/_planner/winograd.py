@@ -15,6 +15,7 @@ from fastconv._planner.model import (
     Choice,
     Cost,
     Setting,
+    chunk_for_threads,
     partitions_for,
     product_cycles,
 )
@@ -80,11 +81,13 @@ class _Tiling:
     def transform_cycles(self, per_point: float, channels: int, setting: Setting) -> float:
         return per_point * self.sweeps * setting.vectors(channels) + Cost.cell * self.points + Cost.tile
 
-    def block(self, wanted: float, row_bytes: int) -> int:
+    def block(self, wanted: float, row_bytes: int, threads: int = 2) -> int:
         most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes) // (1 + (self.points >= 64)))
         # Whole rows of tiles are read in long runs; otherwise whole register tiles matter most.
         multiple = self.row if self.row <= most else math.lcm(6, self.multiple)
-        return even_split(self.count, most, multiple if multiple <= most < self.count / 8 else self.multiple)
+        return even_split(
+            self.count, most, multiple if multiple <= most < self.count / (4 * max(threads, 2)) else self.multiple
+        )
 
 
 def plan(layer: Layer, setting: Setting, gradient: bool) -> Choice | None:
@@ -143,7 +146,7 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
             blocks += 1
         blocks += 1 < blocks < 4 * setting.threads and blocks % setting.threads == setting.threads - 1
         wanted = max(divide_up(tiling.count, blocks * tiling.multiple) * tiling.multiple, 4)
-    block = tiling.block(wanted, row_bytes)
+    block = tiling.block(wanted, row_bytes, setting.threads)
     cycles = (cycles + for_weights) * layer.groups
     return Choice(cycles, WINOGRAD, stage, (), panel, chunk, False, tiling.outputs, tiling.taps, block, keeps=keeps)
 
@@ -169,4 +172,5 @@ def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | 
     if block + blocks / partitions + partitions > additions:
         return None
     cycles += finishing * partitions + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize)
+    chunk = chunk_for_threads(layer.inputs, chunk, tasks * partitions, setting)
     return Choice(cycles, WINOGRAD, RAW, (), panel, chunk, False, tiling.outputs, tiling.taps, block, partitions)

@@ -70,7 +70,10 @@ def test_correlation_and_weight_gradient_match_direct_sums(seed, monkeypatch):
         view.reshape(len(view), groups, -1, *view.shape[2:]),
         gradient.reshape(len(view), groups, -1, *size),
     ).reshape(weight.shape)
-    assert _fft.weight_gradient(input, gradient, weight, padding, groups)
+    # A tap that meets only zeros would be nothing but rounding error, which the guard leaves to direct sums.
+    if not _fft.weight_gradient(input, gradient, weight, padding, groups):
+        assert not expected.all()
+        return
     np.testing.assert_allclose(weight, expected, rtol=0, atol=tolerance(expected, weight.dtype))
 
 
