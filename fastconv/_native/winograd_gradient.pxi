@@ -64,6 +64,7 @@ cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
 cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample) noexcept nogil:
     cdef Size column = 0, tap_count = volume(winograd.tiling.taps), index
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
+    cdef vec faint = splat(1 / MOST_CANCELLATION if is_narrow(&winograd.job.plan) else ROUNDING)
     cdef real lanes[LANES]
     cdef Verdict verdict
     cdef int count
@@ -75,10 +76,7 @@ cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size
             if taps[index]:
                 smallest = minimum(smallest, absolute(load_part(taps[index] + column, count)))
         largest = larger_magnitude(largest, own)
-        drowned = larger_magnitude(
-            drowned,
-            if_greater(own * splat(1 / MOST_CANCELLATION if is_narrow(&winograd.job.plan) else ROUNDING), smallest, own, splat(0)),
-        )
+        drowned = larger_magnitude(drowned, if_greater(own * faint, smallest, own, splat(0)))
         if column <= sample < column + count:
             store(lanes, own)
             verdict.sample = lanes[sample - column]
