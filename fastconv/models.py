@@ -108,7 +108,11 @@ def _located(source: str | os.PathLike[str], file: str) -> Path:
     """A file in a folder, or in a repository on the Hugging Face hub, which is asked only if it is not in the cache."""
     name = os.fspath(source)
     if os.path.isdir(name):
+        if not Path(name, file).exists():
+            raise FileNotFoundError(f"the folder {name} has no {file}")
         return Path(name, file)
+    if os.path.isfile(name):
+        raise NotADirectoryError(f"{name} is a file; give a folder or a hub name that has a {file}")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith((".safetensors", ".pth", ".pt")):
         raise FileNotFoundError(f"{name} is not a file, a folder, or a hub name such as timm/resnet18.a1_in1k")
     try:
@@ -150,8 +154,10 @@ def _read(weights: str | os.PathLike[str]) -> Mapping[str, Any]:
 def _classifier(
     build: Callable[[int], nn.Sequential], head: str, num_classes: int | None, weights: Weights
 ) -> nn.Sequential:
+    if isinstance(num_classes, str | os.PathLike):
+        raise TypeError(f"the first argument is num_classes; pass weights={os.fspath(num_classes)!r}")
     if weights is None:
-        return build(1000 if num_classes is None else num_classes)
+        return build(1000 if num_classes is None else whole_number(num_classes, "num_classes", 1))
     state = _read(weights)
     if f"{head}.bias" not in state:
         raise ValueError(f"{os.fspath(weights)} has no {head}.bias, so it holds the weights of another network")

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._arrays import as_array
 from fastconv._geometry import divide_up, whole_number
+from fastconv.graph import Network
 from fastconv.nn import History, Layer, Softmax
 from fastconv.nn.weighted import Conv
 
@@ -113,13 +114,13 @@ def filters(
 
 
 def _named(found: Mapping[str, Any], name: str, kind: str) -> Any:
-    if name not in found:
+    if str(name) not in found:
         raise ValueError(f"there is no {kind} named {name!r}; choose from: {', '.join(found):.500}")
-    return found[name]
+    return found[str(name)]
 
 
 def feature_maps(
-    source: Layer | Mapping[str, ArrayLike],
+    source: Layer | Network | Mapping[str, ArrayLike],
     x: ArrayLike | None = None,
     layers: str | Sequence[str] | None = None,
     *,
@@ -130,26 +131,27 @@ def feature_maps(
 
     Parameters
     ----------
-    source : Layer, or dict of arrays of shape (batch, channels, *spatial)
+    source : Layer, Network, or dict of arrays of shape (batch, channels, *spatial)
         A model, or activations by name.
     x : array_like
         A batch, for a model.
     layers : str or sequence of str, optional
-        Names. By default all of a dict's, or a model's outermost layers, if they have spatial axes.
+        Names. By default all of a dict's or a network's, or a model's outermost layers, if they have spatial axes.
     count : int
         The most channels to draw of each.
     """
-    if isinstance(source, Layer):
+    if isinstance(source, Layer | Network):
         if x is None:
             raise TypeError("the feature maps of a model need a batch x")
-        names, found = list(source.children()), source.activations(as_array(x, "x")[:1])
+        found = source.activations(as_array(x, "x")[:1])
+        names = list(source.children() if isinstance(source, Layer) else found)
     else:
         names, found = list(source), {name: as_array(values, name) for name, values in source.items()}
     found = {name: values[0] for name, values in found.items() if 3 <= values.ndim <= 5 and values.size}
     if layers is None:
         names = [name for name in names if name in found and found[name][0].size > 1]
     else:
-        names = [layers] if isinstance(layers, str) else list(layers)
+        names = [layers] if isinstance(layers, str | int) else list(layers)
     if not names:
         raise ValueError("there is nothing to draw: no output has shape (batch, channels, *spatial)")
     chosen = [_named(found, name, "feature map") for name in names]
@@ -168,6 +170,8 @@ def feature_maps(
 
 def history(history: History, *, path: Path = None) -> Figure:
     """Draw the loss during a `fit`, and the validation accuracy if there is one."""
+    if not isinstance(history, History):
+        raise TypeError(f"history must be what fit returns, or model.history; got {type(history).__name__}")
     figure, (panels,) = _grid(1, 1 + bool(history.validation_accuracy), 4.6, 3.2)
     steps = np.arange(1, len(history.step_loss) + 1) / (history.steps[0] if history.steps else 1)
     panels[0].plot(steps, history.step_loss, color=_BLUE, alpha=0.2, linewidth=0.6, label="each batch")
@@ -201,7 +205,7 @@ def _picture(image: ArrayLike) -> np.ndarray:
 
 
 def predictions(
-    source: Layer | ArrayLike,
+    source: Layer | Network | ArrayLike,
     images: Any = None,
     classes: Sequence[str] | None = None,
     *,
@@ -212,17 +216,17 @@ def predictions(
 
     Parameters
     ----------
-    source : Layer, or array_like of shape (samples, classes) or (classes,)
+    source : Layer, Network, or array_like of shape (samples, classes) or (classes,)
         A model, or its outputs. Unless they are probabilities already, their softmax is drawn.
     images : array_like or list, optional
         A model's batch. With outputs, a picture for each sample, with channels first or last.
     classes : sequence of str, optional
         The name of each class.
     """
-    if isinstance(source, Layer):
+    if isinstance(source, Layer | Network):
         if images is None:
             raise TypeError("the predictions of a model need a batch of images")
-        source = source.predict(images)
+        source = source.predict(images) if isinstance(source, Layer) else source(images)
     scores = as_array(source, "the outputs")
     if scores.ndim == 1:
         scores, images = scores[None], images if images is None or len(images) == 1 else [images]

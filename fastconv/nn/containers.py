@@ -17,10 +17,20 @@ from fastconv.nn.layer import Applied, Backward, Layer, run
 MOST_DEPTH = 64
 
 
+def _advice(stranger: Any) -> str:
+    if isinstance(stranger, type):
+        return f"; call it, as in {stranger.__name__}()"
+    if type(stranger).__module__.startswith("torch."):
+        return "; that is PyTorch's, so take it from fastconv.nn"
+    return "; unpack a list with *" if isinstance(stranger, list | tuple) else ""
+
+
 class Container(Layer):
     """Holds layers. Those given by position are named "0", "1" and so on, and those given by keyword keep that name."""
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
+        if len(layers) == 1 and isinstance(layers[0], dict):  # PyTorch's way to name layers
+            layers, named = (), dict(**layers[0], **named)
         self.layers = {str(index): layer for index, layer in enumerate(layers)}
         for name, layer in named.items():
             if not name or "." in name or name in self.layers:
@@ -28,8 +38,7 @@ class Container(Layer):
             self.layers[name] = layer
         for name, layer in self.children().items():
             if not isinstance(layer, Layer):
-                hint = "; unpack a list with *" if isinstance(layer, list | tuple) else ""
-                raise TypeError(f"{name} in {type(self).__name__} must be a layer, got {layer!r:.80}{hint}")
+                raise TypeError(f"{name} in {type(self).__name__} must be a layer, got {layer!r:.80}{_advice(layer)}")
         self._depth: int = 1 + max((getattr(layer, "_depth", 0) for layer in self.children().values()), default=0)
         if self._depth > MOST_DEPTH:
             raise ValueError(f"containers may be nested at most {MOST_DEPTH} deep")

@@ -276,6 +276,11 @@ class Layer:
         """All parameters, for an optimiser."""
         return list(dict.fromkeys(self.named_parameters().values()))
 
+    def zero_grad(self) -> None:
+        """Forget the parameters' gradients. An optimiser's `step` does this too."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
     def _state(self) -> dict[str, np.ndarray]:
         state = {}
         for name, layer in self.named_layers():
@@ -292,6 +297,10 @@ class Layer:
 
         Without `strict`, keys that only one side has are skipped.
         """
+        if not hasattr(state, "keys"):
+            raise TypeError(
+                f"state must be a dict, such as model.state_dict() or nn.read_weights(path); got {type(state).__name__}"
+            )
         own = self._state()
         missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
         unexpected = [key for key in state if key not in own]

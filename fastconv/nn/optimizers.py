@@ -79,9 +79,10 @@ class Optimizer:
     """
 
     def __init__(self, params: Iterable[Parameter], lr: LearningRate, weight_decay: float) -> None:
-        self.params = list(dict.fromkeys(params))
-        if not self.params or not all(isinstance(parameter, Parameter) for parameter in self.params):
+        params = list(params)
+        if not params or not all(isinstance(parameter, Parameter) for parameter in params):
             raise ValueError("params must hold at least one Parameter and nothing else; pass model.parameters()")
+        self.params = list(dict.fromkeys(params))
         if len({parameter.data.dtype for parameter in self.params}) > 1:
             raise TypeError("params mixes float32 and float64; model.astype gives a model of one dtype")
         self.lr = lr if callable(lr) else number(lr, "lr", 0)

@@ -44,7 +44,9 @@ def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any,
     outputs = output if isinstance(output, tuple) else (output,)
     losses = list(loss) if isinstance(loss, Sequence) else [loss] * len(outputs)
     if len(losses) != len(outputs) or not all(map(callable, losses)):
-        raise ValueError(f"loss must be a function, or one for each of the {len(outputs)} outputs; got {loss!r}")
+        raise ValueError(
+            f"loss must be a function such as nn.mse_loss, or one for each of the {len(outputs)} outputs; got {loss!r}"
+        )
     if isinstance(output, tuple) and not (isinstance(target, tuple | list) and len(target) == len(outputs)):
         raise ValueError(f"the model has {len(outputs)} outputs, so the target must be a tuple of as many arrays")
     return list(zip(losses, outputs, target if isinstance(output, tuple) else (target,), strict=True))
@@ -57,6 +59,12 @@ def _loss_and_gradient(output: Any, target: Any, loss: Losses) -> tuple[float, A
         total += float(value)
         gradients.append(checked_gradient(gradient, part.shape))
     return total, tuple(gradients) if isinstance(output, tuple) else gradients[0]
+
+
+def _checked_optimizer(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one such as nn.Adam(model.parameters()), got {optimizer!r:.60}")
+    return optimizer
 
 
 def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, loss: Losses = cross_entropy) -> float:
@@ -75,7 +83,7 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, lo
     FloatingPointError
         If the loss or a gradient is not finite.
     """
-    batch, steps = checked_batch(x), optimizer.steps
+    steps, batch = _checked_optimizer(optimizer).steps, checked_batch(x)
     journal: list[tuple[Layer, str, np.ndarray]] = []
     if not model.training:
         model.train()
@@ -187,9 +195,19 @@ def evaluate(model: Layer, x: Any, y: Any = None, *, batch_size: int = 64, loss:
     return _score(model, _source(x, y, batch_size, 1), loss)
 
 
+def _is_batch(value: Any) -> bool:
+    """Tell (x, target) from samples. PyTorch's loaders give lists, but a list of two samples has one shape."""
+    if isinstance(value, list) and len(value) == 2 and hasattr(value[0], "shape"):
+        return value[0].shape != getattr(value[1], "shape", None)
+    return isinstance(value, tuple)
+
+
 def _validation_source(validation: Any, batch_size: int, epochs: int) -> Any:
-    is_pair = isinstance(validation, tuple | list) and len(validation) == 2 and not isinstance(validation[0], tuple)
-    return _source(*(validation if is_pair else (validation, None)), batch_size, epochs)  # type: ignore[call-arg]
+    if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(validation[0]):
+        return _Samples(validation[0], validation[1], batch_size)
+    if isinstance(validation, np.ndarray) or not (callable(validation) or isinstance(validation, Iterable)):
+        raise TypeError(f"validation must be a pair (x, y) or an iterable of batches, got {type(validation).__name__}")
+    return _source(validation, None, batch_size, epochs)
 
 
 def fit(
@@ -238,7 +256,8 @@ def fit(
     epochs = whole_number(epochs, "epochs", 0)
     source = _source(x, y, batch_size, epochs)
     held_out = None if validation is None else _validation_source(validation, batch_size, epochs)
-    optimizer = Adam(model.parameters()) if optimizer is None else optimizer
+    optimizer = Adam(model.parameters()) if optimizer is None else _checked_optimizer(optimizer)
+    seed = None if seed is None else whole_number(seed, "seed", 0)
     if checkpoint is not None:
         check_savable(model, checkpoint, optimizer)
     if isinstance(held_out, _Samples):

@@ -115,3 +115,13 @@ def test_alphago_zero_learns_both_heads():
         nn.train_step(model, optimizer, x, targets, (nn.cross_entropy, nn.mse_loss))
     policy, value = model.predict(x)
     assert (policy.argmax(1) == targets[0]).all() and (np.sign(value[:, 0]) == targets[1]).all()
+
+
+def test_weights_in_the_wrong_place(tmp_path):
+    with pytest.raises(TypeError, match="pass weights='timm/resnet18"):
+        models.resnet18("timm/resnet18.a1_in1k")
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        models.pretrained(tmp_path)
+    (tmp_path / "weights.pth").touch()
+    with pytest.raises(OSError, match="is a file; give a folder"):
+        models.pretrained(tmp_path / "weights.pth")

@@ -59,3 +59,13 @@ def test_predictions_of_a_model():
     assert [int(axes.get_yticklabels()[0].get_text()) for axes in figure.axes[1::2]] == [
         *model.predict(X[:2]).argmax(1)
     ]
+
+
+def test_a_frozen_model_and_layers_by_number():
+    model = small_classifier()
+    expected = pictures(plot.feature_maps(model, X, "0"))
+    np.testing.assert_allclose(pictures(plot.feature_maps(model.freeze(), X, 0)), expected, atol=1e-5)
+    frozen, plain = (plot.predictions(source, X[:1]).axes[1].patches for source in (model.freeze(), model))
+    assert [bar.get_width() for bar in frozen] == pytest.approx([bar.get_width() for bar in plain], abs=1e-5)
+    with pytest.raises(TypeError, match="what fit returns"):
+        plot.history(model)

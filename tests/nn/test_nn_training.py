@@ -204,3 +204,35 @@ def test_one_gradient_that_is_not_finite_stops_the_update(value, instruction_set
     with pytest.raises(FloatingPointError):
         nn.SGD(parameters).step()
     assert all((parameter.data == 1).all() for parameter in parameters)
+
+
+def test_validation_in_lists():
+    model = small_classifier()
+    two_batches = [[X[:4], Y[:4]], [X[4:8], Y[4:8]]]
+    for validation, count in [(two_batches, 8), ([[X[0], X[1]], list(Y[:2])], 2)]:
+        history = fit(model, X, Y, validation=validation)
+        assert history.validation_loss == [pytest.approx(nn.evaluate(model, X[:count], Y[:count]).loss, rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("optimizer", "adam"), ("optimizer", nn.Adam), ("validation", 0.2), ("seed", -1), ("loss", "mse")],
+)
+def test_a_wrong_option_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"{name} must"):
+        fit(small_classifier(), X, Y, **{name: value})
+
+
+def test_habits_from_pytorch():
+    model = nn.Sequential({"flat": nn.Flatten(), "head": nn.Linear(X[0].size, 2)})
+    assert list(model.state_dict()) == ["head.weight", "head.bias"]
+    model.backward(np.ones_like(model(X)))
+    assert model["head"].weight.grad is not None
+    model.zero_grad()
+    assert model["head"].weight.grad is None
+    with pytest.raises(ValueError, match=r"pass model\.parameters"):
+        nn.SGD([{"params": model.parameters()}])
+    with pytest.raises(TypeError, match="read_weights"):
+        model.load_state_dict("weights.safetensors")
+    with pytest.raises(TypeError, match=r"as in ReLU\(\)"):
+        nn.Sequential(nn.ReLU)
