@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 try:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image, ImageOps
 except ImportError as error:
     raise ImportError("reading and writing pictures needs Pillow: pip install 'fastconv[images]'") from error
 
@@ -25,6 +25,7 @@ class Picture(NamedTuple):
     pixels: np.ndarray
     alpha: np.ndarray | None = None
     colour_profile: bytes | None = None
+    dots_per_inch: tuple[float, float] | None = None
 
 
 def without_palette(image: Image.Image) -> Image.Image:
@@ -38,6 +39,7 @@ def read_picture(path: str | os.PathLike[str]) -> Picture:
     """Read the first frame of a file, turned upright, and with any other colour model converted to RGB."""
     try:
         with Image.open(path) as file:
+            resolution = _resolution(file)
             image = without_palette(ImageOps.exif_transpose(file))
     except (Image.DecompressionBombError, SyntaxError, ValueError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -48,12 +50,21 @@ def read_picture(path: str | os.PathLike[str]) -> Picture:
         pixels = np.asarray(image)
         # Pillow widens 16-bit PGM files, and in older versions PNG files.
         is_widened = image.mode == "I" and file.format in ("PPM", "PNG")
-        return Picture(pixels.astype(np.uint16 if is_widened else pixels.dtype.name), None, profile)
+        return Picture(pixels.astype(np.uint16 if is_widened else pixels.dtype.name), None, profile, resolution)
     is_grey = image.mode in ("1", "L", "LA")
     if image.mode.endswith(("A", "a")) or "transparency" in image.info:
         layers = np.asarray(image.convert("LA" if is_grey else "RGBA"))
-        return Picture(layers[..., 0] if is_grey else layers[..., :3], layers[..., -1], profile)
-    return Picture(np.asarray(image.convert("L" if is_grey else "RGB")), None, profile)
+        return Picture(layers[..., 0] if is_grey else layers[..., :3], layers[..., -1], profile, resolution)
+    return Picture(np.asarray(image.convert("L" if is_grey else "RGB")), None, profile, resolution)
+
+
+def _resolution(file: Image.Image) -> tuple[float, float] | None:
+    across, down = map(float, file.info.get("dpi", (0, 0)))
+    # Pillow gives 1 for a TIFF file that states none, and a JPEG file holds 16 bits.
+    if not (1 < across < 1 << 16 and 1 < down < 1 << 16):
+        return None
+    is_on_its_side = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (down, across) if is_on_its_side else (across, down)
 
 
 def picture_format(path: str | os.PathLike[str]) -> str:
@@ -75,6 +86,8 @@ def write_picture(path: str | os.PathLike[str], picture: Picture) -> None:
     options: dict[str, Any] = {"quality": 95} if format in ("JPEG", "WEBP") else {}
     if picture.colour_profile:
         options["icc_profile"] = picture.colour_profile
+    if picture.dots_per_inch:
+        options["dpi"] = picture.dots_per_inch
     target = Path(os.path.realpath(path))
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fastconv-") as folder:

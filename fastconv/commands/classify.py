@@ -133,6 +133,8 @@ def _normalized(pixels: np.ndarray, mean: Sequence[float], std: Sequence[float])
     std = std or (fastconv.models.IMAGENET_STD if channels == 3 else [1])
     if {len(mean), len(std)} - {1, channels} or not all(std):
         raise ValueError(f"--mean and --std take one number or one for each of {channels} channels, and no --std of 0")
+    if not np.isfinite([*mean, *std]).all():
+        raise ValueError(f"--mean and --std must be finite, got {list(mean)} and {list(std)}")
     return (pixels / 255 - mean) / std
 
 
@@ -151,7 +153,10 @@ def _probabilities(output: Any) -> np.ndarray:
 
 def _classes(file: Path | None, count: int) -> list[str]:
     if file:
-        names = [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+        try:
+            names = [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from error
         if len(names) != count:
             raise ValueError(f"{file} has {len(names)} names, one on each line, but the model has {count} classes")
         return names

@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         picture = picture._replace(alpha=_as_pixels(coverage.reshape(picture.alpha.shape), picture.alpha.dtype))
     else:
         values = repeated(picture.pixels)
+    if not np.isfinite(values).all() and np.isfinite(picture.pixels).all():
+        raise ValueError("the values grew past the range of floats; lower --repeat, or pass --normalize")
     pixels = _as_pixels(np.abs(values, out=values) if arguments.abs else values, picture.pixels.dtype)
     write_picture(arguments.output, picture._replace(pixels=pixels))
 
@@ -79,14 +81,10 @@ def _kernel(name: str) -> np.ndarray:
     from fastconv.filters._kernel_files import read_kernel
 
     kernel = named_kernel(name)
-    if kernel is None and not Path(name).exists():
+    if kernel is None and (Path(name).is_dir() or not Path(name).exists()):
         raise ValueError(f"--kernel {name} is neither a file nor one of {', '.join(KERNELS)}")
     return read_kernel(Path(name)).astype(np.float64) if kernel is None else kernel
 
 
 def _as_pixels(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind == "f":
-        return values
-    if not np.isfinite(values).all():
-        raise ValueError("the values grew past the range of floats; lower --repeat, or pass --normalize")
-    return fastconv.filter2d(values, [[1]], dtype=dtype)
+    return values if dtype.kind == "f" else fastconv.filter2d(values, [[1]], dtype=dtype)

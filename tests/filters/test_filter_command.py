@@ -143,3 +143,24 @@ def test_doubtful_kernel_files_are_refused(tmp_path, text, message):
     (tmp_path / "kernel.txt").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_kernel(tmp_path / "kernel.txt")
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.jpg", "out.tif"])
+@pytest.mark.parametrize(("orientation", "expected"), [(1, (600, 300)), (6, (300, 600))])
+def test_a_scan_keeps_its_printed_size(name, orientation, expected):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS).save("in.jpg", dpi=(600, 300), exif=exif)
+    filtered("in.jpg", name)
+    with Image.open(name) as image:
+        assert tuple(map(float, image.info["dpi"])) == pytest.approx(expected, abs=0.1)
+
+
+def test_floats_may_hold_nan_but_not_overflow(capsys):
+    values = PIXELS[..., 0].astype(np.float32)
+    Image.fromarray(values).save("in.tif")
+    assert main(["filter", "in.tif", "out.tif", "--kernel", "edges", "--repeat", "100"]) == 1
+    assert "grew past" in capsys.readouterr().err
+    values[3, 3] = np.nan
+    Image.fromarray(values).save("in.tif")
+    assert_array_equal(filtered("in.tif", "out.tif"), values)

@@ -135,3 +135,10 @@ def test_no_network(classify, tmp_path):
     onnx.save(b.model(b.dense(b.Flatten(b.GlobalAveragePool("x")), 3, 1000)), "local.onnx")
     done = subprocess.run([*command, "--model", "local.onnx"], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("class "), done.stderr.count("\n")) == (0, 10, 1)
+
+
+def test_bad_options_are_not_blamed_on_the_model(classify, tmp_path):
+    (tmp_path / "names.txt").write_text("grün", "utf-16")
+    command = "photo.png", "--model", "model.onnx"
+    assert "names.txt is not UTF-8" in classify(*command, "--classes", "names.txt", status=1)
+    assert "must be finite" in classify(*command, "--std", "nan", status=1)
