@@ -290,3 +290,24 @@ def test_omitting_in_smoothing_filters():
 def test_errors_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "filter",
+    [
+        lambda mask: signal.convolve2d(mask, KERNEL[:3, :3]),
+        lambda mask: signal.correlate(IMAGE, mask[:3, :3]),
+        lambda mask: signal.convolve(mask[0], [1, 2]),
+        lambda mask: ndimage.convolve(mask, KERNEL, output=float),
+        lambda mask: ndimage.correlate(IMAGE, mask[:3, :3]),
+        lambda mask: ndimage.correlate1d(IMAGE, mask[0, :5]),
+        lambda mask: ndimage.uniform_filter(mask, output=float),
+        lambda mask: ndimage.laplace(mask, output=int),
+        lambda mask: fc.filter2d(mask, "blur"),
+        lambda mask: fc.filter2d(np.ma.masked_array(mask, IMAGE > 2), "blur", nan_policy="omit"),
+        lambda mask: fc.filter2d(IMAGE, mask[:3, :3]),
+    ],
+)
+def test_true_is_one_whatever_its_byte(filter):
+    mask = IMAGE > -1
+    assert_array_equal(filter((mask * np.uint8(255)).view(bool)), filter(mask))
