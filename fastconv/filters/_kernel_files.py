@@ -9,6 +9,8 @@ import numpy as np
 
 MOST_TEXT_BYTES = 1 << 24
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # a spreadsheet's error, such as #DIV/0!, is a bad cell instead
+# The "kernel = np.array(" and ")" of pasted code. A title such as "size = [3, 3]" has one closed list instead.
+_CODE = re.compile(r"^\s*(\w+\s*=\s*)?([\w.]+\()?(?=\[)(?!\[[^][]*\])|(?<=\])\)")
 _DECORATION = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-"} | dict.fromkeys("[]{}\"'|", " "))
 
 
@@ -41,8 +43,10 @@ def _read_text(path: Path) -> np.ndarray:
     rows: list[list[float]] = []
     has_decimal_comma, grouped_place = False, ""
     for number, whole_line in enumerate(text.splitlines(), 1):
-        for line in re.split(r"\]\s*,?\s*\[", _COMMENT.split(whole_line, maxsplit=1)[0]):
-            place = f"{path}, line {number}"
+        place, bare = f"{path}, line {number}", _CODE.sub("", _COMMENT.split(whole_line, maxsplit=1)[0])
+        if re.search(r"\]\s*[/*]\s*[\d.]|[\d.)]\s*\*\s*([\w.]+\()?\[", bare):
+            raise ValueError(f"{place}: a factor outside the brackets is not read; leave it out and pass --normalize")
+        for line in re.split(r"\]\s*,?\s*\[", bare):
             if line.startswith("```") or (not rows and _is_title(line)):
                 continue
             fields = _fields(line, place)

@@ -164,3 +164,30 @@ def test_floats_may_hold_nan_but_not_overflow(capsys):
     values[3, 3] = np.nan
     Image.fromarray(values).save("in.tif")
     assert_array_equal(filtered("in.tif", "out.tif"), values)
+
+
+def test_a_one_bit_image_is_black_and_white():
+    image = Image.fromarray(PIXELS).convert("1")
+    assert_array_equal(fc.filter2d(image, [[1]], dtype=np.uint8), image.convert("L"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "kernel = [[1, 2],\n [3, 4]]",
+        "kernel = np.array([[1, 2],\n [3, 4],\n])",
+        "array([[1, 2], [3, 4]])",
+        "k = [1 2\n3 4];",
+        "size = [2, 2]\n1 2\n3 4",
+    ],
+)
+def test_pasted_code_loses_no_row(text, tmp_path):
+    (tmp_path / "kernel.txt").write_text(text)
+    assert read_kernel(tmp_path / "kernel.txt").tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("text", ["np.array([[1, 2],\n[3, 4]]) / 10", "k = 0.1 * np.array([[1, 2],\n[3, 4]\n])"])
+def test_a_factor_is_not_dropped(text, tmp_path):
+    (tmp_path / "kernel.txt").write_text(text)
+    with pytest.raises(ValueError, match="a factor outside the brackets"):
+        read_kernel(tmp_path / "kernel.txt")
