@@ -96,12 +96,27 @@ def _power(value: Value, exponent: float) -> Value:
     return apply(np.power, value, number(exponent, value))
 
 
+def moments(input: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """The input less its mean, that mean, and one over the standard deviation."""
+    mean = reduce(np.mean, input, axes)
+    centred = subtract(input, mean)
+    variance = elementwise.add(reduce(np.mean, multiply(centred, centred), axes), number(epsilon, input))
+    return centred, mean, _power(variance, -0.5)
+
+
 def instance_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, epsilon: float) -> Value:
     weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
-    spatial = range(2, input.ndim)
-    centred = subtract(input, reduce(np.mean, input, spatial))
-    variance = elementwise.add(reduce(np.mean, multiply(centred, centred), spatial), number(epsilon, input))
-    return Map(centred, multiply(_power(variance, -0.5), weight), bias).result()
+    centred, _, factor = moments(input, range(2, input.ndim), epsilon)
+    return Map(centred, multiply(factor, weight), bias).result()
+
+
+def group_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, groups: int, epsilon: float) -> Value:
+    weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
+    if groups < 1 or input.shape[1] % groups:
+        raise ValueError(f"{input.shape[1]} channels cannot be split into {groups} groups")
+    grouped = reshape(input, (input.shape[0], groups, input.shape[1] // groups, *input.shape[2:]))
+    centred, _, factor = moments(grouped, range(2, grouped.ndim), epsilon)
+    return Map(reshape(multiply(centred, factor), input.shape), weight, bias).result()
 
 
 def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:

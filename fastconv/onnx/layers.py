@@ -124,6 +124,23 @@ def gemm(
     return product if term is None or beta == 0 else elementwise.add(product, elementwise.scale(term, beta))
 
 
+@operator("LayerNormalization", since=17, outputs=3)
+def layer_normalization(
+    input: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> tuple[Value, Value, Value]:
+    centred, mean, factor = statistics.moments(input, range(checked_axis(axis, input.ndim), input.ndim), epsilon)
+    return elementwise.Map(elementwise.multiply(centred, factor), scale, bias).result(), mean, factor
+
+
+@operator("GroupNormalization", since=21)
+def group_normalization(
+    input: Value, scale: np.ndarray, bias: np.ndarray, *, num_groups: int, epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Value:
+    return statistics.group_norm(input, scale, bias, groups=num_groups, epsilon=epsilon)
+
+
 # fmt: on
 
 
@@ -169,6 +186,16 @@ def _reduce(
     if not listed and noop_with_empty_axes:
         return input
     return statistics.reduce(function, input, listed or range(input.ndim), bool(keepdims))
+
+
+@operator("ReduceL2", moved=(18, ("axes",)))
+def reduce_l2(
+    input: Value, axes: np.ndarray | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+) -> Value:
+    elementwise.check_float(input.dtype)
+    squares = elementwise.multiply(input, input)
+    total = _reduce(np.sum, squares, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+    return elementwise.apply(np.sqrt, total)
 
 
 @operator("ArgMax")

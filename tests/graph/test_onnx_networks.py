@@ -199,3 +199,12 @@ def test_reshaped_values_stay_out_of_concatenations():
     flat = b.Flatten(b.Transpose(viewed, perm=[0, 2, 3, 1]))
     model = b.model(b.Neg(flat), b.Concat(viewed, b.conv("x", 3, 4), axis=1), b.Concat(copied, copied, axis=2))
     assert_close(load(model)(input), reference(model, input))
+
+
+def test_normalisations_of_channels_last_activations():
+    b = Builder(opset=21)
+    grouped = b.GroupNormalization(b.conv("x", 3, 12), b.normal(12), b.normal(12), num_groups=3)
+    pixels = b.LayerNormalization(b.Transpose(b.Relu(grouped), perm=[0, 2, 3, 1]), b.normal(12), b.normal(12))
+    planes = b.LayerNormalization(b.conv(grouped, 12, 4), b.normal(9, 7), axis=2)
+    model, input = b.model(b.Div(pixels, b.ReduceL2(pixels, [3])), planes), random(2, 3, 9, 7)
+    assert_close(load(model)(input), reference(model, input))
