@@ -30,7 +30,7 @@ class Container(Layer):
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         if len(layers) == 1 and isinstance(layers[0], dict):  # PyTorch's way to name layers
-            layers, named = (), dict(**layers[0], **named)
+            named, layers = dict(**layers[0], **named), ()
         self.layers = {str(index): layer for index, layer in enumerate(layers)}
         for name, layer in named.items():
             if not name or "." in name or name in self.layers:

@@ -55,10 +55,18 @@ def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any,
 def _loss_and_gradient(output: Any, target: Any, loss: Losses) -> tuple[float, Any]:
     total, gradients = 0.0, []
     for function, part, wanted in _per_output(output, target, loss):
-        value, gradient = function(part, wanted)
+        result = function(part, wanted)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"loss must return a pair (loss, gradient for the output), got {type(result).__name__}")
+        value, gradient = result
         total += float(value)
         gradients.append(checked_gradient(gradient, part.shape))
     return total, tuple(gradients) if isinstance(output, tuple) else gradients[0]
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be a layer of fastconv.nn, got {type(model).__module__}.{type(model).__name__}")
 
 
 def _checked_optimizer(optimizer: Any) -> Optimizer:
@@ -83,6 +91,7 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, lo
     FloatingPointError
         If the loss or a gradient is not finite.
     """
+    _check_model(model)
     steps, batch = _checked_optimizer(optimizer).steps, checked_batch(x)
     journal: list[tuple[Layer, str, np.ndarray]] = []
     if not model.training:
@@ -192,6 +201,7 @@ def _score(model: Layer, source: Any, loss: Losses) -> Score:
 
 def evaluate(model: Layer, x: Any, y: Any = None, *, batch_size: int = 64, loss: Losses = cross_entropy) -> Score:
     """Return the loss and the accuracy in evaluation mode. The arguments are as in `fit`."""
+    _check_model(model)
     return _score(model, _source(x, y, batch_size, 1), loss)
 
 
@@ -253,6 +263,7 @@ def fit(
     """
     from tqdm import tqdm
 
+    _check_model(model)
     epochs = whole_number(epochs, "epochs", 0)
     source = _source(x, y, batch_size, epochs)
     held_out = None if validation is None else _validation_source(validation, batch_size, epochs)

@@ -236,3 +236,11 @@ def test_habits_from_pytorch():
         model.load_state_dict("weights.safetensors")
     with pytest.raises(TypeError, match=r"as in ReLU\(\)"):
         nn.Sequential(nn.ReLU)
+
+
+def test_a_wrong_model_or_loss_is_named():
+    for function in (fit, nn.evaluate):
+        with pytest.raises(TypeError, match="model must be a layer"):
+            function(small_classifier().freeze(), X, Y)
+    with pytest.raises(TypeError, match="loss must return a pair"):
+        fit(small_classifier(), X, Y, loss=lambda output, target: 1.0)
