@@ -23,8 +23,10 @@ def read_photo(path):
     """A uint8 array of shape (3, SIZE, SIZE): the upright photo's central square."""
     with Image.open(path) as photo:
         photo.draft("RGB", (SIZE, SIZE))
-        square = ImageOps.fit(ImageOps.exif_transpose(photo).convert("RGB"), (SIZE, SIZE))
-    return np.moveaxis(np.asarray(square), -1, 0)
+        upright = ImageOps.exif_transpose(photo)
+    if upright.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+        upright = Image.fromarray(np.asarray(upright) / np.float32(257))
+    return np.moveaxis(np.asarray(ImageOps.fit(upright.convert("RGB"), (SIZE, SIZE))), -1, 0)
 
 
 def visible(paths):

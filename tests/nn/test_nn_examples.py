@@ -68,3 +68,13 @@ def test_photo_folder(percentages, tmp_path):
     assert percentages("photo_classifier.py", "photos", "--weights", ".", "--save", "colours.safetensors") == [100]
     red = np.broadcast_to(np.array([220, 20, 20], np.uint8)[:, None, None], (1, 3, 224, 224))
     assert nn.load(tmp_path / "colours.safetensors").predict(red).argmax() == 0
+
+
+def test_a_sixteen_bit_photo_is_read_like_an_eight_bit_one(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    pytest.importorskip("matplotlib")
+    read_photo = runpy.run_path(str(EXAMPLES / "photo_classifier.py"))["read_photo"]
+    grey = np.random.default_rng(0).integers(0, 256, (30, 40), np.uint8)
+    image.fromarray(grey).save(tmp_path / "8.png")
+    image.fromarray(grey * np.uint16(257)).save(tmp_path / "16.png")
+    np.testing.assert_array_equal(read_photo(tmp_path / "16.png"), read_photo(tmp_path / "8.png"))
