@@ -74,6 +74,8 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     }
     if vectors := _group_vectors(layer, setting):
         padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
+        # These two add in different orders, so one choice serves both memory orders, of which one needs transposes.
+        cycles[PIXEL_VECTORS] += rows * width * (layer.inputs + layer.columns) / 2
         cycles[GROUP_VECTORS] = (
             padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes))
         )

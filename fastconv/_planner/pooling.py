@@ -52,7 +52,7 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, has_rows: 
     if (
         has_rows
         and max(row.reach, 16 * row.stride) <= 4096
-        and (few or (not setting.interleaved and row.input >= 24 and row.stride <= 4))
+        and (few or (not setting.interleaved and row.input >= 24 and row.input * size[2] >= 192 and row.stride <= 4))
     ):
         cell = channels if setting.interleaved else 1
         box = fit_box(size, 4096 / (row.stride * cell), setting.lanes)

@@ -30,6 +30,7 @@ LONGEST_FUSED_PASS = 400  # keeps the rows that a task holds to a few MB
 _TINY_JOB = 10_000  # products; even estimating their cost would show
 _SMALL_KERNEL = 30  # nothing beats direct sums up to here
 _SMALL_JOB_CYCLES = 200_000  # looking for a better way would cost as much as it saves
+_SMALL_VOLUME = 1 << 17
 _EXACT_BY_FFT = 2**44
 _TAPS_PER_CELL_MOVED = 12  # reading and writing a cell costs as much as this many taps
 
@@ -71,6 +72,12 @@ def fused_passes(
     module = _exact_stencil(_usual_stencil(input.dtype, FLOAT64, out.dtype, rounding), bound if rounding else None)
     if not module:
         return False
+    if len(passes) == 3 and rounding == KEEP and out.size <= _SMALL_VOLUME and out.shape == input.shape:
+        # Fused, the pass across planes would also run on the rows of padding, which here outnumber the others.
+        middle = np.empty(out.shape, working_dtype(input.dtype, out.dtype, rounding))
+        return fused_passes(input, passes[:1], middle, fill, KEEP, None, False) and fused_passes(
+            middle, passes[1:], out, fill, KEEP, None, False
+        )
     taps = 0
     for step in passes:
         taps += 2 * len(step.weights)
