@@ -14,6 +14,7 @@ from fastconv._parallel cimport Worker
 
 cdef enum:
     STRIP = 8  # neighbouring outputs in registers
+    SHARED_CACHE_BYTES = 32 << 20
     LONG_STRIP = 16  # where there are 32 registers
     MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 
@@ -28,6 +29,7 @@ ctypedef struct Depthwise:
     Size blocks  # of so many groups
     Size vectors  # in a task
     Size groups_per_vector
+    bint outgrows_caches  # only then does fetching the output ahead gain more than it costs
     bint slides  # whether neighbouring taps of neighbouring outputs meet in the same pixels
     lane_integer orders[LANES][LANES]  # for each input of a group, the lane that each output lane takes it from
     # Byte offsets into each thread's scratch memory.
@@ -52,7 +54,7 @@ ctypedef struct Strip:
     real* weights  # or their gradient
     real* out  # or its gradient
     Size out_step
-    Size next_out
+    Size next_out  # from an output to one that is written soon
     const real* residual
     const real* bias
 
@@ -73,6 +75,7 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
     depthwise.slides = reader.spans[X].pieces == 1 and reader.spans[X].output_slots == reader.spans[X].tap_slots == 1
+    depthwise.outgrows_caches = volume(job.size) * job.output.channels * sizeof(real) > SHARED_CACHE_BYTES // 2
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
     depthwise.next_row *= job.input.channel_step == 1
     for member in range(plan.inputs):
@@ -98,17 +101,24 @@ cdef void point_at_input(
     """Fill the grid along one axis and those after it. A NULL `source` stands for zeros."""
     cdef const Span* span = &reader.spans[axis]
     cdef const Axis* window = &reader.axes[axis]
-    cdef Size piece, slot, position, cell, step = reader.tensor.step[axis]
+    cdef Size piece, slot, position, cell, count, index, step = reader.tensor.step[axis]
     cdef const real* pixel
     for piece in range(span.pieces):
         position = box.start[axis] * window.stride - window.before + piece * span.piece_spacing
-        for slot in range(span.count):
+        slot = 0
+        while slot < span.count:
             cell = source_index(position + slot * span.spacing, window.input, reader.border)
             pixel = source + cell * step if source and cell >= 0 else NULL
-            if axis == X:
-                grid[slot] = pixel if pixel else zeros
-            else:
+            count = 1
+            if axis < X:
                 point_at_input(reader, box, axis + 1, pixel, zeros, grid + slot * grid_step[axis], grid_step)
+            elif pixel and span.spacing == 1 and cell == position + slot:
+                count = min(span.count - slot, window.input - cell)
+                for index in range(count):
+                    grid[slot + index] = pixel + index * step
+            else:
+                grid[slot] = pixel if pixel else zeros
+            slot += count
         grid += span.count * grid_step[axis]
 
 
@@ -173,15 +183,18 @@ cdef inline void slide(
 cdef inline int slide_rows(
     const Depthwise* depthwise, const Strip* strip, Size first_tap, Size pixel_step, vec* outputs, int taps, Form form,
 ) noexcept nogil:
-    cdef Size tap = first_tap
+    """Take `taps` columns of the kernel from `first_tap` on, or several runs of the most. Returns how many."""
+    cdef Size width = depthwise.job.plan.axes[X].kernel, tap = first_tap, run
+    cdef Size runs = (width - first_tap) // taps if taps == MOST_SHARED_TAPS else 1
     cdef const real** pixels
     while tap < depthwise.job.taps:
-        pixels = strip.pixels + strip.tap_offsets[tap]
-        # Large kernels often lie on nothing but padding.
-        if taps < 7 or pixels[0] != strip.padding or pixels[form.length + taps - 2] != strip.padding:
-            slide(strip, pixels, pixel_step, strip.weights + tap * LANES, outputs, taps, form)
-        tap += depthwise.job.plan.axes[X].kernel
-    return taps
+        for run in range(runs):
+            pixels = strip.pixels + strip.tap_offsets[tap] + run * taps
+            # Large kernels often lie on nothing but padding.
+            if taps < MOST_SHARED_TAPS or pixels[0] != strip.padding or pixels[form.length + taps - 2] != strip.padding:
+                slide(strip, pixels, pixel_step, strip.weights + (tap + run * taps) * LANES, outputs, taps, form)
+        tap += width
+    return runs * taps
 
 
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
@@ -192,12 +205,12 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
     cdef Size width = job.plan.axes[X].kernel, pixel_step = depthwise.window_step[X], member, tap
     cdef int output
     for output in range(form.length):
-        # The row that the windows reach next, and the next row of outputs.
+        # The row that the windows reach next.
         prefetch_far(last_tap[output * pixel_step] + strip.input_channel + depthwise.next_row)
-        prefetch_far(strip.out + output * strip.out_step + strip.next_out)
         outputs[output] = bias
         if form.gradient and output < strip.outputs:
             outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
+            prefetch_far(strip.out + output * strip.out_step + strip.next_out)
     for member in range(job.plan.inputs if form.permuted else 1):
         strip.order, tap = depthwise.orders[member], 0
         while tap < width:
@@ -215,11 +228,18 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
     if form.gradient:
         return
     cdef Activation activation = job.plan.activation
+    if strip.residual or activation.leaks or activation.clamps:
+        for output in range(form.length):
+            if strip.residual and output < strip.outputs:
+                outputs[output] += load_part(strip.residual + output * strip.out_step, strip.output_lanes)
+            outputs[output] = activate(outputs[output], &activation)
     for output in range(form.length):
         if output < strip.outputs:
-            if strip.residual:
-                outputs[output] += load_part(strip.residual + output * strip.out_step, strip.output_lanes)
-            store_part(strip.out + output * strip.out_step, activate(outputs[output], &activation), strip.output_lanes)
+            store_part(strip.out, outputs[output], strip.output_lanes)
+            strip.out += strip.out_step
+    if depthwise.outgrows_caches:
+        for output in range(1, strip.outputs + 1):
+            prefetch_far(strip.out - output * strip.out_step + strip.next_out)
 
 
 cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size groups, Form form) noexcept nogil:

@@ -12,8 +12,9 @@ from fastconv._parallel cimport Worker
 
 # How far the sums that a tap is taken from may stand above the tap.
 cdef real MOST_CANCELLATION = 100
+# A single pair of channels can pass that by chance, so it is suspect only further on, and if far above other pairs.
+cdef real MOST_PAIR_CANCELLATION = 5000, MOST_PAIR_CONTRAST = 1000
 cdef Size FEWEST_WITNESSES = 16
-cdef real ROUNDING = 1e-6 if sizeof(real) == 4 else 1e-12
 
 
 cdef void transform_block(
@@ -53,7 +54,7 @@ ctypedef struct Verdict:
     real largest_sum
     real weakest_tap  # of the strongest output channel at each tap
     real sample  # the largest sum of one output channel
-    real drowned  # the largest sum of an output channel that has a tap as small as that sum's rounding error
+    real drowned  # the largest sum of an output channel that has a tap far smaller than that sum
 
 
 cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
@@ -64,7 +65,7 @@ cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
 cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample) noexcept nogil:
     cdef Size column = 0, tap_count = volume(winograd.tiling.taps), index
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
-    cdef vec faint = splat(1 / MOST_CANCELLATION if is_narrow(&winograd.job.plan) else ROUNDING)
+    cdef vec faint = splat(1 / (MOST_CANCELLATION if is_narrow(&winograd.job.plan) else MOST_PAIR_CANCELLATION))
     cdef real lanes[LANES]
     cdef Verdict verdict
     cdef int count
@@ -108,7 +109,7 @@ cdef bint is_trusted(const Verdict* verdicts, Size channels, bint is_strict) noe
         alive += verdicts[channel].largest_sum > 0
         strong += MOST_CANCELLATION * verdicts[channel].weakest_tap >= worst
         sampled += verdicts[channel].sample > 0
-        comparable += verdicts[channel].sample > drowned / (MOST_CANCELLATION * MOST_CANCELLATION)
+        comparable += verdicts[channel].sample > drowned / MOST_PAIR_CONTRAST
     if is_strict and drowned:
         return False
     return 4 * strong >= alive and 4 * comparable >= 3 * sampled

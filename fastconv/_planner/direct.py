@@ -102,7 +102,14 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         # Going down a narrow band finds the rows above still in the first-level cache.
         width = 16 * divide_up(_BAND_BYTES, 16 * choice.panel * setting.itemsize * layer.axes[-1].stride)
         if setting.interleaved and layer.size[2] >= 8 and choice.box[3] > width:
-            return choice._replace(box=[*fit_box(layer.size[:3], math.prod(choice.box) / width), width])
+            return choice._replace(
+                box=[
+                    *fit_box(
+                        layer.size[:3], min(3 * math.prod(choice.box), max(_share(layer, setting, 1), 64)) / width
+                    ),
+                    width,
+                ]
+            )
         return choice
     # Channel and pixel vectors add in the same order, so the memory order may pick between them.
     moved = positions * layer.groups * (layer.columns + layer.inputs * setting.interleaved)
