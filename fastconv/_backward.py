@@ -11,7 +11,7 @@ from fastconv._frame import check_gradient_shape
 from fastconv._geometry import Layer, one_of
 from fastconv._pooling import channel_sums
 from fastconv._routes import Options, route_for
-from fastconv._slabs import converted_slabs, fold_border, transposed_slabs
+from fastconv._slabs import converted_slabs, fold_border, transposed_slabs, within_period
 
 
 class Gradients(NamedTuple):
@@ -78,8 +78,11 @@ def _folded_input_gradient(
 ) -> None:
     """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
     result[...] = 0
+    layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
     axes = tuple(axis._replace(input=axis.span(axis.output), before=0) for axis in layer.axes)
     for slab, part, box in transposed_slabs(layer._replace(axes=axes, border="zeros"), gradient, options.dtype):
+        if not part.size:
+            continue
         padded = np.empty_like(result, shape=slab.input_shape)
         route_for(slab, "transposed", options).run(part, weight, None, padded)
         with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array, is_native
-from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, laid_out_like, plan_call
+from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, is_laid_out_like, plan_call
 from fastconv._geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
 from fastconv._routes import Route
 from fastconv._runtime import get_num_threads
@@ -161,7 +161,7 @@ class Convolution:
         if (
             call.frame.destination(out, call.shape, call.dtype, input, residual) is not out
             or not is_native(input, call.dtype)
-            or (residual is not None and laid_out_like(residual, out) is not residual)
+            or (residual is not None and not is_laid_out_like(residual, out))
             or not (route.steps and route.writes_everything)
         ):
             return lambda: self(input, out, residual=residual)

@@ -82,10 +82,14 @@ class Call:
             result = frame.allocate(self.shape, dtype)
         else:
             result = frame.destination(out, self.shape, dtype, input, weight, bias, residual)
+        if residual is not None and not is_laid_out_like(residual, result):
+            # The kernels step through both alike, so both become dense arrays in one memory order.
+            if out is not None:
+                result = frame.allocate(self.shape, dtype)
+            residual = delivered(residual, frame.allocate(self.shape, dtype))
         route, source, target = self.route(), frame.view(input), frame.view(result)
         weight = as_native(weight, dtype)[self.weight_index]
-        if residual is not None:
-            residual = frame.view(laid_out_like(residual, result))
+        residual = None if residual is None else frame.view(residual)
         if is_native(source, dtype):
             route.run(source, weight, bias, target, prepare and prepare(route), residual)
         else:
@@ -118,19 +122,12 @@ def checked_bias(bias: Any, channels: int, dtype: np.dtype) -> np.ndarray:
     return bias.astype(dtype)
 
 
-def laid_out_like(residual: np.ndarray, result: np.ndarray) -> np.ndarray:
+def is_laid_out_like(residual: np.ndarray, result: np.ndarray) -> bool:
     if residual.shape != result.shape:
         raise ValueError(f"residual must have the result's shape {result.shape}, got shape {residual.shape}")
-    steps = zip(residual.strides, result.strides, result.shape, strict=True)
-    if is_native(residual, result.dtype) and all(a == b or n == 1 for a, b, n in steps):
-        return residual
     check_real(residual.dtype, "residual")
-    low, high = np.lib.array_utils.byte_bounds(result)
-    copy = np.ndarray(
-        result.shape, result.dtype, np.empty(high - low, np.uint8), result.ctypes.data - low, result.strides
-    )
-    copy[...] = residual
-    return copy
+    steps = zip(residual.strides, result.strides, result.shape, strict=True)
+    return is_native(residual, result.dtype) and all(own == other or length == 1 for own, other, length in steps)
 
 
 def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any) -> Any:

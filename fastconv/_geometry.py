@@ -242,6 +242,8 @@ def _axis_phases(axis: Axis, merged: bool) -> tuple[list[tuple[Axis, Placement]]
     unit = math.gcd(axis.stride, axis.dilation)
     period, spacing = axis.stride // unit, axis.dilation // unit
     count, longer = min(period, axis.kernel), axis.kernel % period
+    # Merged phases lie a dilation apart, and all of them are computed wherever one of them lands.
+    merged = merged and (count > 8 or (count - 1) * (axis.dilation - 1) <= axis.input)
     bounds = sorted({0, min(longer, count), count}) if merged else range(count + 1)
     found = []
     for phase, stop in itertools.pairwise(bounds):

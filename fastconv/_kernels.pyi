@@ -3,8 +3,6 @@ from typing import Any
 import numpy as np
 
 lanes: int
-tile_rows: int
-tile_vectors: int
 
 class Kernel:
     def __init__(self, plan: dict[str, Any], stage: int, fallback: Kernel | None = None) -> None: ...

@@ -5,7 +5,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport AXES, X, Size, Tensor, as_tensor, box_count, volume
+from fastconv._native.tensor cimport AXES, Size, Tensor, as_tensor, box_count, volume
 from fastconv._parallel cimport Task, borrow_shared, return_shared, run_tasks
 from fastconv.api cimport Runner
 
@@ -25,8 +25,6 @@ include "_native/winograd_gradient.pxi"
 include "_native/limits.pxi"
 
 lanes = LANES
-tile_rows = TILE_ROWS
-tile_vectors = TILE_VECTORS
 
 # Every kind of job starts with a Job, so one block of memory can hold any of them.
 ctypedef union AnyJob:
@@ -221,7 +219,7 @@ cdef class Kernel:
         return prepared_size(&self.job, self.stage)
 
     def prepare(self, const real[:, :, :, :, :] weight, real[::1] prepared, int threads):
-        """Pack or transform the weights once, for many calls of `forward`."""
+        """Pack or transform the weights once, for many bound calls."""
         cdef Job job = self.job
         job.weight = as_tensor(weight)
         with nogil:

@@ -27,6 +27,7 @@ from fastconv._planner import Setting, pooling
 from fastconv._slabs import SLAB_BYTES, Box, all_channels, slabs
 
 OutputSize = int | Sequence[int | None] | None
+_MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
 _INDEX = np.dtype(np.int64)
 
 
@@ -57,6 +58,12 @@ class Pooling:
         self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
         self.tiles = all(
             axis.kernel == axis.reach == axis.stride and axis.span(axis.output) - axis.before >= axis.input
+            for axis in axes
+        )
+        self.windows_on_a_cell = math.prod(
+            divide_up(axis.output, axis.input) + 1
+            if self.adaptive
+            else min(divide_up(axis.kernel, axis.stride), axis.output)
             for axis in axes
         )
         self.size = [axis.output for axis in self.axes]
@@ -204,6 +211,10 @@ def pool_backward(
     result = frame.allocate(input.shape, dtype)
     if not result.size:
         return result
+    if dtype != FLOAT64 and plan.windows_on_a_cell > _MOST_FLOAT32_TERMS:
+        precise = pool_backward(rank, kind, grad_output.astype(FLOAT64), input, window, data_format, indices)
+        with np.errstate(all="ignore"):
+            return delivered(precise, result)
     source, target = frame.view(grad_output), frame.view(result)
     if indices is not None:
         _scatter(as_native(source, dtype), frame.view(indices), target, frame.interleaved, clears=True)

@@ -1,6 +1,6 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
 
-from fastconv._native.simd cimport LANES, TILE_VECTORS, real
+from fastconv._native.simd cimport real
 from fastconv._native.tensor cimport (
     AXES, X, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )

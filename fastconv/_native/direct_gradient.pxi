@@ -2,7 +2,7 @@
 
 from libc.string cimport memset
 
-from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum, load, load_part, real, splat, vec
+from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum, load_part, real, splat, vec
 from fastconv._native.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, volume,
 )

@@ -186,7 +186,8 @@ cdef inline void pool_box(
     cdef Size stride = plan.axes[X].stride
     cdef Size last_first = owned.start[X] + owned.count[X] - 1 - (plan.axes[X].kernel - 1) * plan.axes[X].dilation
     cdef Advance advance = Advance(1, stride * input.step[X], output.step[X], stride * gradient.step[X], stride)
-    cdef Size x, at, counted, input_offset, gradient_offset, index, owned_index, index_offset
+    cdef Size x, at, input_offset, gradient_offset, index, owned_index, index_offset
+    cdef double counted
     cdef Window window, inside
     cdef Pixel pixel
     cdef int axis

@@ -85,7 +85,7 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
                 plan.axes[2].dilation * pool.input.step[2], region.count[X] * cell, patch + rows * pitch + margin,
                 averages,
             )
-            row_counts[rows] = depth.counted * height.counted
+            row_counts[rows] = <double>depth.counted * height.counted
             rows += 1
             if not next_row(position, box.count):
                 break

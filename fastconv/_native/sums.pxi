@@ -91,7 +91,8 @@ cdef void large_average_task(const void* shared, Size index, Worker* worker) noe
     cdef const Tensor* input = &pool.input
     cdef const Tensor* output = &pool.output
     cdef double* totals = <double*>worker.scratch
-    cdef Size first, channels, channel, position, counted
+    cdef Size first, channels, channel, position
+    cdef double counted
     cdef Box box = task_box(pool, output, index, &first, &channels), cells, one
     cdef const real* source = input.data + first * input.channel_step - offset_of(pool.corner, input.step)
     cdef real* target = output.data + first * output.channel_step - offset_of(pool.origin, output.step)

@@ -163,7 +163,8 @@ def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: 
     per_position = cycles / math.prod(layer.size) * per_task / vectors
     wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
     most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)
-    box = _box_within(layer, wanted, most_in_patch, False, 8)
+    # Whole long strips, so that strips start at the same outputs for any number of threads.
+    box = _box_within(layer, wanted, most_in_patch, False, 16)
     panel = per_task * (setting.lanes // max(layer.inputs, layer.outputs)) * layer.outputs
     return Choice(cycles, GROUP_VECTORS, PACKED, box, panel, layer.inputs)
 
