@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._arrays import as_array, empty
 from fastconv.filters import _engine
-from fastconv.filters._numbers import DoesNotFitError, plain_booleans, roomy_dtype, rounding_for
+from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
 from fastconv.filters._window import CONSTANT, SYMMETRIC, WRAP, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
@@ -176,8 +176,6 @@ def _run(first: np.ndarray, second: np.ndarray, plan: _Plan, fill: Any) -> np.nd
         window = window._replace(is_flipped=True)
     if fill.__class__ is complex and first.dtype.kind != "c":
         first = first.astype(dtype)
-    if first.dtype.kind == "b" or second.dtype.kind == "b":
-        first, second = (plain_booleans(array) if array.dtype.kind == "b" else array for array in (first, second))
     out = empty(shape, dtype)
     try:
         _engine.correlate(first, second, out, window, fill, rounding)

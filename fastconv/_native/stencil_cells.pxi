@@ -59,12 +59,17 @@ cdef inline void copy_as(number* cells, const Run* run, bint is_read) noexcept n
 
 
 cdef void copy_run(Cell kind, const Run* run, bint is_read) noexcept nogil:
+    cdef Py_ssize_t index
     if kind == FLOAT32:
         copy_as(<float*>run.cells, run, is_read)
     elif kind == FLOAT64:
         copy_as(<double*>run.cells, run, is_read)
     elif kind == UINT8 or kind == BOOL:
         copy_as(<uint8_t*>run.cells, run, is_read)
+        if kind == BOOL and is_read:
+            # Pillow stores True as 255.
+            for index in range(run.count):
+                run.row[index * run.step] = run.row[index * run.step] != 0
     elif kind == UINT16:
         copy_as(<uint16_t*>run.cells, run, is_read)
     elif kind == UINT32:

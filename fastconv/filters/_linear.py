@@ -12,7 +12,6 @@ from fastconv.filters._numbers import (
     EXACT_IN_FLOAT64,
     DoesNotFitError,
     integer_bound,
-    plain_booleans,
     roomy_dtype,
     store,
     whole_gain,
@@ -89,7 +88,7 @@ class Dense(Filter):
     __slots__ = ("weights", "window")
 
     def __init__(self, weights: np.ndarray, window: Window) -> None:
-        self.weights = plain_booleans(weights) if weights.dtype.kind == "b" else weights
+        self.weights = weights
         self.window = window
 
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
@@ -192,8 +191,6 @@ def apply(
     """Filter into `out`. Unless it `is_fresh`, it may overlap the input, and an overflow leaves it untouched."""
     if not out.size:
         return
-    if input.dtype.kind == "b":
-        input = plain_booleans(input)
     if not out.ndim:
         input, out = input[None], out[None]
     if omits:

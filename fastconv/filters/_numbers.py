@@ -32,11 +32,6 @@ def is_native(array: np.ndarray) -> bool:
     return is_common(array.dtype) and array.dtype.byteorder in "=|" and array.flags.aligned
 
 
-def plain_booleans(array: np.ndarray) -> np.ndarray:
-    """The stencil reads a boolean's byte, and Pillow stores True as 255."""
-    return array.view(np.uint8) != 0 if np.asarray(array).view(np.uint8).max(initial=0) > 1 else array
-
-
 def working_dtype(source: np.dtype, target: np.dtype, rounding: int) -> np.dtype:
     """float32 where the input has no more digits, and the output cannot tell."""
     is_narrow = source.itemsize <= 2 or source.char == "f"
