@@ -201,12 +201,13 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
     cdef const Job* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
-    cdef const real** last_tap = strip.pixels + strip.tap_offsets[job.taps - 1]
+    # The row that the windows reach next.
+    cdef const real* ahead = strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel + depthwise.next_row
+    cdef Size ahead_step = job.plan.axes[X].stride * job.input.step[X] * (depthwise.next_row != 0)
     cdef Size width = job.plan.axes[X].kernel, pixel_step = depthwise.window_step[X], member, tap
     cdef int output
     for output in range(form.length):
-        # The row that the windows reach next.
-        prefetch_far(last_tap[output * pixel_step] + strip.input_channel + depthwise.next_row)
+        prefetch_far(ahead + output * ahead_step)
         outputs[output] = bias
         if form.gradient and output < strip.outputs:
             outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
