@@ -38,13 +38,13 @@ def convolve_backward(
     check_gradient_shape(grad_output, call.shape)
     frame, layer, options = call.frame, call.layer, call.options
     source, gradient = frame.view(input), frame.view(grad_output)
-    input_gradient = weight_gradient = bias_gradient = None
+    input_gradient = weight_gradient = bias_gradient = summed = None
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
         pair = (source, gradient) if call.kind == "forward" else (gradient, source)
-        _weight_gradient(call, *pair, weight_gradient[call.weight_index])
+        summed = _weight_gradient(call, *pair, weight_gradient[call.weight_index])
     if "bias" in needs:
-        bias_gradient = channel_sums(gradient, dtype)
+        bias_gradient = channel_sums(gradient, dtype) if summed is None or call.kind != "forward" else summed
     if "input" in needs:
         input_gradient = frame.allocate(input.shape, dtype)
         taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
@@ -59,11 +59,11 @@ def convolve_backward(
     return Gradients(input_gradient, weight_gradient, bias_gradient)
 
 
-def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result: np.ndarray) -> None:
+def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result: np.ndarray) -> Any:
+    """Returns the channel sums of `gradient` if the same pass finds them."""
     layer, options = call.layer, call.options
     if is_native(input, options.dtype) and is_native(gradient, options.dtype):
-        call.route("gradient").weight_gradient(input, gradient, result)
-        return
+        return call.route("gradient").weight_and_bias_gradients(input, gradient, result)
     total = np.zeros(result.shape)
     with np.errstate(all="ignore"):
         for part_layer, part, index in converted_slabs(layer, "gradient", input, options.dtype):
@@ -71,6 +71,7 @@ def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result
             route_for(part_layer, "gradient", options).weight_gradient(part, terms, result)
             total += result
         result[...] = total
+    return None
 
 
 def _folded_input_gradient(

@@ -46,13 +46,21 @@ def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, m
     ]
     moved = [slice(part.start + start, part.stop + start) for part, start in zip(inside, starts, strict=True)]
     target[..., *inside] = source[..., *moved]
-    for axis, part in enumerate(inside):
+    for axis in reversed(range(rank)):
+        part = inside[axis]
         for margin in (slice(0, part.start), slice(part.stop, counts[axis])):
             if margin.start == margin.stop:
                 continue
-            slab = (*inside[:axis], margin, *(slice(0, count) for count in counts[axis + 1 :]))
+            slab = [*inside[:axis], margin, *(slice(0, count) for count in counts[axis + 1 :])]
             if mode == "constant":
                 target[..., *slab] = fill
+                continue
+            cells = (
+                border_indices(np.arange(margin.start, margin.stop) + starts[axis], sizes[axis], mode) - starts[axis]
+            )
+            if part.start <= cells.min() and cells.max() < part.stop:
+                # They are in the target already, with the later axes padded, and one index array is quicker than many.
+                target[..., *slab] = target[..., *slab[:axis], cells, *slab[axis + 1 :]]
             else:
                 indices = [
                     border_indices(np.arange(side.start + start, side.stop + start), size, mode)

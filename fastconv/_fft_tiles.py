@@ -25,7 +25,7 @@ from fastconv._runtime import get_num_threads, kernels
 Box = tuple[slice, ...]
 
 _PIECE_BYTES = 1 << 20  # threads queue for the GIL between NumPy's calls, so those should be long
-_CACHED_BYTES = 1 << 19
+_CACHED_BYTES = 3 << 19
 _SIDE_BY_SIDE = 4  # NumPy vectorises across transforms, so a 1-D piece needs several
 
 # Core cycles for a cell, by the size of a number where that matters.

@@ -18,7 +18,12 @@ class Kernel:
         earlier: Bound | None,
     ) -> Bound: ...
     def weight_gradient(
-        self, input: np.ndarray, output_gradient: np.ndarray, gradient: np.ndarray, threads: int
+        self,
+        input: np.ndarray,
+        output_gradient: np.ndarray,
+        gradient: np.ndarray,
+        threads: int,
+        bias_sums: np.ndarray | None = None,
     ) -> None: ...
     def prepared_size(self) -> int: ...
     def prepare(self, weight: np.ndarray, prepared: np.ndarray, threads: int) -> None: ...

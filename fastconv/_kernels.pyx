@@ -202,13 +202,14 @@ cdef class Kernel:
         const real[:, :, :, :, :] output_gradient,
         real[:, :, :, :, :] gradient,
         int threads,
+        double[:, ::1] bias_sums=None,
     ):
-        """Write the weights' gradient into `gradient`."""
+        """Write the weights' gradient into `gradient`. Group vectors also write each partition's `bias_sums`."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output_gradient)
         cdef bint done
         cdef Job job
         self.start(&job, &source, &target)
-        job.weight = as_tensor(gradient)
+        job.weight, job.bias_sums = as_tensor(gradient), NULL if bias_sums is None else &bias_sums[0, 0]
         with nogil:
             done = run_gradient(&job, threads)
         if not done:

@@ -8,6 +8,7 @@ import numpy as np
 from fastconv import _runtime
 from fastconv._geometry import BORDERS, Layer, stride_phases
 from fastconv._planner import Choice, Setting, choose
+from fastconv._planner.model import GROUP_VECTORS
 from fastconv._runtime import FEWEST_SHARED_CYCLES
 
 _MOST_SEPARATE_PHASES = 64
@@ -180,6 +181,16 @@ class Route:
             if residual is not None:
                 output += residual
             self.options.activation.apply(output)
+
+    def weight_and_bias_gradients(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> Any:
+        """Like `weight_gradient`. Returns the bias's gradient if the same pass finds it, and otherwise None."""
+        if not self.steps or self.steps[0].choice.method != GROUP_VECTORS:
+            return self.weight_gradient(input, grad_output, gradient)
+        _, choice, kernel, threads = self.steps[0]
+        sums = np.empty((choice.partitions, grad_output.shape[1]))
+        kernel.weight_gradient(input, grad_output, gradient, threads, sums)
+        with np.errstate(all="ignore"):
+            return sums.sum(axis=0).astype(gradient.dtype)
 
     def weight_gradient(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> None:
         if self.steps:

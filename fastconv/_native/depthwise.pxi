@@ -57,6 +57,11 @@ ctypedef struct Strip:
     Size next_out  # from an output to one that is written soon
     const real* residual
     const real* bias
+    real* bias_sums  # beside a weight gradient
+
+
+cdef inline bint is_sliding(const Span* span) noexcept nogil:
+    return span.pieces == span.output_slots == span.tap_slots == 1
 
 
 cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
@@ -74,14 +79,14 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     plan_reader(&depthwise.gradient_reader, &job.output, NULL, ZEROS, box, depthwise.groups * plan.outputs, INTERLEAVED)
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
-    depthwise.slides = reader.spans[X].pieces == 1 and reader.spans[X].output_slots == reader.spans[X].tap_slots == 1
+    depthwise.slides = is_sliding(&reader.spans[X])
     depthwise.outgrows_caches = volume(job.size) * job.output.channels * sizeof(real) > SHARED_CACHE_BYTES // 2
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
     depthwise.next_row *= job.input.channel_step == 1
     for member in range(plan.inputs):
         for lane in range(LANES):
             depthwise.orders[member][lane] = (lane // plan.outputs * plan.inputs + member) % LANES
-    sums = depthwise.vectors * packed_panel_size(job)
+    sums = depthwise.vectors * (packed_panel_size(job) + LANES)
     depthwise.patch = reserve(&total, 0 if job.input.channel_step == 1 else reader.size, sizeof(real))
     depthwise.staging = reserve(
         &total, 0 if job.output.channel_step == 1 else depthwise.gradient_reader.size, sizeof(real)
@@ -147,6 +152,7 @@ cdef void fill_grid(
 # What is constant in one copy of the loops, so that they unroll into registers.
 ctypedef struct Form:
     int length  # of a strip
+    int rows  # of strips
     bint permuted
     bint gradient
 
@@ -197,21 +203,65 @@ cdef inline int slide_rows(
     return runs * taps
 
 
+cdef inline void slide_twice(const Depthwise* depthwise, const Strip* strip, vec* outputs) noexcept nogil:
+    """A 3x3 kernel is bound by its loads, so strips of two rows share them. Each sum keeps its order."""
+    cdef const real** pixels
+    cdef int row
+    for row in range(4):
+        pixels = strip.pixels + row * depthwise.window_step[2]
+        if row < 3:
+            slide(strip, pixels, 1, strip.weights + 3 * row * LANES, outputs, 3, Form(STRIP, 1, False, False))
+        if row > 0:
+            slide(
+                strip, pixels, 1, strip.weights + 3 * (row - 1) * LANES, outputs + STRIP, 3,
+                Form(STRIP, 1, False, False),
+            )
+
+
+cdef inline void store_strip(
+    const Depthwise* depthwise, const Strip* strip, Size offset, vec* outputs, int length,
+) noexcept nogil:
+    cdef Activation activation = depthwise.job.plan.activation
+    cdef real* out = strip.out + offset
+    cdef int output
+    if strip.residual or activation.leaks or activation.clamps:
+        for output in range(length):
+            if strip.residual and output < strip.outputs:
+                outputs[output] += load_part(strip.residual + offset + output * strip.out_step, strip.output_lanes)
+            outputs[output] = activate(outputs[output], &activation)
+    for output in range(length):
+        if output < strip.outputs:
+            store_part(out, outputs[output], strip.output_lanes)
+            out += strip.out_step
+
+
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
     cdef const Job* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
-    # The row that the windows reach next.
-    cdef const real* ahead = strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel + depthwise.next_row
+    # The rows that the windows reach next.
+    cdef const real* ahead = strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel
     cdef Size ahead_step = job.plan.axes[X].stride * job.input.step[X] * (depthwise.next_row != 0)
     cdef Size width = job.plan.axes[X].kernel, pixel_step = depthwise.window_step[X], member, tap
-    cdef int output
-    for output in range(form.length):
-        prefetch_far(ahead + output * ahead_step)
-        outputs[output] = bias
-        if form.gradient and output < strip.outputs:
-            outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
-            prefetch_far(strip.out + output * strip.out_step + strip.next_out)
+    cdef int row, output
+    for row in range(form.rows):
+        for output in range(form.length):
+            prefetch_far(ahead + (form.rows + row) * depthwise.next_row + output * ahead_step)
+            outputs[row * STRIP + output] = bias
+        if form.gradient or depthwise.outgrows_caches:
+            for output in range(form.length):
+                prefetch_far(strip.out + (form.rows + row) * strip.next_out + output * strip.out_step)
+    if form.gradient:
+        for output in range(form.length):
+            if output < strip.outputs:
+                outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
+                bias += outputs[output]
+        store(strip.bias_sums, load(strip.bias_sums) + bias)
+    if form.rows == 2:
+        slide_twice(depthwise, &strip, outputs)
+        store_strip(depthwise, &strip, 0, outputs, STRIP)
+        store_strip(depthwise, &strip, strip.next_out, outputs + STRIP, STRIP)
+        return
     for member in range(job.plan.inputs if form.permuted else 1):
         strip.order, tap = depthwise.orders[member], 0
         while tap < width:
@@ -226,21 +276,8 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
             else:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, form)
         strip.weights += job.taps * LANES
-    if form.gradient:
-        return
-    cdef Activation activation = job.plan.activation
-    if strip.residual or activation.leaks or activation.clamps:
-        for output in range(form.length):
-            if strip.residual and output < strip.outputs:
-                outputs[output] += load_part(strip.residual + output * strip.out_step, strip.output_lanes)
-            outputs[output] = activate(outputs[output], &activation)
-    for output in range(form.length):
-        if output < strip.outputs:
-            store_part(strip.out, outputs[output], strip.output_lanes)
-            strip.out += strip.out_step
-    if depthwise.outgrows_caches:
-        for output in range(1, strip.outputs + 1):
-            prefetch_far(strip.out - output * strip.out_step + strip.next_out)
+    if not form.gradient:
+        store_strip(depthwise, &strip, 0, outputs, form.length)
 
 
 cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size groups, Form form) noexcept nogil:
@@ -257,6 +294,7 @@ cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size group
         strip.residual += strip.output_lanes if strip.residual else 0
         strip.bias += strip.output_lanes if strip.bias else 0
         strip.weights += plan.inputs * depthwise.job.taps * LANES
+        strip.bias_sums += LANES if form.gradient else 0
         groups -= per_vector
 
 
@@ -268,6 +306,9 @@ cdef inline void run_box(
     cdef Size position[AXES]
     cdef Size offset, left
     cdef Strip strip = first[0]
+    cdef const Span* down = &depthwise.reader.spans[2]
+    cdef bint in_pairs = False, is_3x3 = depthwise.job.taps == 9 and depthwise.job.plan.axes[2].kernel == 3
+    is_3x3 &= depthwise.job.plan.axes[X].kernel == 3 and depthwise.slides and is_sliding(down)
     position[:] = [0, 0, 0, 0]
     strip.padding = NULL
     if depthwise.job.plan.axes[X].input >= (LONG_STRIP + MOST_SHARED_TAPS) * depthwise.reader.spans[X].spacing:
@@ -278,16 +319,22 @@ cdef inline void run_box(
         offset, left = offset_of(position, out_step), box.count[X] - position[X]
         strip.pixels = <const real**>(scratch + depthwise.grid) + offset_of(position, depthwise.window_step)
         strip.out, strip.residual = first.out + offset, first.residual + offset if first.residual else NULL
-        if TILE_VECTORS > 2 and not gradient and left > STRIP:
+        if position[X] == 0:
+            in_pairs = TILE_VECTORS > 2 and not (gradient or permuted) and is_3x3 and position[2] + 1 < box.count[2]
+        if in_pairs:
+            strip.outputs = min(left, STRIP)
+            run_vectors(depthwise, strip, groups, Form(STRIP, 2, False, False))
+            position[2] += strip.outputs == left
+        elif TILE_VECTORS > 2 and not gradient and left > STRIP:
             strip.outputs = min(left, LONG_STRIP)
-            run_vectors(depthwise, strip, groups, Form(LONG_STRIP, permuted, gradient))
+            run_vectors(depthwise, strip, groups, Form(LONG_STRIP, 1, permuted, gradient))
         elif gradient and left >= STRIP:
             # The constant removes a test from every multiplication.
             strip.outputs = STRIP
-            run_vectors(depthwise, strip, groups, Form(STRIP, permuted, gradient))
+            run_vectors(depthwise, strip, groups, Form(STRIP, 1, permuted, gradient))
         else:
             strip.outputs = min(left, STRIP)
-            run_vectors(depthwise, strip, groups, Form(STRIP, permuted, gradient))
+            run_vectors(depthwise, strip, groups, Form(STRIP, 1, permuted, gradient))
         if gradient:
             # Going down a band finds the rows above in the first-level cache. A forward box is such a band already.
             position[X] += 0 if next_row(position, box.count) else strip.outputs
@@ -314,7 +361,7 @@ cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcep
     cdef Strip first
     fill_grid(depthwise, &box, first_group, groups, worker)
     first.weights = job.prepared + block * depthwise.vectors * packed_panel_size(job)
-    first.bias = bias_of(job, &panel)
+    first.bias, first.bias_sums = bias_of(job, &panel), NULL
     first.out, first.residual = job.output.data + offset, job.residual + offset if job.residual else NULL
     if staged:
         staging.data, staging.channel_step = <real*>(worker.scratch + depthwise.staging), 1
@@ -339,7 +386,7 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     cdef Size first_group = block * depthwise.groups, groups = min(depthwise.groups, job.plan.groups - first_group)
     cdef Size vectors = divide_up(groups, groups_per_vector(&job.plan)), size = vectors * packed_panel_size(job)
     cdef Size boxes = box_count(job.size, job.plan.box), first_channel = first_group * job.plan.outputs
-    cdef Size box_index, vector
+    cdef Size box_index, vector, lanes, channel
     cdef real* sums = <real*>(worker.scratch + depthwise.sums)
     cdef bint in_place = job.output.channel_step == 1
     cdef const Size* step = &job.output.step[0] if in_place else &gradient_reader.step[0]
@@ -347,6 +394,8 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     cdef Box box
     cdef Part part
     first.weights, first.bias, first.residual = <real*>(worker.scratch + depthwise.box_sums), NULL, NULL
+    first.bias_sums = first.weights + size
+    size += vectors * LANES
     memset(sums, 0, size * sizeof(real))
     for box_index in range(partition_start(job, partition, boxes), partition_start(job, partition + 1, boxes)):
         box = box_at(job.size, job.plan.box, box_index)
@@ -365,3 +414,9 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     for vector in range(vectors):
         part = part_at(job, block * depthwise.vectors + vector)
         deliver_gradient(job, &part, partition, sums + vector * packed_panel_size(job))
+    if job.bias_sums:
+        lanes = depthwise.groups_per_vector * job.plan.outputs
+        for channel in range(groups * job.plan.outputs):
+            job.bias_sums[partition * job.output.channels + first_channel + channel] = sums[
+                size - (vectors - channel // lanes) * LANES + channel % lanes
+            ]

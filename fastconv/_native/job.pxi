@@ -50,6 +50,7 @@ ctypedef struct Job:
     const real* residual  # laid out like the output
     real* prepared  # the weights at `stage`, or each partition's weight gradient
     Stage stage
+    double* bias_sums  # optional, for each partition: group vectors find the bias's gradient on their way
     unsigned char* redo  # a mark per box, or one for a whole weight gradient, where Winograd's guard gave up
     Size size[AXES]
     Size taps

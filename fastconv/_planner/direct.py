@@ -100,7 +100,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     if method == GROUP_VECTORS:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
         # Going down a narrow band finds the rows above still in the first-level cache.
-        width = 16 * divide_up(_BAND_BYTES, 16 * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        strip = 8 if layer.axes[-1].kernel == 3 and layer.axes[-1].stride == 1 else 16
+        width = strip * divide_up(_BAND_BYTES, strip * choice.panel * setting.itemsize * layer.axes[-1].stride)
         if setting.interleaved and layer.size[2] >= 8 and choice.box[3] > width:
             return choice._replace(
                 box=[

@@ -69,7 +69,7 @@ def _algorithms(call: Callable[[], Any]) -> str:
     names: dict[str, None] = {}
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
-        is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient")
+        is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient", "weight_and_bias_gradients")
         if is_run and isinstance(route := frame.f_locals.get("self"), Route):
             names[route.algorithm] = None
 
