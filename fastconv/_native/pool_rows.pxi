@@ -17,98 +17,153 @@ cdef inline Size row_pitch(const Pool* pool, Size outputs) noexcept nogil:
     return whole_vectors(span * pool.input.step[X] + 2 * LANES)
 
 
+# One row of outputs, which is the same in every plane of a task.
+ctypedef struct Row:
+    Size source
+    Size target
+    Size depth
+    Size height
+    real counted
+
+# What the rows of a task share. Counts and steps are in numbers.
+ctypedef struct Band:
+    const Row* rows
+    Size count
+    real* patch
+    Size pitch
+    Size margin  # of padding before a row of the patch
+    Size inputs  # in a row
+    Size outputs
+    Size depth_step
+    Size height_step
+    Size ahead
+    Size tap_step
+    Size per_vector  # outputs that one vector of the patch gives
+    Size stride
+    const real* counted
+    real divisor
+    lane_integer order[LANES]
+
+
+cdef inline vec combine(vec result, vec value, bint averages) noexcept nogil:
+    return result + value if averages else larger(result, value)
+
+
 cdef inline void reduce_down(
-    const real* source, Window depth, Size depth_step, Window height, Size height_step, Size count, real* target,
-    bint averages,
+    const Band* band, const real* source, Size depth, Size height, real* target, bint averages,
 ) noexcept nogil:
     # The hardware does not see a stream in loads that alternate between rows.
-    cdef Size z, y, x = 0, ahead = (depth.count - 1) * depth_step + (
-        height.count + divide_up(1024, count)
-    ) * height_step
-    cdef vec result, value
+    cdef const real* ahead = source + (depth - 1) * band.depth_step + height * band.height_step + band.ahead
+    cdef Size z, y, x = 0
+    cdef vec result
     cdef int lanes
-    while x < count:
-        lanes = min(count - x, LANES)
-        result = splat(0 if averages else -INFINITY)
-        for z in range(depth.count):
-            for y in range(height.count):
-                value = load_part(source + z * depth_step + y * height_step + x, lanes)
-                result = result + value if averages else larger(result, value)
-        prefetch(source + ahead + x)
-        prefetch(source + ahead + x - height_step)
+    while x < band.inputs:
+        lanes = min(band.inputs - x, LANES)
+        result = load_part(source + x, lanes)
+        for z in range(depth):
+            for y in range(z == 0, height):
+                result = combine(
+                    result, load_part(source + z * band.depth_step + y * band.height_step + x, lanes), averages
+                )
+        prefetch(ahead + x)
+        prefetch(ahead + x - band.height_step)
         store_part(target + x, result, lanes)
         x += LANES
 
 
-cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint averages) noexcept nogil:
-    cdef PoolPlan plan = pool.plan
-    cdef const Axis* along = &plan.axes[X]
-    cdef Size first, channels, channel, x, tap, lane, rows
-    cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(&plan, &box)
-    # Interleaved channels share a row; planar ones have a row each.
-    cdef Size cell = pool.input.step[X], planes = channels // cell, pitch = row_pitch(pool, plan.box[X])
-    cdef Size per_vector = (LANES - cell) // (along.stride * cell) + 1, tap_step = along.dilation * cell
-    cdef Size margin = (
-        region.start[X] - box.start[X] * along.stride + along.before
-    ) * cell, width = box.count[X] * cell
-    cdef real* counted = <real*>worker.scratch
-    cdef real* row_counts = counted + whole_vectors(plan.box[X] * cell) + LANES
-    cdef real* patch = row_counts + whole_vectors(volume(plan.box) // plan.box[X])
-    cdef const real* source
-    cdef real* target
-    cdef real* row
-    cdef lane_integer order[LANES]
+cdef inline void reduce_along(const Band* band, real* plane, Size taps, bint averages) noexcept nogil:
+    cdef const real* cells
+    cdef Size row, tap, x
+    cdef vec result
+    for row in range(band.count):
+        cells, x = band.patch + row * band.pitch, 0
+        while x < band.outputs:
+            result = load(cells)
+            for tap in range(1, taps):
+                result = combine(result, load(cells + tap * band.tap_step), averages)
+            result = permute(result, band.order)
+            if averages and band.divisor:
+                result /= splat(band.divisor)
+            elif averages:
+                result /= load(band.counted + x) * splat(band.rows[row].counted)
+            store_part(plane + band.rows[row].target + x, result, min(band.outputs - x, band.per_vector))
+            x += band.per_vector
+            cells += band.per_vector * band.stride
+
+
+cdef inline void pool_plane(
+    const Band* band, const real* source, real* target, Size taps, bint averages,
+) noexcept nogil:
+    """The commonest windows get loops that unroll."""
+    cdef const Row* row
+    cdef real* reduced
+    cdef Size index
+    for index in range(band.count):
+        row, reduced = &band.rows[index], band.patch + index * band.pitch + band.margin
+        if row.depth == 1 and row.height == 2:
+            reduce_down(band, source + row.source, 1, 2, reduced, averages)
+        elif row.depth == 1 and row.height == 3:
+            reduce_down(band, source + row.source, 1, 3, reduced, averages)
+        else:
+            reduce_down(band, source + row.source, row.depth, row.height, reduced, averages)
+    if taps == 2:
+        reduce_along(band, target, 2, averages)
+    elif taps == 3:
+        reduce_along(band, target, 3, averages)
+    else:
+        reduce_along(band, target, taps, averages)
+
+
+cdef void list_rows(const Pool* pool, const Box* box, Size first_cell, Row* rows) noexcept nogil:
     cdef Size position[AXES]
     cdef Window depth, height
-    cdef vec result
-    for lane in range(LANES):
-        order[lane] = (lane // cell * along.stride * cell + lane % cell) % LANES
+    position[:] = [0, 0, 0, 0]
+    while True:
+        depth = window_at(&pool.plan, 1, box.start[1] + position[1])
+        height = window_at(&pool.plan, 2, box.start[2] + position[2])
+        rows.source = (box.start[0] + position[0]) * pool.input.step[0] + depth.first * pool.input.step[1]
+        rows.source += height.first * pool.input.step[2] + first_cell * pool.input.step[X]
+        rows.target = offset_of(position, pool.output.step) + offset_of(box.start, pool.output.step)
+        rows.depth, rows.height, rows.counted = depth.count, height.count, <double>depth.counted * height.counted
+        rows += 1
+        if not next_row(position, box.count):
+            return
+
+
+cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint averages) noexcept nogil:
+    cdef const PoolPlan* plan = &pool.plan
+    cdef const Axis* along = &plan.axes[X]
+    cdef Size first, channels, channel, x, most_rows = volume(plan.box) // plan.box[X]
+    cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(plan, &box)
+    # Interleaved channels share a row; planar ones have a row each.
+    cdef Size cell = pool.input.step[X]
+    cdef Band band
+    band.count, band.pitch = volume(box.count) // box.count[X], row_pitch(pool, plan.box[X])
+    band.patch = <real*>worker.scratch
+    cdef real* counted = band.patch + most_rows * band.pitch
+    band.counted, band.rows, band.divisor = counted, <Row*>(counted + band.pitch), plan.divisor
+    band.margin = (region.start[X] - box.start[X] * along.stride + along.before) * cell
+    band.inputs, band.outputs = region.count[X] * cell, box.count[X] * cell
+    band.depth_step = plan.axes[1].dilation * pool.input.step[1]
+    band.height_step = plan.axes[2].dilation * pool.input.step[2]
+    band.ahead = divide_up(1024, band.inputs) * band.height_step
+    band.tap_step, band.stride = along.dilation * cell, along.stride
+    band.per_vector = ((LANES - cell) // (along.stride * cell) + 1) * cell
+    for x in range(LANES):
+        band.order[x] = (x // cell * along.stride * cell + x % cell) % LANES
+    list_rows(pool, &box, region.start[X], <Row*>band.rows)
     if worker.holds != box.start[X]:
         worker.holds = box.start[X]
-        for x in range(volume(plan.box) // plan.box[X] * pitch):
-            patch[x] = 0 if averages else -INFINITY
-        for x in range(width + LANES):
-            counted[x] = window_at(&plan, X, box.start[X] + x // cell).counted if x < width else 1
-    for channel in range(first, first + planes):
-        position[:] = [0, 0, 0, 0]
-        rows = 0
-        while True:
-            depth = window_at(&plan, 1, box.start[1] + position[1])
-            height = window_at(&plan, 2, box.start[2] + position[2])
-            source = (
-                pool.input.data + channel * pool.input.channel_step - offset_of(pool.corner, pool.input.step)
-                + (box.start[0] + position[0]) * pool.input.step[0] + depth.first * pool.input.step[1]
-                + height.first * pool.input.step[2] + region.start[X] * cell
-            )
-            reduce_down(
-                source, depth, plan.axes[1].dilation * pool.input.step[1], height,
-                plan.axes[2].dilation * pool.input.step[2], region.count[X] * cell, patch + rows * pitch + margin,
-                averages,
-            )
-            row_counts[rows] = <double>depth.counted * height.counted
-            rows += 1
-            if not next_row(position, box.count):
-                break
-        for rows in range(rows):
-            row = patch + rows * pitch
-            target = (
-                pool.output.data + channel * pool.output.channel_step + offset_of(position, pool.output.step)
-                + offset_of(box.start, pool.output.step) - offset_of(pool.origin, pool.output.step)
-            )
-            x = 0
-            while x < width:
-                result = load(row)
-                for tap in range(1, along.kernel):
-                    result = result + load(row + tap * tap_step) if averages else larger(
-                        result, load(row + tap * tap_step)
-                    )
-                result = permute(result, order)
-                if averages:
-                    result /= splat(plan.divisor) if plan.divisor else load(counted + x) * splat(row_counts[rows])
-                store_part(target + x, result, min(width - x, per_vector * cell))
-                x += per_vector * cell
-                row += per_vector * along.stride * cell
-            next_row(position, box.count)
+        for x in range(most_rows * band.pitch):
+            band.patch[x] = 0 if averages else -INFINITY
+        for x in range(band.outputs + LANES):
+            counted[x] = window_at(plan, X, box.start[X] + x // cell).counted if x < band.outputs else 1
+    for channel in range(first, first + channels // cell):
+        pool_plane(
+            &band, pool.input.data + channel * pool.input.channel_step - offset_of(pool.corner, pool.input.step),
+            pool.output.data + channel * pool.output.channel_step - offset_of(pool.origin, pool.output.step),
+            along.kernel, averages,
+        )
 
 
 cdef void pool_rows_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -120,4 +175,4 @@ cdef void pool_rows_task(const void* shared, Size index, Worker* worker) noexcep
 
 cdef Size rows_scratch(const Pool* pool) noexcept nogil:
     cdef Size rows = volume(pool.plan.box) // pool.plan.box[X]
-    return (rows + 1) * row_pitch(pool, pool.plan.box[X]) + whole_vectors(rows)
+    return (rows + 1) * row_pitch(pool, pool.plan.box[X]) + rows * sizeof(Row) // sizeof(real)
