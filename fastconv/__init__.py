@@ -3,6 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+try:
+    importlib.import_module("fastconv._parallel")
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"fastconv was imported from the source folder {__path__[0]}, which is not built. "
+        "Start Python in another folder to use the installed package, or build this one with `pip install -e .`"
+    ) from error
+
 from fastconv._backward import Gradients
 from fastconv._convolution import Convolution, Explanation
 from fastconv._runtime import get_num_threads, set_num_threads, show_config, threads

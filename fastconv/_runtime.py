@@ -12,15 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastconv import _parallel
 from fastconv._geometry import hashable
-
-try:
-    import fastconv._parallel as _parallel
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"fastconv was imported from the source folder {os.path.dirname(__file__)}, which is not built. "
-        "Start Python in another folder to use the installed package, or build this one with `pip install -e .`"
-    ) from error
 
 _Plan = TypeVar("_Plan")
 
