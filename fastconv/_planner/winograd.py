@@ -142,7 +142,8 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
     if setting.threads > 1:
         # Few tasks must come out even among the threads. Cutting between panels repeats the inputs' transform.
         per_block = layer.groups * panels
-        if keeps:
+        if setting.threads > 2 and (keeps or stage == TRANSFORMED):
+            # More blocks cost little where the weights are not transformed again for each.
             blocks = max(blocks, min(divide_up(2 * setting.threads, per_block), tiling.count // 12))
         while blocks * per_block < 8 * setting.threads and blocks * per_block % setting.threads:
             blocks += 1

@@ -43,8 +43,8 @@ def filter2d(
     Parameters
     ----------
     image : array_like or PIL.Image.Image
-        Of shape (height, width) or (height, width, channels), and any real dtype. A palette image gives its colours.
-        A Dask array gives a lazy Dask array.
+        Of shape (height, width) or (height, width, channels), and any real dtype. A palette image gives its colours,
+        and a 1-bit one 0 and 255. A Dask array gives a lazy Dask array.
     kernel : array_like or {"edges", "sharpen", "blur", "sobel_x", "sobel_y"}
         Rows of weights, laid on the image as written, with cell ``(rows // 2, columns // 2)`` on the output pixel.
         A zero weight leaves out its pixel, even a NaN.
@@ -73,7 +73,7 @@ def filter2d(
     if pillow and isinstance(image, pillow.Image):
         from fastconv._pictures import without_palette
 
-        image = without_palette(image)
+        image = image.convert("L") if image.mode == "1" else without_palette(image)
     image, weights = as_input(image, "image", omits), _weights(kernel)
     if image.dtype.kind != "f":
         check_real(image.dtype, "image")
