@@ -95,7 +95,7 @@ def variants(extension: Extension) -> list[Extension]:
                     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
                     "--param=max-completely-peeled-insns=4000",
                     "--param=max-peel-branches=200",
-                    "--param=max-completely-peel-times=24",
+                    "--param=max-completely-peel-times=40",
                 ]
                 Path(*variant.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
                 found.append(variant)

@@ -1,17 +1,14 @@
 """What comes in as an array, and how results are allocated."""
 
-import math
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fastconv._parallel import bytes_to_cache_line
+from fastconv._replay import empty as empty
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
-_ALIGNED_FROM_BYTES = 1 << 14
 
 
 def is_dask_array(value: object) -> bool:
@@ -57,17 +54,3 @@ def is_native(array: np.ndarray, dtype: np.dtype) -> bool:
 
 def as_native(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array if is_native(array, dtype) else array.astype(dtype)
-
-
-def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """Like `np.empty`, but a large array starts on a cache line, so that no vector straddles two."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGNED_FROM_BYTES:
-        return np.empty(shape, dtype)
-    if size >= sys.maxsize - 64:
-        raise ValueError(f"a result of shape {tuple(shape)} is too large for any array")
-    try:
-        memory = np.empty(size + 64, np.uint8)
-    except MemoryError:
-        raise MemoryError(f"cannot allocate {size / 2**30:.1f} GiB for a result of shape {tuple(shape)}") from None
-    return np.ndarray(shape, dtype, memory, bytes_to_cache_line(memory))

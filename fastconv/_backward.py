@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv import _runtime
 from fastconv._arrays import as_array, as_native, empty, is_native, working_dtype
-from fastconv._convolve import Call, plan_call
+from fastconv._convolve import plan_call
 from fastconv._frame import check_gradient_shape
 from fastconv._geometry import Layer, one_of
-from fastconv._pooling import channel_sums
+from fastconv._pooling import channel_sums, sum_cycles
+from fastconv._replay import Step
 from fastconv._routes import Options, route_for
 from fastconv._slabs import converted_slabs, fold_border, transposed_slabs, within_period
+
+_replays = _runtime.replays()
 
 
 class Gradients(NamedTuple):
@@ -26,6 +30,9 @@ def convolve_backward(
     rank: int, grad_output: Any, input: Any, weight: Any, needs: Collection[str], *arguments: Any
 ) -> Gradients:
     """The gradients of `convolve`."""
+    arrays, key = (input, grad_output, weight), (rank, needs, arguments)
+    if (gradients := _replays.repeat(arrays, key)) is not None:
+        return gradients
     grad_output = as_array(grad_output, "grad_output")
     input, weight = as_array(input, "input"), as_array(weight, "weight")
     if not isinstance(needs, Collection):
@@ -38,32 +45,46 @@ def convolve_backward(
     check_gradient_shape(grad_output, call.shape)
     frame, layer, options = call.frame, call.layer, call.options
     source, gradient = frame.view(input), frame.view(grad_output)
-    input_gradient = weight_gradient = bias_gradient = summed = None
+    input_gradient = weight_gradient = bias_gradient = None
+    steps: list[Step | None] = []
+    routes = []
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
+        routes.append(call.route("gradient"))
         pair = (source, gradient) if call.kind == "forward" else (gradient, source)
-        summed = _weight_gradient(call, *pair, weight_gradient[call.weight_index])
-    if "bias" in needs:
-        bias_gradient = channel_sums(gradient, dtype) if summed is None or call.kind != "forward" else summed
+        if not (is_native(source, dtype) and is_native(gradient, dtype)):
+            _converted_weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
+            steps.append(None)
+        else:
+            if "bias" in needs and call.kind == "forward" and routes[0].sums_gradient:
+                bias_gradient = np.empty(call.channels, dtype)
+            steps.append(routes[0].weight_gradient(*pair, weight_gradient[call.weight_index], bias_gradient))
+    if "bias" in needs and bias_gradient is None:
+        bias_gradient, step = channel_sums(gradient, dtype)
+        steps.append(step)
     if "input" in needs:
         input_gradient = frame.allocate(input.shape, dtype)
         taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
         kind = "transposed" if call.kind == "forward" else "forward"
+        step = None
         if layer.border != "zeros" and gradient.size:
             _folded_input_gradient(layer, options, gradient, taps, target)
         elif is_native(gradient, dtype):
-            call.route(kind).run(gradient, taps, None, target)
+            routes.append(call.route(kind))
+            step = routes[-1].run(gradient, taps, None, target)
         else:
             for part_layer, part, index in converted_slabs(layer, kind, gradient, dtype):
                 route_for(part_layer, kind, options).run(part, taps, None, target[index])
-    return Gradients(input_gradient, weight_gradient, bias_gradient)
+        steps.append(step)
+    gradients = Gradients(input_gradient, weight_gradient, bias_gradient)
+    is_brief = all(route.is_brief for route in routes) and sum_cycles(gradient) < _runtime.FEWEST_SHARED_CYCLES
+    _replays.record(arrays, key, gradients, steps, is_brief)
+    return gradients
 
 
-def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result: np.ndarray) -> Any:
-    """Returns the channel sums of `gradient` if the same pass finds them."""
-    layer, options = call.layer, call.options
-    if is_native(input, options.dtype) and is_native(gradient, options.dtype):
-        return call.route("gradient").weight_and_bias_gradients(input, gradient, result)
+def _converted_weight_gradient(
+    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
+) -> None:
     total = np.zeros(result.shape)
     with np.errstate(all="ignore"):
         for part_layer, part, index in converted_slabs(layer, "gradient", input, options.dtype):
@@ -71,7 +92,6 @@ def _weight_gradient(call: Call, input: np.ndarray, gradient: np.ndarray, result
             route_for(part_layer, "gradient", options).weight_gradient(part, terms, result)
             total += result
         result[...] = total
-    return None
 
 
 def _folded_input_gradient(

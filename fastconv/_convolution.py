@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array, is_native
+from fastconv._arrays import FLOAT64, as_array, is_dask_array, is_native
 from fastconv._convolve import ActivationArgument, Call, checked_bias, convolve, is_laid_out_like, plan_call
 from fastconv._geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
+from fastconv._pages import Arena
+from fastconv._replay import Replays
 from fastconv._routes import Route
 from fastconv._runtime import get_num_threads
 
@@ -58,6 +60,7 @@ class Convolution:
     """
 
     _copies = True
+    _finite = False  # the weights are known to be, so that inputs of zero may be skipped
 
     def __init__(
         self,
@@ -103,35 +106,42 @@ class Convolution:
     def _forget(self) -> None:
         self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
         self._prepared: dict[tuple[Any, ...], np.ndarray] = {}
+        self._replays = Replays(get_num_threads)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_converted": {}, "_prepared": {}}
+        return {**self.__dict__, "_converted": {}, "_prepared": {}, "_replays": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget()
 
     def _plan(self, shape: Shape, strides: Shape | None, dtype: np.dtype) -> Call:
         weight = self._weight
         return plan_call(
-            self.rank, shape, strides, dtype, weight.shape, weight.dtype, *self._arguments, True, self._cold
+            self.rank, shape, strides, dtype, weight.shape, weight.dtype, *self._arguments, True, self._cold, self._finite
         )
 
     def _parameters(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
         if dtype not in self._converted:
             bias = None if self._bias is None else self._bias.astype(dtype)
-            self._converted[dtype] = self._weight.astype(dtype, copy=False), bias
+            # Bound kernels point at these, so another thread's must not be replaced.
+            self._converted.setdefault(dtype, (self._weight.astype(dtype, copy=False), bias))
         return self._converted[dtype]
 
-    def _prepare(self, route: Route) -> list[np.ndarray]:
+    def _prepare(self, route: Route, arena: Arena | None = None) -> list[np.ndarray]:
         # Other threads may be here too, so the dictionary is replaced and never changed.
         kept = self._prepared
         found = [kept.get(name) for name in route.weight_formats]
         if not any(prepared is None for prepared in found):
             return found  # type: ignore[return-value]
         weight = self._parameters(route.options.dtype)[0][:, :, *[None] * (3 - self.rank)]
-        fresh = [empty([step.kernel.prepared_size()], weight.dtype) for step in route.steps]
+        fresh = [(arena or Arena()).empty(step.kernel.prepared_size(), weight.dtype) for step in route.steps]
         for step, prepared in zip(route.steps, fresh, strict=True):
             step.kernel.prepare(weight, prepared, step.threads)
         older = list(kept.items())
         while sum(prepared.nbytes for _, prepared in older) > _MOST_PREPARED_RATIO * weight.nbytes + (1 << 16):
             del older[0]
+            self._replays.clear()
         self._prepared = dict([*older, *zip(route.weight_formats, fresh, strict=True)])
         return fresh
 
@@ -139,46 +149,58 @@ class Convolution:
         self, input: ArrayLike, out: np.ndarray | None = None, *, residual: ArrayLike | None = None
     ) -> np.ndarray:
         """Convolve `input`. A `residual` of the result's shape is added before the activation."""
+        is_plain = out is None and residual is None
+        if is_plain and (result := self._replays.repeat((input,), ())) is not None:
+            return result
         if type(input) is not np.ndarray:
             if is_dask_array(input) and residual is None:
                 return convolve(self.rank, input, self._weight, self._bias, out, *self._arguments)
             input = as_array(input, "input")
         call = self._plan(input.shape, input.strides, input.dtype)
         weight, bias = self._parameters(call.dtype)
-        return call.run(
-            input, weight, bias, out, self._prepare, None if residual is None else as_array(residual, "residual")
-        )
+        residual = None if residual is None else as_array(residual, "residual")
+        result, step = call.run(input, weight, bias, out, self._prepare, residual)
+        if is_plain:
+            self._replays.record((input,), (), result, [step], call.route().is_brief, (weight, bias))
+        return result
 
     def bind(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> Callable[[], np.ndarray]:
         """Check and plan a call once, and return a function of no arguments that makes it on these very arrays."""
         for name, array in [("input", input), *[("residual", residual)] * (residual is not None)]:
             if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
                 raise TypeError(f"{name} must be a NumPy array without a mask, got {type(array).__name__}")
+        call = self._direct_call(input, out, residual)
+        if call is None:
+            return lambda: self(input, out, residual=residual)
+        route, view = call.route(), call.frame.view
+        bound = self._bind(route, view(input), view(out), None if residual is None else view(residual))
+        kept = (out, input, residual, self)
+
+        def run() -> np.ndarray:
+            bound()
+            return kept[0]  # which keeps all the arrays alive
+
+        return run
+
+    def _direct_call(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Call | None:
+        """The plan for these arrays, if compiled kernels can do all the work on them as they are."""
         # The output's memory order matters more to the plan than the input's.
         strides = None if isinstance(out, np.ndarray) and out.flags.c_contiguous else input.strides
         call = self._plan(input.shape, strides, input.dtype)
         route = call.route()
-        if (
-            call.frame.destination(out, call.shape, call.dtype, input, residual) is not out
-            or not is_native(input, call.dtype)
-            or (residual is not None and not is_laid_out_like(residual, out))
-            or not (route.steps and route.writes_everything)
-        ):
-            return lambda: self(input, out, residual=residual)
-        bound = self._bind(call, route, input, out, residual)
-        arrays = (out, input, residual)
+        fits = (
+            call.frame.destination(out, call.shape, call.dtype, input, residual) is out
+            and is_native(input, call.dtype)
+            and (residual is None or is_laid_out_like(residual, out))
+        )
+        return call if fits and route.steps and route.writes_everything else None
 
-        def run() -> np.ndarray:
-            bound(route.threads)
-            return arrays[0]  # which keeps all three alive
-
-        return run
-
-    def _bind(self, call: Call, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
-        weight, bias = self._parameters(call.dtype)
-        view = call.frame.view
-        residual = None if residual is None else view(residual)
-        return route.bind(view(input), weight[call.weight_index], bias, view(out), self._prepare(route), residual)
+    def _bind(
+        self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None, arena: Arena | None = None
+    ) -> Any:
+        """The arrays are five-axis views."""
+        weight, bias = self._parameters(route.options.dtype)
+        return route.bind(input, weight[:, :, *[None] * (3 - self.rank)], bias, out, self._prepare(route, arena), residual)
 
     def prepare(self, input_shape: Shape, dtype: DTypeLike = np.float32) -> Prepared:
         """Plan for C-contiguous buffers of one shape and dtype, for compiled callers of ``fastconv.api``."""
@@ -191,8 +213,9 @@ class Convolution:
                 'compiled callers cannot use algorithm="fft", empty arrays, or outputs that no tap reaches'
             )
         # Only their strides are used, so their pages are never touched.
-        bound = self._bind(call, route, np.empty(input_shape, dtype), np.empty(call.shape, dtype), None)
-        return Prepared(call.shape, bound.capsule, bound)
+        input, out = (call.frame.view(np.empty(shape, dtype)) for shape in (input_shape, call.shape))
+        bound = self._bind(route, input, out, None)
+        return Prepared(call.shape, bound.capsule, (bound, self))
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of the result for an input of this shape."""

@@ -12,6 +12,7 @@ from fastconv._arrays import as_array, as_native, check_real, is_dask_array, is_
 from fastconv._frame import Frame, delivered
 from fastconv._geometry import Shape, adjoint_layer, convolution_layer, one_of
 from fastconv._planner import ALGORITHMS
+from fastconv._replay import Step
 from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import converted_slabs
 
@@ -41,6 +42,7 @@ class Call:
         algorithm: Any,
         reused: bool = False,
         cold: bool = False,
+        finite: bool = False,
     ) -> None:
         self.dtype = working_dtype(weight=weight_dtype, input=input_dtype)
         self.frame = frame = Frame(rank, shape, strides, data_format)
@@ -56,7 +58,8 @@ class Call:
         self.channels, self.shape = result[1], frame.outer_shape(result)
         self.weight_index = (slice(None), slice(None), *[None] * (3 - rank))
         algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
-        self.options = Options(self.dtype, algorithm, frame.interleaved, parse_activation(activation), reused, cold)
+        activation = parse_activation(activation)
+        self.options = Options(self.dtype, algorithm, frame.interleaved, activation, reused, cold, finite)
         self._brief_routes: dict[str, Route] = {}
 
     def route(self, kind: str = "") -> Route:
@@ -76,7 +79,8 @@ class Call:
         out: Any,
         prepare: Callable[[Route], list[np.ndarray]] | None = None,
         residual: np.ndarray | None = None,
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, Step | None]:
+        """The result, and the compiled step that did all the work, if one did."""
         frame, dtype = self.frame, self.dtype
         if out is None:
             result = frame.allocate(self.shape, dtype)
@@ -90,17 +94,19 @@ class Call:
         route, source, target = self.route(), frame.view(input), frame.view(result)
         weight = as_native(weight, dtype)[self.weight_index]
         residual = None if residual is None else frame.view(residual)
+        step = None
         if is_native(source, dtype):
-            route.run(source, weight, bias, target, prepare and prepare(route), residual)
+            step = route.run(source, weight, bias, target, prepare and prepare(route), residual)
         else:
             for layer, part, index in converted_slabs(self.layer, self.kind, source, dtype):
                 route = route_for(layer, self.kind, self.options)
                 extra = None if residual is None else residual[index]
                 route.run(part, weight, bias, target[index], prepare and prepare(route), extra)
-        return result if out is None else delivered(result, out)
+        return delivered(result, out), step
 
 
 plan_call = _runtime.planned(Call)
+_replays = _runtime.replays()
 
 
 def parse_activation(activation: Any) -> Activation:
@@ -132,6 +138,9 @@ def is_laid_out_like(residual: np.ndarray, result: np.ndarray) -> bool:
 
 def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any) -> Any:
     """Convolve, transposed or not. `arguments` are those of `Call` from `stride` on."""
+    arrays, key = (input, weight, bias), (rank, arguments)
+    if out is None and (result := _replays.repeat(arrays, key)) is not None:
+        return result
     if type(input) is not np.ndarray:
         if is_dask_array(input):
             from fastconv import _chunked
@@ -140,4 +149,7 @@ def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments
         input = as_array(input, "input")
     weight = as_array(weight, "weight")
     call = plan_call(rank, input.shape, input.strides, input.dtype, weight.shape, weight.dtype, *arguments)
-    return call.run(input, weight, None if bias is None else checked_bias(bias, call.channels, call.dtype), out)
+    result, step = call.run(input, weight, None if bias is None else checked_bias(bias, call.channels, call.dtype), out)
+    if out is None:
+        _replays.record(arrays, key, result, [step], call.route().is_brief)
+    return result

@@ -71,7 +71,9 @@ class FFTRoute(Route):
         _fft.correlate(input[self.index], dilated, output[self.index], self.padding, redo, layer.groups)
         self.finish(output, bias, residual)
 
-    def weight_gradient(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> None:
+    def weight_gradient(
+        self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
+    ) -> None:
         dilated = np.empty(self.dilated_shape, gradient.dtype)
         if _fft.weight_gradient(input[self.index], grad_output[self.index], dilated, self.padding, self.layer.groups):
             gradient[self.index] = dilated[self.taps]

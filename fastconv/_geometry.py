@@ -77,6 +77,11 @@ class Layer(NamedTuple):
         return math.prod([axis.kernel for axis in self.axes])
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads the input at its own position alone."""
+        return all(axis[1:4] == (axis.input, 1, 1) and not axis.before for axis in self.axes)
+
+    @property
     def columns(self) -> int:
         """Output channels in a group, with those of each stride phase counted apart."""
         return self.outputs * math.prod([placement.phases for placement in self.placements])

@@ -2,6 +2,8 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._replay import Step
+
 lanes: int
 
 class Kernel:
@@ -17,22 +19,31 @@ class Kernel:
         residual: np.ndarray | None,
         earlier: Bound | None,
     ) -> Bound: ...
-    def weight_gradient(
+    def bind_gradient(
         self,
         input: np.ndarray,
         output_gradient: np.ndarray,
         gradient: np.ndarray,
+        bias_gradient: np.ndarray | None,
         threads: int,
-        bias_sums: np.ndarray | None = None,
-    ) -> None: ...
+    ) -> Step: ...
     def prepared_size(self) -> int: ...
     def prepare(self, weight: np.ndarray, prepared: np.ndarray, threads: int) -> None: ...
     def measure(self, channels_last: bool, for_gradient: bool) -> tuple[int, int]: ...
 
-class Bound:
-    def __call__(self, threads: int) -> None: ...
+class Bound(Step):
+    earlier: Bound | None
     @property
     def capsule(self) -> object: ...
+
+class Chain:
+    def __init__(self, kinds: list[list[Bound]], bands: np.ndarray) -> None: ...
+
+class Program:
+    parts: list[Bound | Chain]
+    threads: int
+    def __init__(self, parts: list[Bound | Chain], threads: int) -> None: ...
+    def __call__(self) -> None: ...
 
 def multiply_add_peak(repeats: int, threads: int) -> int: ...
 def stream_copy(source: np.ndarray, target: np.ndarray, threads: int) -> None: ...

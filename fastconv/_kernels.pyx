@@ -1,12 +1,14 @@
 """The compiled entry points of convolution. Arrays are (batch, channels, depth, height, width) views of any strides."""
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdlib cimport calloc, free
-from libc.string cimport memchr, memset
+from libc.limits cimport INT_MAX
+from libc.stdlib cimport free
+from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport AXES, Size, Tensor, as_tensor, box_count, volume
-from fastconv._parallel cimport Task, borrow_shared, return_shared, run_tasks
+from fastconv._native.tensor cimport AXES, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
+from fastconv._parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
+from fastconv._replay cimport Step
 from fastconv.api cimport Runner
 
 include "_native/copy.pxi"
@@ -68,58 +70,72 @@ cdef Size prepared_size(const Job* job, Stage stage) noexcept nogil:
     return panel_count(job) * packed_panel_size(job) if stage == PACKED else 0
 
 
-cdef int prepare_weights(const Job* job, Stage stage, real* prepared, int threads) except -1 nogil:
-    cdef AnyJob work
+cdef Schedule schedule_weights(AnyJob* work, const Job* job, Stage stage, real* prepared) noexcept nogil:
     cdef Size parts = panel_count(job) * job.chunks
     work.job = job[0]
     work.job.prepared, work.job.stage = prepared, RAW
     if stage == PACKED:
-        return run_tasks(pack_task, &work, parts, 0, threads if prepared_size(job, stage) > 1 << 14 else 1)
-    return run_tasks(transform_weights_task, &work, parts, schedule(&work, False).scratch_bytes, threads)
+        return Schedule(pack_task, parts, 0)
+    return Schedule(transform_weights_task, parts, schedule(work, False).scratch_bytes)
+
+
+cdef int run_in_turn(
+    const Schedule* first, const void* first_job, const Schedule* second, const void* second_job, int threads,
+) except -1 nogil:
+    cdef Round rounds[2]
+    rounds[0] = Round(first.task, first_job, first.tasks, NULL)
+    rounds[1] = Round(second.task, second_job, second.tasks, NULL)
+    return run_rounds(rounds, 2, max(first.scratch_bytes, second.scratch_bytes), threads)
 
 
 cdef int run_forward(const Job* job, Stage stage, int threads) except -1 nogil:
     """Take the job's weights to `stage` if they are not prepared, and run it."""
-    cdef AnyJob work
-    cdef Schedule plan
-    cdef char* memory = NULL
+    cdef AnyJob work, packing
     work.job = job[0]
     work.job.stage = stage
+    cdef Schedule plan = schedule(&work, False), before
+    if stage == RAW or job.prepared:
+        return run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
+    work.job.prepared = <real*>borrow_shared(prepared_size(job, stage) * sizeof(real))
     try:
-        if stage != RAW and job.prepared == NULL:
-            memory = borrow_shared(prepared_size(job, stage) * sizeof(real))
-            work.job.prepared = <real*>memory
-            prepare_weights(job, stage, work.job.prepared, threads)
-        plan = schedule(&work, False)
-        run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
+        before = schedule_weights(&packing, job, stage, work.job.prepared)
+        return run_in_turn(&before, &packing, &plan, &work, threads)
     finally:
-        if memory:
-            return_shared(memory)
-    return 0
+        return_shared(<char*>work.job.prepared)
 
 
-cdef bint run_gradient(const Job* job, int threads) except -1 nogil:
-    """False if Winograd's guard gave up."""
+cdef bint run_gradient(const Job* job, real* bias_gradient, int threads) except -1 nogil:
+    """False if Winograd's guard gave up. Only group vectors can find a `bias_gradient`."""
     cdef AnyJob work
     cdef unsigned char gave_up = 0
-    cdef Size partial_sums = prepared_size(job, PACKED) * job.plan.partitions if job.plan.partitions > 1 else 0
+    cdef bint is_guarded = job.plan.method == WINOGRAD, is_cut = job.plan.partitions > 1
     work.job = job[0]
     work.job.stage, work.job.redo = RAW, &gave_up
     cdef Schedule plan = schedule(&work, True)
-    cdef bint is_guarded = job.plan.method == WINOGRAD
-    cdef Size verdicts = plan.tasks * job.plan.chunk * work.winograd.tiling.segments if is_guarded else 0
-    cdef char* memory = borrow_shared(partial_sums * sizeof(real) + verdicts * sizeof(Verdict))
+    cdef Schedule adding = Schedule(add_partitions_task, panel_count(job) * job.chunks, 0)
+    cdef Size total = 0
+    reserve(&total, prepared_size(job, PACKED) * job.plan.partitions * is_cut, sizeof(real))
+    cdef Size verdicts = reserve(
+        &total, plan.tasks * job.plan.chunk * work.winograd.tiling.segments if is_guarded else 0, sizeof(Verdict)
+    )
+    cdef Size bias_sums = reserve(
+        &total, job.plan.partitions * job.output.channels if bias_gradient else 0, sizeof(double)
+    )
+    cdef char* memory = borrow_shared(total)
     work.job.prepared = <real*>memory
+    work.job.bias_sums = <double*>(memory + bias_sums) if bias_gradient else NULL
     if is_guarded:
-        work.winograd.verdicts = work.job.prepared + partial_sums
+        work.winograd.verdicts = memory + verdicts
     try:
-        run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
-        gave_up = gave_up or (is_guarded and not are_all_trusted(&work.winograd))
-        if partial_sums and not gave_up:
-            run_tasks(add_partitions_task, &work, panel_count(job) * job.chunks, 0, threads)
+        if is_cut:
+            run_in_turn(&plan, &work, &adding, &work, threads)
+        else:
+            run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
+        if bias_gradient:
+            add_totals(work.job.bias_sums, job.plan.partitions, job.output.channels, bias_gradient)
+        return not (gave_up or (is_guarded and not are_all_trusted(&work.winograd)))
     finally:
         return_shared(memory)
-    return not gave_up
 
 
 cdef class Kernel:
@@ -154,23 +170,24 @@ cdef class Kernel:
         return 0
 
     cdef int run(self, Job* job, int threads) except -1 nogil:
-        cdef Size boxes = box_count(job.size, job.plan.box)
-        cdef Job redo
         if job.plan.method != WINOGRAD:
             return run_forward(job, self.stage, threads)
-        job.redo = <unsigned char*>calloc(boxes, 1)
-        if job.redo == NULL:
-            with gil:
-                raise MemoryError(f"cannot allocate {boxes} bytes of working memory")
+        job.redo = new_marks(job)
         try:
             run_forward(job, self.stage, threads)
-            if memchr(job.redo, 1, boxes):
-                self.fallback.start(&redo, &job.input, &job.output)
-                redo.weight, redo.bias, redo.residual, redo.redo = job.weight, job.bias, job.residual, job.redo
-                run_forward(&redo, self.fallback.stage, threads)
+            self.redo(job, threads)
         finally:
             free(job.redo)
         return 0
+
+    cdef int redo(self, const Job* job, int threads) except -1 nogil:
+        """Replace the outputs that Winograd's guard refused."""
+        cdef Job redo
+        if not any_mark(job)[0]:
+            return 0
+        self.fallback.start(&redo, &job.input, &job.output)
+        redo.weight, redo.bias, redo.residual, redo.redo = job.weight, job.bias, job.residual, job.redo
+        return run_forward(&redo, self.fallback.stage, threads)
 
     def bind(
         self,
@@ -192,28 +209,27 @@ cdef class Kernel:
         job.bias = NULL if bias is None else &bias[0]
         job.prepared = NULL if prepared is None else <real*>&prepared[0]
         job.residual = NULL if residual is None else &residual[0, 0, 0, 0, 0]
-        bound.kernel, bound.threads, bound.earlier = self, threads, earlier
-        bound.weight, bound.bias, bound.prepared = weight, bias, prepared
+        bound.kernel, bound.threads, bound.earlier, bound.prepared = self, threads, earlier, prepared
+        bound.arrays[:] = [job.input.data, job.output.data, job.weight.data, <void*>job.bias]
         return bound
 
-    def weight_gradient(
+    def bind_gradient(
         self,
         const real[:, :, :, :, :] input,
         const real[:, :, :, :, :] output_gradient,
         real[:, :, :, :, :] gradient,
+        real[::1] bias_gradient,
         int threads,
-        double[:, ::1] bias_sums=None,
     ):
-        """Write the weights' gradient into `gradient`. Group vectors also write each partition's `bias_sums`."""
+        """A call that writes the weights' `gradient`. Group vectors can find the `bias_gradient` on their way."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output_gradient)
-        cdef bint done
-        cdef Job job
-        self.start(&job, &source, &target)
-        job.weight, job.bias_sums = as_tensor(gradient), NULL if bias_sums is None else &bias_sums[0, 0]
-        with nogil:
-            done = run_gradient(&job, threads)
-        if not done:
-            self.fallback.weight_gradient(input, output_gradient, gradient, threads)
+        cdef BoundGradient bound = BoundGradient.__new__(BoundGradient)
+        self.start(&bound.job, &source, &target)
+        bound.job.weight, bound.kernel, bound.threads = as_tensor(gradient), self, threads
+        bound.arrays[:] = [source.data, target.data, bound.job.weight.data, NULL]
+        if bias_gradient is not None:
+            bound.arrays[3] = &bias_gradient[0]
+        return bound
 
     def prepared_size(self):
         """How many numbers `prepare` writes."""
@@ -223,8 +239,10 @@ cdef class Kernel:
         """Pack or transform the weights once, for many bound calls."""
         cdef Job job = self.job
         job.weight = as_tensor(weight)
+        cdef AnyJob work
+        cdef Schedule plan = schedule_weights(&work, &job, self.stage, &prepared[0])
         with nogil:
-            prepare_weights(&job, self.stage, &prepared[0], threads)
+            run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
 
     def measure(self, bint channels_last, bint for_gradient):
         """The number of tasks, and the bytes of scratch memory that each thread needs."""
@@ -236,22 +254,26 @@ cdef class Kernel:
         return plan.tasks, plan.scratch_bytes
 
 
-cdef class Bound:
-    """Kernels with their arrays, ready to run."""
+cdef class Bound(Step):
+    """Kernels with their arrays: the input, the output, the weights and the bias."""
 
     cdef Kernel kernel
     cdef Job job
     cdef int threads
-    cdef Bound earlier
+    cdef readonly Bound earlier
     cdef Runner runner
-    # Kept alive here. The input and the output are the caller's to keep.
-    cdef const real[:, :, :, :, :] weight
-    cdef const real[::1] bias
     cdef const real[::1] prepared
 
-    def __call__(self, int threads):
-        with nogil:
-            run_bound(<void*>self, self.job.input.data, self.job.output.data, threads)
+    cdef int run(self, void** arrays) except -1 nogil:
+        return self.run_on(arrays, INT_MAX)
+
+    cdef int run_on(self, void** arrays, int threads) except -1 nogil:
+        cdef Job job = self.job
+        if self.earlier is not None:
+            self.earlier.run_on(arrays, threads)
+        job.input.data, job.output.data = <real*>arrays[0], <real*>arrays[1]
+        job.weight.data, job.bias = <real*>arrays[2], <real*>arrays[3]
+        return self.kernel.run(&job, min(threads, self.threads))
 
     @property
     def capsule(self):
@@ -260,11 +282,27 @@ cdef class Bound:
 
 
 cdef int run_bound(void* bound, const void* input, void* output, int threads) except -1 nogil:
-    cdef Job job = (<Bound>bound).job
-    if (<Bound>bound).earlier is not None:
-        run_bound(<void*>(<Bound>bound).earlier, input, output, threads)
-    job.input.data, job.output.data = <real*>input, <real*>output
-    return (<Bound>bound).kernel.run(&job, min(threads, (<Bound>bound).threads))
+    return (<Bound>bound).run_on([<void*>input, output, (<Bound>bound).arrays[2], (<Bound>bound).arrays[3]], threads)
+
+
+cdef class BoundGradient(Step):
+    """A kernel with its arrays: the input, and the gradients of the output, the weights and the bias."""
+
+    cdef Kernel kernel
+    cdef Job job
+    cdef int threads
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Job job = self.job, direct
+        job.input.data, job.output.data, job.weight.data = <real*>arrays[0], <real*>arrays[1], <real*>arrays[2]
+        if not run_gradient(&job, <real*>arrays[3], self.threads):
+            self.kernel.fallback.start(&direct, &job.input, &job.output)
+            direct.weight = job.weight
+            run_gradient(&direct, NULL, self.threads)
+        return 0
+
+
+include "_native/program.pxi"
 
 
 def multiply_add_peak(Size repeats, int threads):

@@ -1,6 +1,5 @@
 """The one parallel loop that every kernel runs on, with its scratch memory, and what the CPU offers."""
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport Py_TYPE
 from cython.parallel cimport prange
 from libc.math cimport INFINITY
@@ -12,7 +11,10 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cdef extern from "simd.h" nogil:
     bint CPU_HAS_AVX2, CPU_HAS_AVX512, HAS_OPENMP
-    Py_ssize_t fetch_and_increment(Py_ssize_t* counter)
+    Py_ssize_t load_acquire(Py_ssize_t* counter)
+    void add_release(Py_ssize_t* counter, Py_ssize_t amount)
+    bint replace_if_equal(Py_ssize_t* counter, Py_ssize_t old, Py_ssize_t new)
+    void spin_once()
     int omp_get_max_threads()
     int omp_get_num_procs()
     int release_openmp_threads()
@@ -28,12 +30,16 @@ cdef extern from "<pthread.h>" nogil:
     void* pthread_getspecific(pthread_key_t key)
     int pthread_setspecific(pthread_key_t key, const void* value)
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef enum:
     CACHE_LINE = 64
     HUGE_PAGE = 2 << 20
     MOST_THREADS = 512
     MOST_KEPT_BYTES = 48 << 20
     SOFT_PAUSE = 1
+    MOST_SPINS = 2000  # after so many, the awaited thread may be waiting for this core
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
@@ -45,18 +51,19 @@ cdef double last_stall = 0, wary_until = 0
 cdef enum Outcome:
     RUNNING, OUT_OF_MEMORY, INTERRUPTED
 
-ctypedef struct Share:
-    Py_ssize_t next
-    Py_ssize_t stop
-    char own_cache_line[2 * CACHE_LINE - 16]
+# Tasks are numbered through all rounds, so no counter is ever reset.
+ctypedef struct Counter:
+    Py_ssize_t value
+    char own_cache_line[2 * CACHE_LINE - 8]
 
 ctypedef struct Loop:
-    Task task
-    const void* job
+    const Round* rounds
+    Py_ssize_t count
     size_t scratch_bytes
     int threads
     Outcome outcome
-    Share* shares
+    Counter* ended
+    Counter* shares  # the first task of each thread's share that no one has taken
     double caller_stop  # when the caller leaves off, and afterwards when it did
 
 ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
@@ -125,32 +132,62 @@ cdef bint is_interrupted() noexcept with gil:
     return PyErr_CheckSignals() < 0
 
 
+cdef inline Py_ssize_t take_task(Counter* share, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    """The number of a task from `first` on, or at least `stop` if none is left."""
+    cdef Py_ssize_t seen
+    while True:
+        seen = load_acquire(&share.value)
+        if max(seen, first) >= stop or replace_if_equal(&share.value, seen, max(seen, first) + 1):
+            return max(seen, first)
+
+
+cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
+    """Unlike a barrier, this does not wait for a thread that has no task. False if the loop was stopped."""
+    cdef Py_ssize_t spins = 0
+    while load_acquire(&loop.ended.value) < count and loop.outcome == RUNNING:
+        spins += 1
+        if spins > MOST_SPINS:
+            sched_yield()
+        spin_once()
+    return loop.outcome == RUNNING
+
+
 cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
-    """Run one share of the tasks in order, so that neighbours meet in one cache, and then help with the others."""
+    """In each round, run one share of the tasks in order, so that neighbours meet in one cache. Then help others."""
     cdef Worker worker
     cdef double now = seconds() if is_caller else 0, checked = now, stop = loop.caller_stop if is_caller else INFINITY
-    cdef Share* share
-    cdef Py_ssize_t index
-    cdef int turn
-    if first_share >= loop.threads:
+    cdef const Round* round
+    cdef Py_ssize_t number, index, first, last, ended, earlier = 0
+    cdef int turn, share, threads = loop.threads
+    if first_share >= threads:
         return
     worker.scratch = borrow(private_key, loop.scratch_bytes)
-    worker.holds = -1
     if worker.scratch == NULL:
         loop.outcome = OUT_OF_MEMORY
         return
-    for turn in range(loop.threads):
-        share = &loop.shares[(first_share + turn) % loop.threads]
-        while loop.outcome == RUNNING and now < stop:
-            index = fetch_and_increment(&share.next)
-            if index >= share.stop:
-                break
-            loop.task(loop.job, index, &worker)
-            now = seconds() if is_caller else 0
-            if now - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
-                if is_interrupted():
-                    loop.outcome = INTERRUPTED
-                checked = seconds()
+    for number in range(loop.count):
+        round, worker.holds, ended = &loop.rounds[number], -1, 0
+        for turn in range(threads):
+            share = (first_share + turn) % threads
+            first = earlier + (round.count * share + threads - 1) // threads
+            last = earlier + (round.count * (share + 1) + threads - 1) // threads
+            while loop.outcome == RUNNING and now < stop:
+                index = take_task(&loop.shares[share], first, last)
+                if index >= last:
+                    break
+                round.task(round.job, index - earlier, &worker)
+                ended += 1
+                now = seconds() if is_caller else 0
+                if now - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
+                    if is_interrupted():
+                        loop.outcome = INTERRUPTED
+                    checked = seconds()
+        if number == loop.count - 1:
+            break
+        add_release(&loop.ended.value, ended)
+        earlier += round.count
+        if now >= stop or not wait_for_tasks(loop, earlier) or (round.halts and round.halts[0]):
+            break
     give_back(private_key, worker.scratch)
     if is_caller:
         loop.caller_stop = now
@@ -186,17 +223,23 @@ cdef void work_together(Loop* loop, int team) noexcept nogil:
 
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
     """Call `task(job, index, worker)` for every index below `count`, on up to `threads` threads."""
-    cdef Share shares[MOST_THREADS]
-    cdef Loop loop
-    cdef int share
-    if count <= 0:
+    cdef Round round = Round(task, job, count, NULL)
+    return run_rounds(&round, 1, scratch_bytes, threads)
+
+
+cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
+    """Run several rounds of tasks for the price of waking the threads once."""
+    cdef Counter counters[1 + MOST_THREADS]
+    cdef Py_ssize_t number, most_tasks = 0
+    for number in range(count):
+        most_tasks = max(most_tasks, rounds[number].count)
+    if not most_tasks:
         return 0
     cdef int team = max(1, min(threads, <int>MOST_THREADS))
-    threads = min(team, count)
-    loop = Loop(task, job, scratch_bytes, threads, RUNNING, &shares[0], INFINITY)
-    for share in range(threads):
-        shares[share].next = count * share // threads
-        shares[share].stop = count * (share + 1) // threads
+    threads = min(team, most_tasks)
+    cdef Loop loop = Loop(rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], INFINITY)
+    for number in range(1 + threads):
+        counters[number].value = 0
     if threads == 1:
         work(&loop, 0, True)
     else:
@@ -246,15 +289,6 @@ def poison_scratch(bint enabled):
     """For tests: hand out scratch memory of the exact size, filled with NaN."""
     global poisoning
     poisoning = enabled
-
-
-def bytes_to_cache_line(buffer):
-    """How far into a contiguous buffer its first whole cache line starts."""
-    cdef Py_buffer view
-    PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
-    cdef size_t address = <size_t>view.buf
-    PyBuffer_Release(&view)
-    return (CACHE_LINE - address % CACHE_LINE) % CACHE_LINE
 
 
 def nested_types(tuple values):

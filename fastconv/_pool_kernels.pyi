@@ -3,21 +3,27 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._replay import Step
+
 lanes: int
 
 class Kernel:
     def __init__(self, plan: dict[str, Any], method: int, threads: int) -> None: ...
-    def forward(
+    def bind(
         self,
         input: np.ndarray,
         output: np.ndarray,
         indices: np.ndarray | None,
         corner: Sequence[int] | None = None,
         origin: Sequence[int] | None = None,
-    ) -> None: ...
-    def backward(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> None: ...
+    ) -> Step: ...
+    def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> Step: ...
 
-def scatter(
+def bind_scatter(
     output_gradient: np.ndarray, indices: np.ndarray, gradient: np.ndarray, channels: int, clears: bool, threads: int
-) -> None: ...
-def channel_sums(array: np.ndarray, box: Sequence[int], totals: np.ndarray, threads: int) -> None: ...
+) -> Step: ...
+
+class BoundSums(Step):
+    def __init__(
+        self, array: np.ndarray, result: np.ndarray, box: Sequence[int], partitions: int, threads: int
+    ) -> None: ...

@@ -3,14 +3,16 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, divide_up, real, whole_vectors
-from fastconv._native.tensor cimport AXES, X, Size, Tensor, as_tensor, box_count, volume
-from fastconv._parallel cimport Task, run_tasks
+from fastconv._native.tensor cimport AXES, X, Size, Tensor, add_totals, as_tensor, box_count, volume
+from fastconv._parallel cimport Task, borrow_shared, return_shared, run_tasks
+from fastconv._replay cimport Step
 
 include "_native/copy.pxi"
 include "_native/pool.pxi"
 include "_native/pool_channels.pxi"
 include "_native/pool_rows.pxi"
 include "_native/sums.pxi"
+include "_native/pool_large.pxi"
 
 lanes = LANES
 
@@ -30,11 +32,33 @@ cdef inline bint is_in_place(const Pool* pool, const Tensor* tensor) noexcept:
     return tensor.channel_step == 1 or pool.plan.channels == 1
 
 
-cdef int run(Task task, const Pool* pool, const Tensor* tensor, Size scratch, int threads) except -1:
-    cdef Size tasks = box_count(tensor.size, pool.plan.box) * divide_up(tensor.channels, pool.plan.channels)
-    with nogil:
-        run_tasks(task, pool, tasks, scratch * sizeof(real), threads)
-    return 0
+cdef class Bound(Step):
+    """A pool with its arrays: the input, the output, the input's gradient and the indices."""
+
+    cdef Pool pool
+    cdef Task task
+    cdef Size tasks
+    cdef Size scratch_bytes
+    cdef int threads
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Pool pool = self.pool
+        cdef long long stray = 0
+        pool.input.data, pool.output.data, pool.gradient.data = <real*>arrays[0], <real*>arrays[1], <real*>arrays[2]
+        pool.indices, pool.stray = <long long*>arrays[3], &stray
+        run_tasks(self.task, &pool, self.tasks, self.scratch_bytes, self.threads)
+        if stray:
+            with gil:
+                raise ValueError(f"indices must be from 0 to {pool.gradient.size[X] - 1}, got {stray}")
+        return 0
+
+
+cdef Bound bound_pool(Task task, const Pool* pool, const Tensor* tensor, Size scratch, int threads):
+    cdef Bound bound = Bound.__new__(Bound)
+    bound.pool, bound.task, bound.scratch_bytes, bound.threads = pool[0], task, scratch * sizeof(real), threads
+    bound.tasks = box_count(tensor.size, pool.plan.box) * divide_up(tensor.channels, pool.plan.channels)
+    bound.arrays[:] = [pool.input.data, pool.output.data, pool.gradient.data, pool.indices]
+    return bound
 
 
 cdef class Kernel:
@@ -48,7 +72,7 @@ cdef class Kernel:
         memset(&self.pool, 0, sizeof(Pool))
         self.pool.plan, self.method, self.threads = plan, <Method>method, threads
 
-    def forward(
+    def bind(
         self,
         const real[:, :, :, :, :] input,
         real[:, :, :, :, :] output,
@@ -56,7 +80,7 @@ cdef class Kernel:
         corner=None,
         origin=None,
     ):
-        """Pool `input` into `output`. They may be parts of the planned arrays, which start at `corner` and `origin`."""
+        """A call that pools. The arrays may be parts of the planned ones, which start at `corner` and `origin`."""
         cdef Pool pool = self.pool
         cdef Size scratch = 0
         pool.input, pool.output = as_tensor(input), as_tensor(output)
@@ -66,35 +90,33 @@ cdef class Kernel:
         if indices is not None:
             bind_indices(&pool, indices)
         if self.method == LARGE_WINDOWS:
-            run(
-                large_average_task, &pool, &pool.output, pool.plan.channels * sizeof(double) // sizeof(real),
-                self.threads,
-            )
-        elif self.method == ROWS:
+            scratch = pool.plan.channels * sizeof(double) // sizeof(real)
+            return bound_pool(large_windows_task, &pool, &pool.output, scratch, self.threads)
+        if self.method == ROWS:
             # The planner has checked the steps along the row, but those of a single cell can be anything.
             pool.input.step[X] = pool.input.channels if pool.input.channel_step == 1 else 1
-            run(pool_rows_task, &pool, &pool.output, rows_scratch(&pool), self.threads)
-        else:
-            if not (is_in_place(&pool, &pool.input) and is_in_place(&pool, &pool.output)):
-                scratch = volume(pool.plan.box) * whole_vectors(pool.plan.channels)
-                scratch += 0 if is_in_place(&pool, &pool.input) else patch_size(&pool.plan)
-            run(pool_task, &pool, &pool.output, scratch, self.threads)
+            return bound_pool(pool_rows_task, &pool, &pool.output, rows_scratch(&pool), self.threads)
+        if not (is_in_place(&pool, &pool.input) and is_in_place(&pool, &pool.output)):
+            scratch = volume(pool.plan.box) * whole_vectors(pool.plan.channels)
+            scratch += 0 if is_in_place(&pool, &pool.input) else patch_size(&pool.plan)
+        return bound_pool(pool_task, &pool, &pool.output, scratch, self.threads)
 
-    def backward(
+    def bind_gradient(
         self,
         const real[:, :, :, :, :] output_gradient,
         const real[:, :, :, :, :] input,
         real[:, :, :, :, :] gradient,
     ):
-        """Write the input's gradient. An average does not read `input`."""
+        """A call that writes the input's gradient. An average does not read `input`."""
         cdef Pool pool = self.pool
         pool.input, pool.output, pool.gradient = as_tensor(input), as_tensor(output_gradient), as_tensor(gradient)
         cdef bint in_place = is_in_place(&pool, &pool.input) and is_in_place(&pool, &pool.output)
         in_place &= is_in_place(&pool, &pool.gradient)
-        run(pool_gradient_task, &pool, &pool.gradient, 0 if in_place else 3 * patch_size(&pool.plan), self.threads)
+        cdef Size scratch = 0 if in_place else 3 * patch_size(&pool.plan)
+        return bound_pool(pool_gradient_task, &pool, &pool.gradient, scratch, self.threads)
 
 
-def scatter(
+def bind_scatter(
     const real[:, :, :, :, :] output_gradient,
     const long long[:, :, :, :, :] indices,
     real[:, :, :, :, :] gradient,
@@ -102,21 +124,35 @@ def scatter(
     bint clears,
     int threads,
 ):
-    """Add a max pool's gradient at its indices, so many channels to a task. `gradient` has one row an image."""
+    """A call that adds a max pool's gradient at its indices, `channels` to a task. `gradient` has one row an image."""
     cdef Pool pool
     memset(&pool, 0, sizeof(Pool))
     pool.output, pool.gradient = as_tensor(output_gradient), as_tensor(gradient)
     pool.plan.box[:] = [1, 1, 1, gradient.shape[4]]
     pool.plan.channels, pool.clears = channels, clears
     bind_indices(&pool, indices)
-    run(scatter_task, &pool, &pool.gradient, 0, threads)
+    return bound_pool(scatter_task, &pool, &pool.gradient, 0, threads)
 
 
-def channel_sums(const real[:, :, :, :, :] array, box, double[:, ::1] totals, int threads):
-    """Sum each channel of `array`, a box at a time, into as many partial sums as `totals` has rows."""
+cdef class BoundSums(Step):
+    """A call that sums each channel of `array` into `result`, a box at a time, in so many `partitions`."""
+
     cdef ChannelSums job
-    job.tensor, job.partitions, job.totals = as_tensor(array), totals.shape[0], &totals[0, 0]
-    job.box = box
-    cdef Size tasks = job.partitions * divide_up(job.tensor.channels, SUMMED_CHANNELS)
-    with nogil:
-        run_tasks(channel_sums_task, &job, tasks, SUMMED_CHANNELS * sizeof(double), threads)
+    cdef int threads
+
+    def __init__(self, const real[:, :, :, :, :] array, real[::1] result, box, Size partitions, int threads):
+        self.job.tensor, self.job.partitions, self.threads = as_tensor(array), partitions, threads
+        self.job.box = box
+        self.arrays[:] = [self.job.tensor.data, &result[0], NULL, NULL]
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef ChannelSums job = self.job
+        cdef Size tasks = job.partitions * divide_up(job.tensor.channels, SUMMED_CHANNELS)
+        job.tensor.data = <real*>arrays[0]
+        job.totals = <double*>borrow_shared(job.partitions * job.tensor.channels * sizeof(double))
+        try:
+            run_tasks(channel_sums_task, &job, tasks, SUMMED_CHANNELS * sizeof(double), self.threads)
+            add_totals(job.totals, job.partitions, job.tensor.channels, <real*>arrays[1])
+        finally:
+            return_shared(<char*>job.totals)
+        return 0

@@ -24,10 +24,12 @@ from fastconv._geometry import (
     with_unit_axes,
 )
 from fastconv._planner import Setting, pooling
+from fastconv._replay import Step
 from fastconv._slabs import SLAB_BYTES, Box, all_channels, slabs
 
 OutputSize = int | Sequence[int | None] | None
 _MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
+_FEWEST_SCATTERED_CELLS = 16  # in a window of a planar max pool, whose gradient is then mostly zeros
 _INDEX = np.dtype(np.int64)
 
 
@@ -56,8 +58,8 @@ class Pooling:
             if window[6] == 0:
                 raise ValueError("divisor_override must not be 0")
         self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
-        self.tiles = all(
-            axis.kernel == axis.reach == axis.stride and axis.span(axis.output) - axis.before >= axis.input
+        self.covers = self.adaptive or all(
+            axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
             for axis in axes
         )
         self.windows_on_a_cell = math.prod(
@@ -68,21 +70,22 @@ class Pooling:
         )
         self.size = [axis.output for axis in self.axes]
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
-        self.cycles = (
-            math.prod(self.size) * divide_up(self.channels, 16) * (math.prod(axis.kernel for axis in axes) + 8) * 2
-        )
+        vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
+        self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
+        self.cycles += batch * math.prod(size) * self.channels * self.dtype.itemsize // 32
+        self.is_brief = self.cycles < _runtime.FEWEST_SHARED_CYCLES
         self._kernels: dict[tuple[Any, ...], Any] = {}
 
-    def kernel(self, gradient: bool, interleaved: bool, has_rows: bool = False) -> Any:
+    def kernel(self, gradient: bool, interleaved: bool, rows: int = pooling.NO_ROWS) -> Any:
         threads = _runtime.threads_for(self.cycles)
-        key = (gradient, interleaved, has_rows, threads)
+        key = (gradient, interleaved, rows, threads)
         if key not in self._kernels:
             module = _runtime.kernels(self.dtype, "_pool_kernels")
             setting = Setting(module.lanes, self.dtype.itemsize, threads, interleaved)
             if gradient:
                 choice = pooling.plan_gradient(self.axes, self.channels, self.averages, setting)
             else:
-                choice = pooling.plan_forward(self.axes, self.channels, self.averages, has_rows, setting)
+                choice = pooling.plan_forward(self.axes, self.channels, self.averages, rows, setting)
             plan = {**vars(self), **choice._asdict(), "axes": [axis._asdict() for axis in self.axes]}
             self._kernels[key] = module.Kernel(plan, choice.method, threads)
         return self._kernels[key]
@@ -97,21 +100,24 @@ class Pooling:
                 f"a window spans {extent + 1} cells of the input; past 2**31 its indices need float64 data"
             )
 
-    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> Step | None:
+        """Returns the compiled step that did all the work, if one did."""
         if is_native(input, self.dtype):
-            self._run_native(input, output, indices)
-            return
+            return _run(self.bind(input, output, indices))
         for index, values, found in self.converted_parts(input, indices is not None):
             output[index] = values
             if indices is not None:
                 indices[index] = found
+        return None
 
-    def _run_native(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> None:
+    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> Step:
         interleaved = input.strides[1] == input.itemsize or self.channels == 1
         row_step = input.itemsize * (self.channels if interleaved else 1)
-        has_rows = indices is None and not self.adaptive and input.strides[4] == output.strides[4] == row_step
-        has_rows = has_rows and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize)
-        self.kernel(False, interleaved, has_rows).forward(input, output, indices, *offsets)
+        rows = pooling.INPUT_ROWS if input.strides[4] == row_step else pooling.NO_ROWS
+        is_regular = indices is None and not self.adaptive and output.strides[4] == row_step
+        if rows and is_regular and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize):
+            rows = pooling.REGULAR_ROWS
+        return self.kernel(False, interleaved, rows).bind(input, output, indices, *offsets)
 
     def converted_parts(self, input: np.ndarray, with_indices: bool) -> Iterator[tuple[Box, np.ndarray, Any]]:
         """Pool another dtype a slab at a time, in floats that hold it exactly: (index, values, indices) for each."""
@@ -130,7 +136,7 @@ class Pooling:
             part = part.astype(self.dtype)
             pooled = np.empty_like(part, shape=shape)
             indices = np.empty_like(pooled, _INDEX) if with_indices else None
-            self._run_native(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])
+            self.bind(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])()
             yield index, pooled if values is None else values[pooled.astype(np.intp)], indices
 
     def _seen(self, axis: Axis, outputs: slice) -> slice:
@@ -141,6 +147,12 @@ class Pooling:
 
 
 plan_pooling = _runtime.planned(Pooling)
+_replays, _backward_replays = _runtime.replays(), _runtime.replays()
+
+
+def _run(step: Step) -> Step:
+    step()
+    return step
 
 
 def _exceeds_floats(integers: np.ndarray) -> bool:
@@ -182,6 +194,9 @@ def pool(
     rank: int, kind: str, input: Any, window: Any, data_format: Any, out: Any, return_indices: bool = False
 ) -> Any:
     """Pool, with `kind` "max" or "average"."""
+    arrays, key = (input,), (rank, kind, window, data_format, return_indices)
+    if out is None and (results := _replays.repeat(arrays, key)) is not None:
+        return results
     input = as_array(input, "input")
     plan = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
     frame, indices = plan.frame, None
@@ -192,15 +207,22 @@ def pool(
         result = frame.allocate(plan.shape, plan.result_dtype)
     else:
         result = frame.destination(out, plan.shape, plan.result_dtype, input)
+    step = None
     if result.size:
-        plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
-    return (delivered(result, out), indices) if return_indices else delivered(result, out)
+        step = plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
+    results = (delivered(result, out), indices) if return_indices else delivered(result, out)
+    if out is None:
+        _replays.record(arrays, key, results, [step], plan.is_brief)
+    return results
 
 
 def pool_backward(
     rank: int, kind: str, grad_output: Any, input: Any, window: Any, data_format: Any, indices: Any = None
 ) -> np.ndarray:
     """The gradient of `pool`'s input."""
+    arrays, key = (input, grad_output, indices), (rank, kind, window, data_format)
+    if (result := _backward_replays.repeat(arrays, key)) is not None:
+        return result
     grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
     dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
     plan = plan_pooling(rank, input.shape, input.strides, dtype, data_format, kind, window)
@@ -216,31 +238,35 @@ def pool_backward(
         with np.errstate(all="ignore"):
             return delivered(precise, result)
     source, target = frame.view(grad_output), frame.view(result)
-    if indices is not None:
-        _scatter(as_native(source, dtype), frame.view(indices), target, frame.interleaved, clears=True)
-        return result
-    if kind == "max" and not is_native(input, dtype):
+    if kind == "max" and indices is None and not is_native(input, dtype):
         forward = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
         forward.check_indexable()
         target[...] = 0
         for index, _, found in forward.converted_parts(frame.view(input), True):
-            _scatter(as_native(source[index], dtype), found, target[index[0]], frame.interleaved, clears=False)
+            _scatter(plan, as_native(source[index], dtype), found, target[index[0]], clears=False)
         return result
-    source = as_native(source, dtype)
-    values = target
-    if kind == "max":
+    source, values = as_native(source, dtype), target
+    if kind == "max" and indices is None:
         plan.check_indexable()
         values = frame.view(input)
-    interleaved = plan.channels == 1 or source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
-    plan.kernel(True, interleaved).backward(source, values, target)
+        if not frame.interleaved and math.prod(axis.kernel for axis in plan.axes) >= _FEWEST_SCATTERED_CELLS:
+            indices = frame.allocate(plan.shape, _INDEX)
+            plan.run(values, np.empty_like(source), frame.view(indices))
+    if indices is not None:
+        step = _scatter(plan, source, frame.view(indices), target, clears=True)
+    else:
+        is_adjacent = source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
+        step = _run(plan.kernel(True, plan.channels == 1 or is_adjacent).bind_gradient(source, values, target))
+    _backward_replays.record(arrays, key, result, [step], plan.is_brief)
     return result
 
 
-def _scatter(source: np.ndarray, indices: np.ndarray, target: np.ndarray, interleaved: bool, clears: bool) -> None:
-    flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), _runtime.threads_for(2 * source.size)
-    _runtime.kernels(target.dtype, "_pool_kernels").scatter(
-        source, indices, flat, 64 if interleaved else 1, clears, threads
-    )
+def _scatter(plan: Pooling, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> Step:
+    flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), _runtime.threads_for(plan.cycles)
+    # Small planes go several at a time, which repays a task's start.
+    channels = 64 if plan.frame.interleaved else max(4096 // flat.shape[-1], 1)
+    module = _runtime.kernels(target.dtype, "_pool_kernels")
+    return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
 
 
 def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
@@ -249,23 +275,19 @@ def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
         raise TypeError(f"indices must be integers, got dtype {indices.dtype}")
     if indices.shape != plan.shape:
         raise ValueError(f"indices must have the forward result's shape {plan.shape}, got shape {indices.shape}")
-    cells, checked = math.prod(plan.frame.shape[2:]), as_native(indices, _INDEX)
-    # Negative values become huge, so one pass finds both kinds.
-    if checked.size and checked.view(np.uint64).max() >= cells:
-        raise ValueError(f"indices must be from 0 to {cells - 1}, got values from {indices.min()} to {indices.max()}")
-    return checked
+    return as_native(indices, _INDEX)
 
 
-def channel_sums(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Sum a five-axis view over everything but its channels."""
+def sum_cycles(array: np.ndarray) -> float:
+    return array.size / 4
+
+
+def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Step | None]:
+    """Sum a five-axis view over everything but its channels. Also returns the compiled step, if one did that."""
     if not (array.size and is_native(array, dtype)):
         with np.errstate(all="ignore"):
-            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype)
-    size = (len(array), *array.shape[2:])
+            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype), None
+    size, sums = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype)
     box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
-    totals = np.empty((min(math.prod(map(divide_up, size, box)), 256), array.shape[1]))
-    _runtime.kernels(array.dtype, "_pool_kernels").channel_sums(
-        array, box, totals, _runtime.threads_for(array.size / 4)
-    )
-    with np.errstate(all="ignore"):
-        return totals.sum(axis=0).astype(array.dtype)
+    partitions, threads = min(math.prod(map(divide_up, size, box)), 256), _runtime.threads_for(sum_cycles(array))
+    return sums, _run(_runtime.kernels(dtype, "_pool_kernels").BoundSums(array, sums, box, partitions, threads))

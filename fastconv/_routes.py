@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _runtime
+from fastconv import _replay, _runtime
 from fastconv._geometry import BORDERS, Layer, stride_phases
 from fastconv._planner import Choice, Setting, choose
 from fastconv._planner.model import GROUP_VECTORS
@@ -37,6 +37,7 @@ class Options(NamedTuple):
     activation: Activation = Activation()
     reused: bool = False
     cold: bool = False
+    finite: bool = False
 
 
 class Step(NamedTuple):
@@ -86,7 +87,8 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
 
 def _choose_all(layers: list[Layer], options: Options, threads: int, gradient: bool) -> list[tuple[Layer, Choice]]:
     lanes = _runtime.kernels(options.dtype).lanes
-    setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, options.reused, options.cold)
+    weights = options.reused, options.cold, options.finite
+    setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
     return [(layer, choose(layer, setting, options.algorithm, gradient)) for layer in layers]
 
 
@@ -146,13 +148,19 @@ class Route:
         output: np.ndarray,
         prepared: list[np.ndarray] | None = None,
         residual: np.ndarray | None = None,
-    ) -> None:
-        """Write the result into `output`. A `residual` has the output's strides and does not overlap it."""
+    ) -> _replay.Step | None:
+        """Write the result into `output`. A `residual` has the output's strides and does not overlap it.
+
+        Returns the compiled step that did all the work, if one did.
+        """
         if not self.writes_everything:
             output[...] = 0
             self.finish(output, bias, residual)
-        if self.steps:
-            self.bind(input, weight, bias, output, prepared, residual)(self.threads)
+        if not self.steps:
+            return None
+        bound = self.bind(input, weight, bias, output, prepared, residual)
+        bound()
+        return bound if self.writes_everything else None
 
     def bind(
         self,
@@ -163,14 +171,11 @@ class Route:
         prepared: list[np.ndarray] | None,
         residual: np.ndarray | None,
     ) -> Any:
-        """All steps as one compiled function of the number of threads. The caller keeps input and output alive."""
+        """All steps as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
         bound = None
         for index, step in enumerate(self.steps):
             packed = prepared[index] if prepared else None
-            columns, layer = bias, step.layer
-            if bias is not None and layer.transposed:
-                columns = np.tile(bias.reshape(layer.groups, -1), layer.columns // layer.outputs).ravel()
-            bound = step.kernel.bind(input, weight, columns, output, step.threads, packed, residual, bound)
+            bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
         return bound
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
@@ -182,21 +187,21 @@ class Route:
                 output += residual
             self.options.activation.apply(output)
 
-    def weight_and_bias_gradients(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> Any:
-        """Like `weight_gradient`. Returns the bias's gradient if the same pass finds it, and otherwise None."""
-        if not self.steps or self.steps[0].choice.method != GROUP_VECTORS:
-            return self.weight_gradient(input, grad_output, gradient)
-        _, choice, kernel, threads = self.steps[0]
-        sums = np.empty((choice.partitions, grad_output.shape[1]))
-        kernel.weight_gradient(input, grad_output, gradient, threads, sums)
-        with np.errstate(all="ignore"):
-            return sums.sum(axis=0).astype(gradient.dtype)
+    @property
+    def sums_gradient(self) -> bool:
+        """Whether `weight_gradient` can sum the channels of `grad_output` on its way."""
+        return bool(self.steps) and self.steps[0].choice.method == GROUP_VECTORS
 
-    def weight_gradient(self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> None:
-        if self.steps:
-            self.steps[0].kernel.weight_gradient(input, grad_output, gradient, self.steps[0].threads)
-        else:
+    def weight_gradient(
+        self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
+    ) -> _replay.Step | None:
+        """Write the weights' gradient, and return what `run` does."""
+        if not self.steps:
             gradient[...] = 0
+            return None
+        bound = self.steps[0].kernel.bind_gradient(input, grad_output, gradient, sums, self.steps[0].threads)
+        bound()
+        return bound
 
 
 @_runtime.per_instruction_set
@@ -207,7 +212,7 @@ def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Ro
         return fft_route(layer, kind, options, threads)
     route = Route(layer, kind, options, threads)
     # Tasks cut for threads that are not worth waking would only add to the time.
-    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief else route
+    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief and not options.cold else route
 
 
 def route_for(layer: Layer, kind: str, options: Options) -> Route:

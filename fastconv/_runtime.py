@@ -14,6 +14,7 @@ import numpy as np
 
 from fastconv import _parallel
 from fastconv._geometry import hashable
+from fastconv._replay import Replays
 
 _Plan = TypeVar("_Plan")
 
@@ -60,6 +61,10 @@ def use_instruction_set(name: str) -> None:
     """For tests: switch kernels. Objects that were prepared before keep theirs."""
     global _instruction_set
     _instruction_set = _checked_instruction_set(name)
+    forget_plans()
+
+
+def forget_plans() -> None:
     for forget in _forget_callbacks:
         forget()
 
@@ -102,6 +107,13 @@ def _default_threads() -> int:
     import loky
 
     return min(loky.cpu_count(only_physical_cores=True), MOST_THREADS)
+
+
+def replays() -> Replays:
+    """A place for a function's calls, so that it can repeat them without Python."""
+    found = Replays(get_num_threads)
+    _forget_callbacks.append(found.clear)
+    return found
 
 
 def _checked_threads(count: int) -> int:

@@ -27,16 +27,23 @@ def all_channels(box: Box) -> Box:
     return (box[0], slice(None), *box[1:])
 
 
+def cropped_axis(axis: Axis, outputs: slice) -> tuple[Axis, slice]:
+    """The windows of some outputs on a border of zeros, and the cells of the input that they see."""
+    count, start = outputs.stop - outputs.start, outputs.start * axis.stride - axis.before
+    first, last = (min(max(position, 0), axis.input) for position in (start, start + axis.span(count)))
+    return axis._replace(input=last - first, output=count, before=first - start), slice(first, last)
+
+
 def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tuple[tuple[Axis, ...], np.ndarray]:
     """The windows of a box of outputs, and the part of the input that they see."""
     cropped, cuts, gathers = [], [], []
     for number, (axis, part) in enumerate(zip(axes, box, strict=True)):
         outputs, start = part.stop - part.start, part.start * axis.stride - axis.before
         stop = start + axis.span(outputs)
-        first, last = min(max(start, 0), axis.input), min(max(stop, 0), axis.input)
-        if border == "zeros" or (first, last) == (start, stop):
-            cropped.append(axis._replace(input=last - first, output=outputs, before=first - start))
-            cuts.append(slice(first, last))
+        window, seen = cropped_axis(axis, part)
+        if border == "zeros" or seen == slice(start, stop):
+            cropped.append(window)
+            cuts.append(seen)
             continue
         cuts.append(slice(None))
         if outputs == axis.output or stop - start >= axis.input:

@@ -15,7 +15,8 @@ from torch.autograd import forward_ad
 import fastconv
 from fastconv import _parallel
 from fastconv._arrays import empty
-from fastconv._runtime import MOST_THREADS, threads
+from fastconv._runtime import MOST_THREADS, get_num_threads, threads
+from fastconv.graph.elementwise import bind_copy
 
 Tensors = Sequence[Tensor | None]
 Options = Sequence[Any]
@@ -23,6 +24,9 @@ Options = Sequence[Any]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# A smaller pool is left to PyTorch, and so is a convolution of as little work.
+FEWEST_CELLS, FEWEST_CELLS_WITH_GRADIENT = 6000, 16_000
+_PRODUCTS_PER_CELL = 8
 
 
 def share_pytorch_threads() -> None:
@@ -73,7 +77,7 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
-    if tensors[0].dim() == rank + 2 and any(map(_is_channels_last, tensors)):
+    if rank > 1 and tensors[0].dim() == rank + 2 and any(map(_is_channels_last, tensors)):
         return _CHANNELS_LAST[rank + 2]
     return torch.contiguous_format
 
@@ -82,8 +86,24 @@ def _arrays(tensors: Tensors) -> list[Any]:
     return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
 
 
-def _pytorch_threads() -> Any:
-    return threads(min(torch.get_num_threads(), MOST_THREADS))
+def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
+    if memory_format == torch.contiguous_format and array.flags.c_contiguous:
+        return torch.from_numpy(array)
+    if memory_format == torch.contiguous_format and array.dtype.kind == "f":
+        # PyTorch's own copy does not transpose in registers.
+        copy = empty(array.shape, array.dtype)
+        for call in _on_pytorch_threads(bind_copy, copy, array):
+            call()
+        return torch.from_numpy(copy)
+    return torch.from_numpy(array).contiguous(memory_format=memory_format)
+
+
+def _on_pytorch_threads(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    count = torch.get_num_threads()
+    if count == get_num_threads():
+        return function(*arguments, **keywords)
+    with threads(min(count, MOST_THREADS)):
+        return function(*arguments, **keywords)
 
 
 class Operator:
@@ -104,6 +124,11 @@ class Operator:
         self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
 
     def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
+        if self._is_tiny(tensors, options):
+            try:
+                return self.theirs(*tensors, *options)
+            except (RuntimeError, TypeError):
+                pass  # We take some arguments that PyTorch refuses, and that must not depend on the size.
         if not _handles(tensors):
             return self.theirs(*tensors, *options)
         if torch.compiler.is_compiling():
@@ -116,6 +141,18 @@ class Operator:
             pass
         # PyTorch either takes what we refuse, or raises the error that its callers expect.
         return self.theirs(*tensors, *options)
+
+    def _is_tiny(self, tensors: tuple[Any, ...], options: Options) -> bool:
+        """Whether PyTorch would be done in the time that it takes to get to NumPy and back."""
+        input, last = tensors[0], tensors[self.convolves]
+        if type(input) is not Tensor or type(last) not in _PLAIN_TYPES or torch.compiler.is_compiling():
+            return False
+        cells = input.numel()
+        if self.convolves:
+            cells = cells * last.numel() // (_PRODUCTS_PER_CELL * (last.size(1) or 1)) if last.dim() > 2 else 0
+        if cells >= FEWEST_CELLS_WITH_GRADIENT:
+            return False
+        return cells < FEWEST_CELLS or (last.requires_grad and torch.is_grad_enabled())
 
     def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
         listed = [
@@ -136,30 +173,31 @@ class Operator:
             return torch.contiguous_format
         return _memory_format(self.rank, *tensors[:2])
 
+    def _new_result(self, arrays: list[Any], options: Options, memory_format: torch.memory_format) -> np.ndarray:
+        shape = self.output_shape(arrays[0].shape, arrays[1].shape, *options)
+        if memory_format == torch.contiguous_format:
+            return empty(shape, arrays[0].dtype)
+        return np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
+
     def forward(self, tensors: Sequence[Any], options: Options) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
-        if self.convolves and (memory_format != torch.contiguous_format or tensors[0].stride(-1) != 1):
+        is_interleaved = 1 < arrays[0].shape[-1] and arrays[0].strides[-1] != arrays[0].itemsize
+        if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
-            shape = self.output_shape(arrays[0].shape, arrays[1].shape, *options)
-            if memory_format == torch.contiguous_format:
-                keywords["out"] = empty(shape, arrays[0].dtype)
-            else:
-                keywords["out"] = np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
-        with _pytorch_threads():
-            result = self.ours(*arrays, *options, **keywords)
+            keywords["out"] = self._new_result(arrays, options, memory_format)
+        result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)
         if self.with_indices:
-            return tuple(torch.from_numpy(array).contiguous(memory_format=memory_format) for array in result)
-        return torch.from_numpy(result).contiguous(memory_format=memory_format)
+            return tuple(_tensor(array, memory_format) for array in result)
+        return _tensor(result, memory_format)
 
     def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:
         """The gradients that are needed, in the order of `tensors`."""
         arrays = _arrays([gradient, *tensors[:2]])
-        with _pytorch_threads():
-            if not self.convolves:
-                return [torch.from_numpy(self.ours_backward(*arrays, *options))]
-            names = [name for name, needed in zip(fastconv.Gradients._fields, needs, strict=True) if needed]
-            gradients = self.ours_backward(*arrays, *options, needs=names)
+        if not self.convolves:
+            return [torch.from_numpy(_on_pytorch_threads(self.ours_backward, *arrays, *options))]
+        names = [name for name, needed in zip(fastconv.Gradients._fields, needs, strict=True) if needed]
+        gradients = _on_pytorch_threads(self.ours_backward, *arrays, *options, needs=names)
         return [torch.from_numpy(array) for array in gradients if array is not None]
 
     def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:

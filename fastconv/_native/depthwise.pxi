@@ -8,7 +8,8 @@ from fastconv._native.simd cimport (
     store_part, vec,
 )
 from fastconv._native.tensor cimport (
-    AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, source_index, volume,
+    AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve,
+    source_index, volume,
 )
 from fastconv._parallel cimport Worker
 
@@ -29,8 +30,9 @@ ctypedef struct Depthwise:
     Size blocks  # of so many groups
     Size vectors  # in a task
     Size groups_per_vector
-    bint outgrows_caches  # only then does fetching the output ahead gain more than it costs
-    bint slides  # whether neighbouring taps of neighbouring outputs meet in the same pixels
+    bint fetches_input  # ahead: that gains more than it costs only where the array outgrows the caches
+    bint fetches_output
+    Size slide  # by how many taps a strip's neighbouring windows differ, or 0 if they share no pixels
     lane_integer orders[LANES][LANES]  # for each input of a group, the lane that each output lane takes it from
     # Byte offsets into each thread's scratch memory.
     Size patch
@@ -45,6 +47,8 @@ ctypedef struct Depthwise:
 ctypedef struct Strip:
     const real** pixels
     const real* padding  # the zeros, if a strip whose ends lie there cannot span the input
+    Size first_taps[X]  # the planes and rows of the kernel that meet more than zeros
+    Size stop_taps[X]
     const Size* tap_offsets
     const lane_integer* order
     Size input_channel
@@ -60,17 +64,15 @@ ctypedef struct Strip:
     real* bias_sums  # beside a weight gradient
 
 
-cdef inline bint is_sliding(const Span* span) noexcept nogil:
-    return span.pieces == span.output_slots == span.tap_slots == 1
-
-
 cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     cdef const Job* job = &depthwise.job
     cdef const Plan* plan = &job.plan
     cdef Reader* reader = &depthwise.reader
+    cdef const Span* span = &reader.spans[X]
     cdef Size total = 0, member, lane, sums
     cdef Size box[AXES]
-    box[:] = [plan.box[0], plan.box[1], plan.box[2], divide_up(plan.box[X], STRIP) * STRIP]
+    box[:] = [plan.box[0], plan.box[1], plan.box[2], 0]
+    box[X] = divide_up(plan.box[X], STRIP * plan.spacing) * STRIP * plan.spacing
     depthwise.groups_per_vector = groups_per_vector(plan)
     depthwise.vectors = divide_up(plan.panel, groups_per_vector(plan) * plan.outputs)
     depthwise.groups = min(depthwise.vectors * groups_per_vector(plan), plan.groups)
@@ -79,10 +81,10 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     plan_reader(&depthwise.gradient_reader, &job.output, NULL, ZEROS, box, depthwise.groups * plan.outputs, INTERLEAVED)
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
-    depthwise.slides = is_sliding(&reader.spans[X])
-    depthwise.outgrows_caches = volume(job.size) * job.output.channels * sizeof(real) > SHARED_CACHE_BYTES // 2
+    depthwise.slide = span.output_slots if span.pieces == 1 and span.tap_slots == plan.spacing else 0
+    depthwise.fetches_input = job.input.channel_step == 1 and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
+    depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
-    depthwise.next_row *= job.input.channel_step == 1
     for member in range(plan.inputs):
         for lane in range(LANES):
             depthwise.orders[member][lane] = (lane // plan.outputs * plan.inputs + member) % LANES
@@ -158,99 +160,121 @@ ctypedef struct Form:
 
 
 cdef inline void slide(
-    const Strip* strip, const real** pixels, Size pixel_step, real* weights, vec* outputs, int taps, Form form,
+    const Strip* strip, const real** pixels, Size pixel_step, real* weights, vec* outputs, int taps, int stride,
+    Form form,
 ) noexcept nogil:
-    """Add `taps` neighbouring taps to a strip's `outputs`; or, given their gradients, add to those of the taps."""
+    """Add `taps` neighbouring taps to a strip's `outputs`; or, given their gradients, add to those of the taps.
+
+    With two rows of outputs, the second takes the kernel's row before.
+    """
     cdef vec factors[MOST_SHARED_TAPS]
-    cdef vec odd_sums[MOST_SHARED_TAPS]
+    cdef vec others[MOST_SHARED_TAPS]  # for the second row, or the gradient's sums over the odd outputs
     cdef vec pixel
-    cdef int position, tap
+    cdef int position, tap, output
     for tap in range(taps):
         factors[tap] = load(weights + tap * LANES)
-        odd_sums[tap] = splat(0)
-    for position in range(form.length + taps - 1):
+        others[tap] = load(weights + (tap - taps) * LANES) if form.rows == 2 else splat(0)
+    for position in range((form.length - 1) * stride + taps):
         pixel = load_part(pixels[position * pixel_step] + strip.input_channel, strip.input_lanes)
         if form.permuted:
             pixel = permute(pixel, strip.order)
         for tap in range(taps):
-            if not 0 <= position - tap < form.length:
+            output = (position - tap) // stride
+            if position < tap or (position - tap) % stride or output >= form.length:
                 continue
             if not form.gradient:
-                outputs[position - tap] += pixel * factors[tap]
-            elif position - tap < strip.outputs and (position - tap) % 2:
-                odd_sums[tap] += pixel * outputs[position - tap]
-            elif position - tap < strip.outputs:
-                factors[tap] += pixel * outputs[position - tap]
+                outputs[output] += pixel * factors[tap]
+            elif output < strip.outputs and output % 2:
+                others[tap] += pixel * outputs[output]
+            elif output < strip.outputs:
+                factors[tap] += pixel * outputs[output]
+            if form.rows == 2:
+                outputs[STRIP + output] += pixel * others[tap]
     if form.gradient:
         for tap in range(taps):
-            store(weights + tap * LANES, factors[tap] + odd_sums[tap])
+            store(weights + tap * LANES, factors[tap] + others[tap])
 
 
 cdef inline int slide_rows(
-    const Depthwise* depthwise, const Strip* strip, Size first_tap, Size pixel_step, vec* outputs, int taps, Form form,
+    const Depthwise* depthwise, const Strip* strip, Size first_tap, Size pixel_step, vec* outputs, int taps,
+    int stride, Form form,
 ) noexcept nogil:
     """Take `taps` columns of the kernel from `first_tap` on, or several runs of the most. Returns how many."""
-    cdef Size width = depthwise.job.plan.axes[X].kernel, tap = first_tap, run
+    cdef Size width = depthwise.job.plan.axes[X].kernel, height = depthwise.job.plan.axes[2].kernel, z, y, tap, run
     cdef Size runs = (width - first_tap) // taps if taps == MOST_SHARED_TAPS else 1
     cdef const real** pixels
-    while tap < depthwise.job.taps:
-        for run in range(runs):
-            pixels = strip.pixels + strip.tap_offsets[tap] + run * taps
-            # Large kernels often lie on nothing but padding.
-            if taps < MOST_SHARED_TAPS or pixels[0] != strip.padding or pixels[form.length + taps - 2] != strip.padding:
-                slide(strip, pixels, pixel_step, strip.weights + (tap + run * taps) * LANES, outputs, taps, form)
-        tap += width
+    for z in range(strip.first_taps[1], strip.stop_taps[1]):
+        for y in range(strip.first_taps[2], strip.stop_taps[2]):
+            for run in range(runs):
+                tap = (z * height + y) * width + first_tap + run * taps
+                pixels = strip.pixels + strip.tap_offsets[tap]
+                # Long kernels often lie on nothing but padding.
+                if taps < MOST_SHARED_TAPS or pixels[0] != strip.padding or (
+                    pixels[(form.length + taps - 2) * pixel_step] != strip.padding
+                ):
+                    slide(strip, pixels, pixel_step, strip.weights + tap * LANES, outputs, taps, stride, form)
     return runs * taps
 
 
-cdef inline void slide_twice(const Depthwise* depthwise, const Strip* strip, vec* outputs) noexcept nogil:
-    """A 3x3 kernel is bound by its loads, so strips of two rows share them. Each sum keeps its order."""
-    cdef const real** pixels
-    cdef int row
-    for row in range(4):
-        pixels = strip.pixels + row * depthwise.window_step[2]
-        if row < 3:
-            slide(strip, pixels, 1, strip.weights + 3 * row * LANES, outputs, 3, Form(STRIP, 1, False, False))
-        if row > 0:
-            slide(
-                strip, pixels, 1, strip.weights + 3 * (row - 1) * LANES, outputs + STRIP, 3,
-                Form(STRIP, 1, False, False),
-            )
+cdef inline void slide_twice(const Depthwise* depthwise, const Strip* strip, Size z, vec* outputs) noexcept nogil:
+    """A plane of 3x3 taps is bound by its loads, so strips of two rows share them. Each sum keeps its order."""
+    cdef Form one = Form(STRIP, 1, False, False), both = Form(STRIP, 2, False, False)
+    cdef Size down = depthwise.window_step[2]
+    cdef const real** pixels = strip.pixels + strip.tap_offsets[9 * z]
+    cdef real* weights = strip.weights + 9 * z * LANES
+    slide(strip, pixels, 1, weights, outputs, 3, 1, one)
+    slide(strip, pixels + down, 1, weights + 3 * LANES, outputs, 3, 1, both)
+    slide(strip, pixels + 2 * down, 1, weights + 6 * LANES, outputs, 3, 1, both)
+    slide(strip, pixels + 3 * down, 1, weights + 6 * LANES, outputs + STRIP, 3, 1, one)
 
 
 cdef inline void store_strip(
     const Depthwise* depthwise, const Strip* strip, Size offset, vec* outputs, int length,
 ) noexcept nogil:
-    cdef Activation activation = depthwise.job.plan.activation
+    cdef const Activation* activation = &depthwise.job.plan.activation
     cdef real* out = strip.out + offset
     cdef int output
-    if strip.residual or activation.leaks or activation.clamps:
+    if strip.residual:
         for output in range(length):
-            if strip.residual and output < strip.outputs:
+            if output < strip.outputs:
                 outputs[output] += load_part(strip.residual + offset + output * strip.out_step, strip.output_lanes)
-            outputs[output] = activate(outputs[output], &activation)
+    if activation.leaks:
+        for output in range(length):
+            outputs[output] = leak(outputs[output], activation)
+    if activation.clamps:
+        for output in range(length):
+            outputs[output] = clamp(outputs[output], activation)
     for output in range(length):
-        if output < strip.outputs:
-            store_part(out, outputs[output], strip.output_lanes)
-            out += strip.out_step
+        if output >= strip.outputs:
+            break
+        store_part(out, outputs[output], strip.output_lanes)
+        out += strip.out_step
+
+
+cdef inline void fetch_strips(const real* first, Size row_step, Size step, Form form) noexcept nogil:
+    """Fetch the rows that follow a strip's."""
+    cdef int row, output
+    for row in range(form.rows, 2 * form.rows):
+        for output in range(form.length):
+            prefetch_far(first + row * row_step + output * step)
 
 
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
     cdef const Job* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
-    # The rows that the windows reach next.
-    cdef const real* ahead = strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel
-    cdef Size ahead_step = job.plan.axes[X].stride * job.input.step[X] * (depthwise.next_row != 0)
-    cdef Size width = job.plan.axes[X].kernel, pixel_step = depthwise.window_step[X], member, tap
-    cdef int row, output
-    for row in range(form.rows):
-        for output in range(form.length):
-            prefetch_far(ahead + (form.rows + row) * depthwise.next_row + output * ahead_step)
-            outputs[row * STRIP + output] = bias
-        if form.gradient or depthwise.outgrows_caches:
-            for output in range(form.length):
-                prefetch_far(strip.out + (form.rows + row) * strip.next_out + output * strip.out_step)
+    cdef Size width = job.plan.axes[X].kernel, spacing = job.plan.spacing, member, tap, left
+    cdef bint is_wide = TILE_VECTORS > 2 and not form.permuted
+    cdef int output
+    if depthwise.fetches_input:
+        fetch_strips(
+            strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel, depthwise.next_row,
+            job.plan.axes[X].stride * spacing * job.input.step[X], form,
+        )
+    if depthwise.fetches_output or (form.gradient and depthwise.fetches_input):
+        fetch_strips(strip.out, strip.next_out, strip.out_step, form)
+    for output in range(form.rows * form.length):
+        outputs[output] = bias
     if form.gradient:
         for output in range(form.length):
             if output < strip.outputs:
@@ -258,23 +282,30 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
                 bias += outputs[output]
         store(strip.bias_sums, load(strip.bias_sums) + bias)
     if form.rows == 2:
-        slide_twice(depthwise, &strip, outputs)
+        if job.taps == 9:
+            slide_twice(depthwise, &strip, 0, outputs)
+        else:
+            for tap in range(strip.first_taps[1], strip.stop_taps[1]):
+                slide_twice(depthwise, &strip, tap, outputs)
         store_strip(depthwise, &strip, 0, outputs, STRIP)
         store_strip(depthwise, &strip, strip.next_out, outputs + STRIP, STRIP)
         return
     for member in range(job.plan.inputs if form.permuted else 1):
         strip.order, tap = depthwise.orders[member], 0
         while tap < width:
-            if not depthwise.slides or width - tap == 1:
-                tap += slide_rows(depthwise, &strip, tap, pixel_step, outputs, 1, form)
-            elif width - tap == 2:
-                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 2, form)
-            elif TILE_VECTORS > 2 and not form.permuted and width - tap >= 7:
-                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 7, form)
-            elif TILE_VECTORS > 2 and not form.permuted and width - tap == 5:
-                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, form)
+            left = width - tap
+            if depthwise.slide == 2 and left >= 3 and not form.permuted:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 2, form)
+            elif depthwise.slide != 1 or left == 1:
+                tap += slide_rows(depthwise, &strip, tap, depthwise.window_step[X] * spacing, outputs, 1, 1, form)
+            elif left == 2:
+                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 2, 1, form)
+            elif is_wide and left >= 7:
+                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 7, 1, form)
+            elif is_wide and left == 5:
+                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 5, 1, form)
             else:
-                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, form)
+                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 3, 1, form)
         strip.weights += job.taps * LANES
     if not form.gradient:
         store_strip(depthwise, &strip, 0, outputs, form.length)
@@ -283,19 +314,34 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
 cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size groups, Form form) noexcept nogil:
     """Take a strip through all of a task's channels."""
     cdef const Plan* plan = &depthwise.job.plan
-    cdef Size per_vector = depthwise.groups_per_vector
+    cdef Size per_vector = depthwise.groups_per_vector if form.permuted else LANES
+    cdef Size inputs = plan.inputs if form.permuted else 1, outputs = plan.outputs if form.permuted else 1
     strip.input_channel = 0
     while groups > 0:
-        strip.input_lanes = min(groups, per_vector) * plan.inputs
-        strip.output_lanes = min(groups, per_vector) * plan.outputs
+        strip.input_lanes = min(groups, per_vector) * inputs
+        strip.output_lanes = min(groups, per_vector) * outputs
         run_strip(depthwise, strip, form)
         strip.input_channel += strip.input_lanes
         strip.out += strip.output_lanes
         strip.residual += strip.output_lanes if strip.residual else 0
         strip.bias += strip.output_lanes if strip.bias else 0
-        strip.weights += plan.inputs * depthwise.job.taps * LANES
+        strip.weights += inputs * depthwise.job.taps * LANES
         strip.bias_sums += LANES if form.gradient else 0
         groups -= per_vector
+
+
+cdef void run_pairs(const Depthwise* depthwise, const Strip* strip, Size groups) noexcept nogil:
+    run_vectors(depthwise, strip[0], groups, Form(STRIP, 2, False, False))
+
+
+cdef inline void find_taps(const Plan* plan, int axis, Size output, bint skips, Strip* strip) noexcept nogil:
+    cdef const Axis* window = &plan.axes[axis]
+    cdef Size first = output * window.stride - window.before
+    strip.first_taps[axis], strip.stop_taps[axis] = 0, window.kernel
+    if skips and plan.border == ZEROS and first < 0:
+        strip.first_taps[axis] = divide_up(-first, window.dilation)
+    if skips and plan.border == ZEROS and first + (window.kernel - 1) * window.dilation >= window.input:
+        strip.stop_taps[axis] = divide_up(window.input - first, window.dilation)
 
 
 cdef inline void run_box(
@@ -303,27 +349,33 @@ cdef inline void run_box(
     bint permuted, bint gradient,
 ) noexcept nogil:
     """Visit a box's strips. `first` has the pointers for its first output and first channel."""
-    cdef Size position[AXES]
-    cdef Size offset, left
-    cdef Strip strip = first[0]
+    cdef const Plan* plan = &depthwise.job.plan
     cdef const Span* down = &depthwise.reader.spans[2]
-    cdef bint in_pairs = False, is_3x3 = depthwise.job.taps == 9 and depthwise.job.plan.axes[2].kernel == 3
-    is_3x3 &= depthwise.job.plan.axes[X].kernel == 3 and depthwise.slides and is_sliding(down)
+    cdef Size position[AXES]
+    cdef Size offset, left, spacing = plan.spacing
+    cdef Strip strip = first[0]
+    cdef bint in_pairs = False, is_3x3 = plan.axes[2].kernel == plan.axes[X].kernel == 3
+    cdef bint pairs = is_3x3 and depthwise.slide == spacing == down.pieces == down.output_slots == down.tap_slots == 1
     position[:] = [0, 0, 0, 0]
     strip.padding = NULL
-    if depthwise.job.plan.axes[X].input >= (LONG_STRIP + MOST_SHARED_TAPS) * depthwise.reader.spans[X].spacing:
+    if plan.axes[X].input >= (LONG_STRIP + MOST_SHARED_TAPS) * spacing * depthwise.reader.spans[X].spacing:
         strip.padding = <real*>(scratch + depthwise.zeros)
     strip.tap_offsets = <Size*>(scratch + depthwise.tap_offsets)
-    strip.out_step, strip.next_out = out_step[X], out_step[2] if box.count[2] > 1 else 4 * STRIP * out_step[X]
+    strip.out_step = out_step[X] * spacing
+    strip.next_out = out_step[2] if box.count[2] > 1 else 4 * STRIP * out_step[X]
     while True:
         offset, left = offset_of(position, out_step), box.count[X] - position[X]
+        left = left if spacing == 1 else divide_up(left, spacing)
         strip.pixels = <const real**>(scratch + depthwise.grid) + offset_of(position, depthwise.window_step)
         strip.out, strip.residual = first.out + offset, first.residual + offset if first.residual else NULL
+        find_taps(plan, 1, box.start[1] + position[1], True, &strip)
+        # Which rows go in pairs depends on the threads, so that no row of theirs may be left out.
+        find_taps(plan, 2, box.start[2] + position[2], not is_3x3, &strip)
         if position[X] == 0:
-            in_pairs = TILE_VECTORS > 2 and not (gradient or permuted) and is_3x3 and position[2] + 1 < box.count[2]
+            in_pairs = TILE_VECTORS > 2 and not (gradient or permuted) and pairs and position[2] + 1 < box.count[2]
         if in_pairs:
             strip.outputs = min(left, STRIP)
-            run_vectors(depthwise, strip, groups, Form(STRIP, 2, False, False))
+            run_pairs(depthwise, &strip, groups)
             position[2] += strip.outputs == left
         elif TILE_VECTORS > 2 and not gradient and left > STRIP:
             strip.outputs = min(left, LONG_STRIP)
@@ -335,14 +387,14 @@ cdef inline void run_box(
         else:
             strip.outputs = min(left, STRIP)
             run_vectors(depthwise, strip, groups, Form(STRIP, 1, permuted, gradient))
-        if gradient:
-            # Going down a band finds the rows above in the first-level cache. A forward box is such a band already.
-            position[X] += 0 if next_row(position, box.count) else strip.outputs
-            if position[X] >= box.count[X]:
-                return
-        elif strip.outputs < left:
-            position[X] += strip.outputs
-        elif next_row(position, box.count):
+        # Going down a band finds the rows above in the first-level cache. A forward box is such a band already.
+        if gradient and next_row(position, box.count):
+            continue
+        if strip.outputs < left:
+            position[X] += strip.outputs * spacing
+        elif position[X] % spacing + 1 < min(spacing, box.count[X]):
+            position[X] = position[X] % spacing + 1
+        elif not gradient and next_row(position, box.count):
             position[X] = 0
         else:
             return
@@ -351,8 +403,12 @@ cdef inline void run_box(
 cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Depthwise* depthwise = <const Depthwise*>shared
     cdef const Job* job = &depthwise.job
-    cdef Size boxes = box_count(job.size, job.plan.box), block = index // boxes
-    cdef Box box = box_at(job.size, job.plan.box, index % boxes)
+    cdef Size boxes = box_count(job.size, job.plan.box)
+    # Neighbouring tasks take neighbouring memory, which the layers before and after give to the same thread.
+    cdef Size block = index % depthwise.blocks if job.input.channel_step == 1 else index // boxes
+    cdef Box box = box_at(
+        job.size, job.plan.box, index // depthwise.blocks if job.input.channel_step == 1 else index % boxes
+    )
     cdef Size first_group = block * depthwise.groups, groups = min(depthwise.groups, job.plan.groups - first_group)
     cdef Panel panel = Panel(first_group, 0, groups * job.plan.outputs)
     cdef bint staged = job.output.channel_step != 1
@@ -361,7 +417,7 @@ cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcep
     cdef Strip first
     fill_grid(depthwise, &box, first_group, groups, worker)
     first.weights = job.prepared + block * depthwise.vectors * packed_panel_size(job)
-    first.bias, first.bias_sums = bias_of(job, &panel), NULL
+    first.bias, first.bias_sums = bias_of(job, &panel, NULL), NULL
     first.out, first.residual = job.output.data + offset, job.residual + offset if job.residual else NULL
     if staged:
         staging.data, staging.channel_step = <real*>(worker.scratch + depthwise.staging), 1

@@ -15,6 +15,7 @@ ctypedef struct Direct:
     # Byte offsets into each thread's scratch memory.
     Size patch
     Size staging
+    Size bias
     Size row_offsets
     Size depth_offsets
 
@@ -47,6 +48,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
             direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
     direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
     direct.staging = reserve(&total, (off_power_of_two(pixels) if by_pixels else pixels) * plan.panel, sizeof(real))
+    direct.bias = reserve(&total, plan.panel, sizeof(real))
     direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
@@ -186,12 +188,14 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
     spread_wishes(&wishes, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
     product.wishes = &wishes
-    product.row_offsets, product.depth_offsets, product.bias = row_offsets, depth_offsets, bias_of(job, &panel)
+    product.row_offsets, product.depth_offsets = row_offsets, depth_offsets
+    product.bias = bias_of(job, &panel, <real*>(worker.scratch + direct.bias))
     if by_pixels:
         product.pixel_columns, product.rows = True, panel.count
         multiply_rows(direct, panel_index, box, patch, &product, &staging.step[0] if staged else &step[0])
     else:
         product.rows, product.columns, product.vector_step = volume(box.count), panel.count, plan.panel
+        product.skips_zeros = plan.skips_zeros
         multiply_panel(direct, panel_index, patch, &product, worker.scratch)
     if staged:
         transfer(job, &box, &panel, &staging, False)

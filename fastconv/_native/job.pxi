@@ -32,12 +32,14 @@ ctypedef struct Plan:
     Activation activation
     Method method
     bint unfold
+    bint skips_zeros  # there is one output position, and the weights are finite
     bint keeps  # each thread keeps all the weights that it prepares, and not only the latest part
     Size box[AXES]  # outputs in a task; for Winograd, in a box that the guard can have redone
     Size panel  # output channels in a task
     Size chunk  # input channels in one product; for a weight gradient, in a task
     Size tile_outputs[AXES]
     Size tile_taps[AXES]
+    Size spacing  # of the outputs that group vectors compute together, and of a row's taps
     Size block  # Winograd tiles in a task
     Size partitions  # parts of the weight gradient's sum over positions
 
@@ -46,7 +48,7 @@ ctypedef struct Job:
     Tensor input
     Tensor weight  # its batch axis is the first axis of the weights
     Tensor output  # for a weight gradient, the output's gradient
-    const real* bias  # one for each column
+    const real* bias
     const real* residual  # laid out like the output
     real* prepared  # the weights at `stage`, or each partition's weight gradient
     Stage stage
@@ -85,8 +87,16 @@ cdef inline Panel panel_at(const Job* job, Size index) noexcept nogil:
     return Panel(index // job.panels % job.plan.groups, first, min(job.plan.panel, job.columns - first))
 
 
-cdef inline const real* bias_of(const Job* job, const Panel* panel) noexcept nogil:
-    return job.bias + panel.group * job.columns + panel.first if job.bias else NULL
+cdef inline const real* bias_of(const Job* job, const Panel* panel, real* repeated) noexcept nogil:
+    """One bias for each of a panel's columns. With several phases they are written to `repeated`."""
+    cdef Size column, channel
+    if job.bias == NULL or job.phases == 1:
+        return job.bias + panel.group * job.plan.outputs + panel.first if job.bias else NULL
+    channel = panel.first % job.plan.outputs
+    for column in range(panel.count):
+        repeated[column] = job.bias[panel.group * job.plan.outputs + channel]
+        channel = channel + 1 if channel + 1 < job.plan.outputs else 0
+    return repeated
 
 
 cdef inline void split_phase(const Job* job, Size phase, Size* along) noexcept nogil:

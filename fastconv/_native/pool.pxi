@@ -9,7 +9,7 @@ ctypedef struct PoolPlan:
     bint adaptive
     bint averages
     bint counts_padding
-    bint tiles  # each input cell is in exactly one window
+    bint covers  # the windows are not dilated, and leave no input cell out
     double divisor  # or 0 for the window's size
     Size box[AXES]  # outputs in a task; for a gradient, inputs
     Size channels  # in a task
@@ -23,6 +23,7 @@ ctypedef struct Pool:
     long long* indices
     Size index_step[AXES]
     Size index_channel_step
+    long long* stray  # gets a given index that is out of range
     bint clears  # the gradient, before indices add to it
     Size origin[AXES]  # where the output array lies in the whole result
     Size corner[AXES]  # and the input array in the whole input

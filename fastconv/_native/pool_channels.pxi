@@ -22,6 +22,7 @@ ctypedef struct Cells:
     Size count[AXES]
     Size step[AXES]
     Size index_step[AXES]
+    Size written[AXES]  # in a gradient: cells after so many on every axis lie in no earlier window
 
 
 cdef inline vec larger(vec best, vec value) noexcept nogil:
@@ -54,17 +55,19 @@ cdef inline void reduce_window(
 
 cdef inline void spread_window(
     real* data, const Cells* cells, Size first_index, int lanes, const vec* gradients, const vec* places,
-    Reduction reduction, int vectors, bint overwrites,
+    Reduction reduction, int vectors,
 ) noexcept nogil:
     """Add an output's gradient to the cells that it came from. `first_index` is the place of the first of `cells`."""
     cdef Size z, y, x
     cdef real* cell
+    cdef bint overwrites
     cdef vec value, place
     cdef int index
     for z in range(cells.count[1]):
         for y in range(cells.count[2]):
             for x in range(cells.count[X]):
                 cell = data + z * cells.step[1] + y * cells.step[2] + x * cells.step[X]
+                overwrites = z >= cells.written[1] and y >= cells.written[2] and x >= cells.written[X]
                 place = splat_bits(
                     first_index + z * cells.index_step[1] + y * cells.index_step[2] + x * cells.index_step[X]
                 )
@@ -88,7 +91,6 @@ ctypedef struct Pixel:
     real* gradient  # at the first cell that belongs to the task
     Cells owned
     Size first_owned_index
-    bint overwrites
 
 
 cdef inline void pool_vectors(
@@ -115,8 +117,7 @@ cdef inline void pool_vectors(
                 indices[lane * pool.index_channel_step] = pixel.first_index + found[lane]
     if backward:
         spread_window(
-            pixel.gradient + channel, &pixel.owned, pixel.first_owned_index, lanes, results, places, reduction, vectors,
-            pixel.overwrites,
+            pixel.gradient + channel, &pixel.owned, pixel.first_owned_index, lanes, results, places, reduction, vectors
         )
 
 
@@ -128,6 +129,17 @@ cdef inline Window part_inside(Window window, Size dilation, Size start, Size co
     if window.first + (window.count - 1) * dilation >= start + count:
         window.count = floor_divide(start + count - 1 - window.first, dilation) + 1
     return window
+
+
+cdef inline Size written_cells(const PoolPlan* plan, int axis, Size output, const Window* part) noexcept nogil:
+    """How many cells of a window's part the window before it holds too. With a dilation, any of them may count."""
+    cdef Window before
+    if plan.axes[axis].dilation > 1:
+        return part.count
+    if output == 0:
+        return 0
+    before = window_at(plan, axis, output - 1)
+    return max(before.first + before.count - part.first, 0)
 
 
 # From one output to the next along a row, where their windows have one shape.
@@ -192,7 +204,6 @@ cdef inline void pool_box(
     cdef Pixel pixel
     cdef int axis
     position[:] = [0, 0, 0, 0]
-    pixel.overwrites = plan.tiles
     flat_step[:] = [0, plan.axes[2].input * plan.axes[X].input, plan.axes[X].input, 1]
     for axis in range(AXES):
         pixel.cells.step[axis] = plan.axes[axis].dilation * input.step[axis]
@@ -208,6 +219,7 @@ cdef inline void pool_box(
                 window, plan.axes[axis].dilation, owned.start[axis], owned.count[axis]
             ) if backward else window
             pixel.cells.count[axis], pixel.owned.count[axis] = window.count, inside.count
+            pixel.owned.written[axis] = written_cells(&plan, axis, at, &inside) if backward else 0
             counted *= window.counted
             input_offset += (window.first - input.start[axis]) * input.step[axis]
             gradient_offset += (inside.first - gradient.start[axis]) * gradient.step[axis]
@@ -226,7 +238,8 @@ cdef inline void pool_box(
             pixel.first_index, pixel.first_owned_index = index + window.first, owned_index + inside.first - window.first
             pixel.indices = pool.indices + index_offset + x * pool.index_step[X] if pool.indices else NULL
             advance.count = 1
-            if not plan.adaptive and inside.count == plan.axes[X].kernel:
+            pixel.owned.written[X] = written_cells(&plan, X, box.start[X] + x, &inside) if backward else 0
+            if not plan.adaptive and inside.count == plan.axes[X].kernel and (box.start[X] + x or not backward):
                 advance.count = min((last_first - window.first) // stride + 1, box.count[X] - x)
             if is_square(&pixel.cells, 2) and is_square(&pixel.owned, 2):
                 pool_squares(pool, pixel, &advance, channels, reduction, backward, 2)
@@ -290,7 +303,7 @@ cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noe
     cdef Box region = region_of(&pool.plan, &box)
     cdef real* patch = <real*>worker.scratch
     cdef View gradient = open_view(&pool.gradient, pool.corner, &owned, first, channels, patch, False), input, output
-    if not pool.plan.tiles:
+    if not pool.plan.covers:
         clear(&gradient, &owned, channels)
     if volume(box.count):
         output = open_view(&pool.output, pool.origin, &box, first, channels, patch + patch_size(&pool.plan), True)
@@ -328,8 +341,9 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
         for x in range(pool.output.size[X]):
             for channel in range(channels):
                 cell = indices[x * pool.index_step[X] + channel * pool.index_channel_step]
-                # Python has checked them, but another thread could have changed them since.
-                if 0 <= cell < cells:
+                if not 0 <= cell < cells:
+                    pool.stray[0] = cell
+                else:
                     target[cell * gradient.step[X] + channel * gradient.channel_step] += source[
                         x * pool.output.step[X] + channel * pool.output.channel_step
                     ]

@@ -130,6 +130,26 @@ cdef void list_rows(const Pool* pool, const Box* box, Size first_cell, Row* rows
             return
 
 
+cdef inline void fill_row(real* row, Size start, Size stop, real value) noexcept nogil:
+    cdef Size x
+    for x in range(start, stop):
+        row[x] = value
+
+
+cdef void count_cells(const PoolPlan* plan, const Box* box, Size cell, real* counted) noexcept nogil:
+    """How many cells along the row go into each output's average. Only those at the ends have fewer than all."""
+    cdef Size outputs = box.count[X], index, x, count
+    cdef int end
+    fill_row(counted, 0, outputs * cell + LANES, plan.axes[X].kernel)
+    for end in range(2):
+        for index in range(outputs):
+            x = outputs - 1 - index if end else index
+            count = window_at(plan, X, box.start[X] + x).counted
+            if count == plan.axes[X].kernel:
+                break
+            fill_row(counted, x * cell, (x + 1) * cell, count)
+
+
 cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint averages) noexcept nogil:
     cdef const PoolPlan* plan = &pool.plan
     cdef const Axis* along = &plan.axes[X]
@@ -152,12 +172,15 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
     for x in range(LANES):
         band.order[x] = (x // cell * along.stride * cell + x % cell) % LANES
     list_rows(pool, &box, region.start[X], <Row*>band.rows)
-    if worker.holds != box.start[X]:
-        worker.holds = box.start[X]
-        for x in range(most_rows * band.pitch):
-            band.patch[x] = 0 if averages else -INFINITY
-        for x in range(band.outputs + LANES):
-            counted[x] = window_at(plan, X, box.start[X] + x // cell).counted if x < band.outputs else 1
+    # Boxes whose rows are clipped alike share their padding and their divisors.
+    cdef Size form = (band.margin << 40) + (band.inputs << 20) + band.outputs
+    if worker.holds != form:
+        worker.holds = form
+        for x in range(most_rows):
+            fill_row(band.patch + x * band.pitch, 0, band.margin, 0 if averages else -INFINITY)
+            fill_row(band.patch + x * band.pitch, band.margin + band.inputs, band.pitch, 0 if averages else -INFINITY)
+        if averages:
+            count_cells(plan, &box, cell, counted)
     for channel in range(first, first + channels // cell):
         pool_plane(
             &band, pool.input.data + channel * pool.input.channel_step - offset_of(pool.corner, pool.input.step),

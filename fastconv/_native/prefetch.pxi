@@ -2,7 +2,7 @@
 # have little arithmetic to hide behind, do not wait for memory.
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, prefetch_far, real
-from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, volume
+from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, byte_count
 
 cdef enum:
     MOST_WISHED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
@@ -38,7 +38,7 @@ cdef void wish_for(
     cdef Size first, stop, lines
     cdef int axis, along = -1
     cdef Copy copy
-    if volume(tensor.size) * tensor.channels * sizeof(real) < FEWEST_UNCACHED_BYTES:
+    if byte_count(tensor) < FEWEST_UNCACHED_BYTES:
         return
     copy.rank = 0
     add_axis(&copy, channels, tensor.channel_step, tensor.channel_step)

@@ -8,11 +8,15 @@
 #define PRIMITIVE static inline __attribute__((always_inline))
 
 /* What the thread pool needs from the compiler. */
-#define fetch_and_increment(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+#define load_acquire(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
+#define add_release(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELEASE)
+#define replace_if_equal(counter, old, new) __sync_bool_compare_and_swap(counter, old, new)
 #if defined(__x86_64__)
 #define CPU_HAS(feature) __builtin_cpu_supports(feature)
+#define spin_once() __builtin_ia32_pause()
 #else
 #define CPU_HAS(feature) 0
+#define spin_once() ((void)0)
 #endif
 #define CPU_HAS_AVX2 (CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi") && CPU_HAS("bmi2"))
 #define CPU_HAS_AVX512 (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))

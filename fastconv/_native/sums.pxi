@@ -3,7 +3,7 @@
 from libc.string cimport memcpy, memset
 
 from fastconv._native.simd cimport LANES, divide_up, lane_sum, load_part, real, splat, store, vec
-from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, box_count, next_row, offset_of, volume
+from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, box_count, next_row, offset_of
 from fastconv._parallel cimport Worker
 
 cdef enum:
@@ -49,14 +49,37 @@ cdef void add_stretch(const Tensor* tensor, const real* row, Size width, Size ch
         row += lanes * tensor.channel_step
 
 
+cdef double sum_short_rows(const real* first, const Size* count, const Size* step) noexcept nogil:
+    """One channel of one image. Several contiguous rows share the cost of summing a vector's lanes."""
+    cdef Size z, y, whole = count[X] // LANES, terms = 0
+    cdef const real* row
+    cdef vec sums = splat(0)
+    cdef double total = 0
+    for z in range(count[1]):
+        for y in range(count[2]):
+            row = first + z * step[1] + y * step[2]
+            sums += add_lines(row, whole, LANES, LANES) + load_part(row + whole * LANES, count[X] % LANES)
+            terms += 1
+            if terms == 32:
+                total, sums, terms = total + lane_sum(sums), splat(0), 0
+    return total + lane_sum(sums)
+
+
 cdef void add_box(const Tensor* tensor, const real* first, Box box, Size channels, double* totals) noexcept nogil:
     cdef Size position[AXES]
-    cdef Size length = stretch_length(tensor, channels), x
+    cdef Size length = stretch_length(tensor, channels), x, image, channel
     cdef int axis
     position[:] = [0, 0, 0, 0]
     for axis in range(X - 1, -1, -1):
         if tensor.step[axis] == box.count[X] * tensor.step[X]:
             box.count[X], box.count[axis] = box.count[X] * box.count[axis], 1
+    if tensor.step[X] == 1 and box.count[X] <= length:
+        for image in range(box.count[0]):
+            for channel in range(channels):
+                totals[channel] += sum_short_rows(
+                    first + image * tensor.step[0] + channel * tensor.channel_step, box.count, tensor.step
+                )
+        return
     while True:
         for x in range(divide_up(box.count[X], length)):
             position[X] = x * length
@@ -84,29 +107,3 @@ cdef void channel_sums_task(const void* shared, Size index, Worker* worker) noex
             totals,
         )
     memcpy(job.totals + partition * tensor.channels + first, totals, channels * sizeof(double))
-
-
-cdef void large_average_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Pool* pool = <const Pool*>shared
-    cdef const Tensor* input = &pool.input
-    cdef const Tensor* output = &pool.output
-    cdef double* totals = <double*>worker.scratch
-    cdef Size first, channels, channel, position
-    cdef double counted
-    cdef Box box = task_box(pool, output, index, &first, &channels), cells, one
-    cdef const real* source = input.data + first * input.channel_step - offset_of(pool.corner, input.step)
-    cdef real* target = output.data + first * output.channel_step - offset_of(pool.origin, output.step)
-    cdef Window window
-    cdef int axis
-    for position in range(volume(box.count)):
-        one, counted = box_at(box.count, [1, 1, 1, 1], position), 1
-        for axis in range(AXES):
-            one.start[axis] += box.start[axis]
-            window = window_at(&pool.plan, axis, one.start[axis])
-            cells.start[axis], cells.count[axis], counted = window.first, window.count, counted * window.counted
-        memset(totals, 0, channels * sizeof(double))
-        add_box(input, source + offset_of(cells.start, input.step), cells, channels, totals)
-        for channel in range(channels):
-            target[offset_of(one.start, output.step) + channel * output.channel_step] = totals[channel] / (
-                pool.plan.divisor if pool.plan.divisor else counted
-            )

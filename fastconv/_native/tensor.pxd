@@ -54,6 +54,10 @@ cdef inline Size volume(const Size* count) noexcept nogil:
     return count[0] * count[1] * count[2] * count[3]
 
 
+cdef inline Size byte_count(const Tensor* tensor) noexcept nogil:
+    return volume(tensor.size) * tensor.channels * sizeof(real)
+
+
 cdef inline void dense_steps(const Size* count, Size innermost, Size* step) noexcept nogil:
     cdef int axis
     step[X] = innermost
@@ -109,6 +113,16 @@ cdef inline Size source_index(Size position, Size size, Border border) noexcept 
     period = size if border == CIRCULAR else 2 * size if border == SYMMETRIC else 2 * size - 2
     position -= floor_divide(position, period) * period
     return position if position < size else period - position - (border == SYMMETRIC)
+
+
+cdef inline void add_totals(double* totals, Size partitions, Size channels, real* result) noexcept nogil:
+    """Add each partition's sums of the channels, in a fixed order."""
+    cdef Size partition, channel
+    for partition in range(1, partitions):
+        for channel in range(channels):
+            totals[channel] += totals[partition * channels + channel]
+    for channel in range(channels):
+        result[channel] = totals[channel]
 
 
 cdef inline Size reserve(Size* total, Size count, Size item_bytes) noexcept nogil:

@@ -11,6 +11,8 @@ from fastconv._native.tensor cimport Size
 cdef enum:
     # Longer sums are made in parts, which keeps their rounding error small.
     MOST_DEPTH = 256
+    MOST_SPARSE_VECTORS = 64  # as in _planner/model.py
+    SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
 
 # Negative values are multiplied by `slope`; then all are clamped. NaN passes through.
 ctypedef struct Activation:
@@ -27,6 +29,7 @@ ctypedef struct Activation:
 # `vectors` is read in whole vectors.
 ctypedef struct Product:
     bint pixel_columns
+    bint skips_zeros  # among the scalars of the only row
     Size rows
     Size columns
     Size depth
@@ -49,10 +52,16 @@ cdef inline Activation no_activation() noexcept nogil:
     return Activation(False, False, 1, -INFINITY, INFINITY)
 
 
-cdef inline vec activate(vec value, const Activation* activation) noexcept nogil:
-    if activation.leaks:
-        value = if_greater(splat(0), value, value * splat(activation.slope), value)
+cdef inline vec leak(vec value, const Activation* activation) noexcept nogil:
+    return if_greater(splat(0), value, value * splat(activation.slope), value)
+
+
+cdef inline vec clamp(vec value, const Activation* activation) noexcept nogil:
     return minimum(splat(activation.upper), maximum(splat(activation.lower), value))
+
+
+cdef inline vec activate(vec value, const Activation* activation) noexcept nogil:
+    return clamp(leak(value, activation) if activation.leaks else value, activation)
 
 
 cdef inline void finish_tile(
@@ -84,15 +93,11 @@ cdef inline void finish_tile(
     if activation and activation.leaks:
         for row in range(rows):
             for column in range(vectors):
-                sums[row][column] = if_greater(
-                    splat(0), sums[row][column], sums[row][column] * splat(activation.slope), sums[row][column]
-                )
+                sums[row][column] = leak(sums[row][column], activation)
     if activation and activation.clamps:
         for row in range(rows):
             for column in range(vectors):
-                sums[row][column] = minimum(
-                    splat(activation.upper), maximum(splat(activation.lower), sums[row][column])
-                )
+                sums[row][column] = clamp(sums[row][column], activation)
     for row in range(rows):
         for column in range(last):
             store(out + row * step + column * LANES, sums[row][column])
@@ -135,11 +140,12 @@ cdef inline void multiply_tile(
 
 
 cdef inline void multiply_strip(Product* product, Size first_column, int vectors, bint pixel_columns) noexcept nogil:
-    """The last two tiles share what is left, so that neither is too short to hide the FMA's latency."""
-    cdef Size row = 0, left
+    """The tiles share the rows evenly, so that none is too short to hide the FMA's latency."""
+    cdef Size row = 0, tiles = divide_up(product.rows, TILE_ROWS), left
     while row < product.rows:
         left = product.rows - row
-        left = left if left <= TILE_ROWS else TILE_ROWS if left >= 2 * TILE_ROWS - 2 else (left + 1) // 2
+        left = 6 if left > 5 * tiles else 5 if left > 4 * tiles else 4 if left > 3 * tiles else left
+        tiles -= 1
         if product.wishes and product.wishes.count:
             fetch_wishes(product.wishes)
         if left == 6:
@@ -181,6 +187,43 @@ cdef void multiply_pixel_columns(Product* product) noexcept nogil:
     multiply_strips(product, True)
 
 
+cdef inline void add_rows(const Product* product, const Size* depths, vec* sums, int rows) noexcept nogil:
+    cdef vec scalars[SPARSE_ROWS]
+    cdef const real* weights[SPARSE_ROWS]
+    cdef Size column
+    cdef int row
+    cdef vec total
+    for row in range(rows):
+        scalars[row] = splat(product.scalars[product.row_offsets[0] + product.depth_offsets[depths[row]]])
+        weights[row] = product.vectors + depths[row] * product.vector_step
+    for column in range(divide_up(product.columns, LANES)):
+        total = sums[column]
+        for row in range(rows):
+            total += scalars[row] * load(weights[row] + column * LANES)
+        sums[column] = total
+
+
+cdef void multiply_sparse_row(Product* product) noexcept nogil:
+    """One row is bound by reading the weights, and after a ReLU many of them would only be multiplied by zero."""
+    cdef vec sums[MOST_SPARSE_VECTORS]
+    cdef vec tile[1][TILE_VECTORS]
+    cdef Size kept[MOST_DEPTH]
+    cdef const real* scalars = product.scalars + product.row_offsets[0]
+    cdef Size vectors = divide_up(product.columns, LANES), count = 0, k, column
+    for k in range(product.depth):
+        kept[count] = k
+        count += scalars[product.depth_offsets[k]] != 0
+    for column in range(vectors):
+        sums[column] = splat(0)
+    for k in range(count // SPARSE_ROWS):
+        add_rows(product, kept + k * SPARSE_ROWS, sums, SPARSE_ROWS)
+    for k in range(count - count % SPARSE_ROWS, count):
+        add_rows(product, kept + k, sums, 1)
+    for column in range(vectors):
+        tile[0][0] = sums[column]
+        finish_tile(product, tile, 0, column * LANES, 1, 1, False)
+
+
 cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
     cdef Product part = whole[0]
     cdef Size remaining = whole.depth
@@ -197,7 +240,7 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
             multiply_pixel_columns(&part)
             part.scalars += part.depth
         else:
-            multiply_channel_columns(&part)
+            (multiply_sparse_row if part.skips_zeros else multiply_channel_columns)(&part)
             part.vectors += part.depth * part.vector_step
         part.depth_offsets += part.depth
         part.addend = part.out
@@ -205,7 +248,7 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
 
 cdef inline Product plain_product() noexcept nogil:
     cdef Product product
-    product.pixel_columns = False
+    product.pixel_columns = product.skips_zeros = False
     product.addend = product.bias = NULL
     product.activation = NULL
     product.ahead = NULL

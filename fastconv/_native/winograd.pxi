@@ -5,13 +5,16 @@
 # marks such tiles in `job.redo`, and direct sums replace them afterwards.
 
 from libc.math cimport isfinite
+from libc.stdlib cimport calloc
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
     LANES, absolute, divide_up, lanes_at_least, larger_magnitude, largest_lane, load_part, real, splat, vec,
     whole_vectors,
 )
-from fastconv._native.tensor cimport AXES, X, Box, Size, dense_steps, next_row, off_power_of_two, reserve, volume
+from fastconv._native.tensor cimport (
+    AXES, X, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
+)
 from fastconv._parallel cimport Worker
 
 # Every output's window must hold a value within this factor of its tile's largest.
@@ -37,6 +40,7 @@ ctypedef struct Winograd:
     Size inputs
     Size outputs
     Size staging
+    Size bias
     Size slots
     Size row_offsets
     Size depth_offsets
@@ -70,6 +74,7 @@ cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil
     winograd.staging = reserve(
         &total, tiling.outputs[1] * tiling.outputs[2] * tiling.run_outputs * plan.panel * is_staged(job), sizeof(real)
     )
+    winograd.bias = reserve(&total, plan.panel, sizeof(real))
     winograd.slots = reserve(&total, plan.block + 1, sizeof(Size))
     winograd.row_offsets = reserve(&total, plan.block, sizeof(Size))
     winograd.depth_offsets = reserve(&total, plan.chunk * tiling.segments, sizeof(Size))
@@ -176,6 +181,20 @@ cdef bint is_even(const Winograd* winograd, const Cells* cells, const Size* outp
     return True
 
 
+cdef inline unsigned char* any_mark(const Job* job) noexcept nogil:
+    """The mark after those of the boxes, which is set with any of them."""
+    return job.redo + box_count(job.size, job.plan.box)
+
+
+cdef unsigned char* new_marks(const Job* job) except NULL nogil:
+    cdef Size count = box_count(job.size, job.plan.box) + 1
+    cdef unsigned char* marks = <unsigned char*>calloc(count, 1)
+    if marks == NULL:
+        with gil:
+            raise MemoryError(f"cannot allocate {count} bytes of working memory")
+    return marks
+
+
 cdef void mark_for_redo(const Winograd* winograd, const Size* start, const Size* outputs) noexcept nogil:
     cdef const Job* job = &winograd.job
     cdef const Size* spacing = winograd.tiling.output_spacing
@@ -183,6 +202,8 @@ cdef void mark_for_redo(const Winograd* winograd, const Size* start, const Size*
     cdef Size row, x
     cdef int axis
     position[:] = [0, 0, 0, 0]
+    if not any_mark(job)[0]:
+        any_mark(job)[0] = 1
     while True:
         row = 0
         for axis in range(X):
@@ -337,7 +358,8 @@ cdef void transform_outputs(
     cdef const Tiling* tiling = &winograd.tiling
     cdef const Size* slots = <Size*>(scratch + winograd.slots)
     cdef bint staged = is_staged(job)
-    cdef Finish finish = Finish(bias_of(job, panel), job.residual != NULL, 0, job.plan.activation, NULL)
+    cdef const real* bias = bias_of(job, panel, <real*>(scratch + winograd.bias))
+    cdef Finish finish = Finish(bias, job.residual != NULL, 0, job.plan.activation, NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums
     cdef Size shape[AXES]

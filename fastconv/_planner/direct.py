@@ -10,6 +10,7 @@ from fastconv._planner.model import (
     GROUP_VECTORS,
     KEPT_BYTES,
     MOST_DEPTH,
+    MOST_SPARSE_VECTORS,
     PACKED,
     PIXEL_VECTORS,
     RAW,
@@ -63,8 +64,7 @@ def _group_vectors(layer: Layer, setting: Setting) -> int:
 def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     positions, depth = math.prod(layer.size), layer.inputs * layer.taps
     # Without a window or a stride, all of a plane is one row.
-    is_flat = layer.taps == 1 and all(axis.input == axis.output for axis in layer.axes)
-    width = math.prod(layer.size[1:]) if is_flat else layer.size[-1]
+    width = math.prod(layer.size[1:]) if layer.is_pointwise else layer.size[-1]
     rows = positions / width * layer.groups
     cycles = {
         CHANNEL_VECTORS: layer.groups
@@ -101,7 +101,10 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
         # Going down a narrow band finds the rows above still in the first-level cache.
         strip = 8 if layer.axes[-1].kernel == 3 and layer.axes[-1].stride == 1 else 16
-        width = strip * divide_up(_BAND_BYTES, strip * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        width = choice.spacing * strip * divide_up(_BAND_BYTES, strip * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        if setting.cold and setting.interleaved and layer.size[2] >= 2 * setting.threads > 2:
+            rows = min(divide_up(math.prod(layer.size[:3]), setting.threads), 768 // width)
+            return choice._replace(box=[*fit_box(layer.size[:3], rows), min(width, layer.size[3])])
         if setting.interleaved and layer.size[2] >= 8 and choice.box[3] > width:
             return choice._replace(
                 box=[
@@ -126,13 +129,23 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 64))
         box = _box_within(layer, wanted, most_in_patch, unfold, 4 * setting.lanes)
         return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold)
+    if positions == 1 and setting.finite:
+        # Long rows of weights, because the hardware would fetch short ones that are skipped all the same.
+        most = min(MOST_SPARSE_VECTORS * setting.lanes, divide_up(layer.columns, setting.threads) + setting.lanes - 1)
+        panel = even_split(layer.columns, most, setting.lanes)
+        return Choice(cycles, method, PACKED, layer.size, panel, _chunk(layer), unfold, skips_zeros=True)
     panel = setting.panel(layer.columns)
     tasks_per_box = layer.groups * divide_up(layer.columns, panel)
     # Large weights stream through the cache once per box, so they want few boxes.
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize
-    streams = weight_bytes > CACHE_BYTES / 2
+    streams, multiple = weight_bytes > CACHE_BYTES / 2, 6
     wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
-    if layer.columns * layer.taps > positions:
+    if setting.cold and weight_bytes <= 0.7 * CACHE_BYTES and positions >= 18 * setting.threads:
+        # In a network, a thread that keeps to its positions finds its input in its own cache.
+        boxes = divide_up(positions, int(wanted) * setting.threads) * setting.threads
+        row = 1 if positions == layer.size[3] else layer.size[3]
+        wanted, multiple = divide_up(positions, boxes * row) * row if row < wanted else wanted, 1
+    elif layer.columns * layer.taps > positions:
         # The weights outweigh the input, so threads should share them out, and cut the positions only to come out even.
         boxes = divide_up(positions, int(wanted))
         while boxes * tasks_per_box % setting.threads and boxes * tasks_per_box < 4 * setting.threads:
@@ -145,7 +158,7 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         )
     else:
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 24))
-    box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, 6)
+    box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, multiple)
     keeps = not setting.reused and weight_bytes <= KEPT_BYTES and math.prod(box) < positions
     stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
     return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps)
@@ -164,10 +177,13 @@ def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: 
     per_position = cycles / math.prod(layer.size) * per_task / vectors
     wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
     most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)
+    # Outputs that lie a dilation apart share their pixels.
+    row = layer.axes[-1]
+    spacing = row.dilation if row.stride == 1 < row.kernel and row.dilation <= min(row.output / 4, 32) else 1
     # Whole long strips, so that strips start at the same outputs for any number of threads.
-    box = _box_within(layer, wanted, most_in_patch, False, 16)
+    box = _box_within(layer, wanted, most_in_patch, False, 16 * spacing)
     panel = per_task * (setting.lanes // max(layer.inputs, layer.outputs)) * layer.outputs
-    return Choice(cycles, GROUP_VECTORS, PACKED, box, panel, layer.inputs)
+    return Choice(cycles, GROUP_VECTORS, PACKED, box, panel, layer.inputs, spacing=spacing)
 
 
 def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:

@@ -11,7 +11,7 @@ RAW, PACKED, TRANSFORMED = range(3)
 
 CACHE_BYTES = 1 << 20  # a core's second-level cache
 PANEL_BYTES = 256  # of output channels that are computed together
-MOST_DEPTH = 256  # as in _native/tile.pxi
+MOST_DEPTH, MOST_SPARSE_VECTORS = 256, 64  # as in _native/tile.pxi
 KEPT_BYTES = 5 * CACHE_BYTES // 2  # of weights that each thread prepares for itself
 PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
 
@@ -43,6 +43,7 @@ class Setting(NamedTuple):
     interleaved: bool  # the arrays are channels-last in memory
     reused: bool = False  # the weights are prepared once for many calls
     cold: bool = False  # other work pushes them out of the caches between calls
+    finite: bool = False  # the weights are known to be
 
     def vectors(self, channels: int) -> int:
         return divide_up(channels, self.lanes)
@@ -66,6 +67,8 @@ class Choice(NamedTuple):
     block: int = 1
     partitions: int = 1
     keeps: bool = False
+    skips_zeros: bool = False
+    spacing: int = 1
     fallback: "Choice | None" = None
 
     @property

@@ -9,6 +9,8 @@ from fastconv._planner.model import CACHE_BYTES, Setting
 
 # `Method` of _pool_kernels.pyx.
 CHANNELS, ROWS, LARGE_WINDOWS = range(3)
+# What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
+NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
 _MOST_SUMMED_CELLS = 128  # in the working precision
 _TASK_BYTES = 1 << 16
 _MOST_PATCH_BYTES = 2 * CACHE_BYTES
@@ -39,21 +41,32 @@ def _channels(channels: int, positions: int, setting: Setting) -> int:
     )
 
 
-def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, has_rows: bool, setting: Setting) -> PoolChoice:
-    """`has_rows` says that the windows are regular, no indices are wanted, and input and output rows are contiguous."""
+def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) -> bool:
+    """Whether walking each window's contiguous rows takes less time than putting channels along the vectors."""
+    cells, width = math.prod(axis.kernel for axis in axes), 1
+    for axis in reversed(axes):
+        width *= axis.kernel
+        if axis.kernel < axis.input:
+            break
+    by_rows = cells / width * (1.5 * setting.vectors(width) + 3) + 20 + 60 / channels
+    is_planar = (channels == 1 or not setting.interleaved) and all(axis.dilation == 1 for axis in axes)
+    return is_planar and by_rows < cells * (1.5 if channels == 1 else 7 * setting.vectors(channels) / channels)
+
+
+def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> PoolChoice:
     size, cells = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
     inputs_per_output = max(math.prod(axis.input for axis in axes) / math.prod(size), 1)
     row = axes[-1]
-    is_global = math.prod(size[1:]) == 1 and cells >= setting.lanes
-    if averages and (cells > _MOST_SUMMED_CELLS or (is_global and not setting.interleaved)):
-        per_task = even_split(channels, 512 if setting.interleaved else _TASK_BYTES // (cells * setting.itemsize))
-        return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task)), per_task)
     few = channels * row.stride <= setting.lanes // 2 or channels == 1
-    if (
-        has_rows
-        and max(row.reach, 16 * row.stride) <= 4096
-        and (few or (not setting.interleaved and row.input >= 24 and row.input * size[2] >= 192 and row.stride <= 4))
+    is_long = (row.input >= 24 and row.input * size[2] >= 192) or channels < setting.lanes // 2
+    by_rows = rows == REGULAR_ROWS and row.reach <= 4096 and row.stride <= 256
+    by_rows = by_rows and (few or (is_long and row.stride <= 4 and not setting.interleaved))
+    if (averages and cells > _MOST_SUMMED_CELLS) or (
+        rows and not (by_rows and row.stride <= 8) and _suits_large_windows(axes, channels, setting)
     ):
+        per_task = even_split(channels, 512 if setting.interleaved else _TASK_BYTES // (cells * setting.itemsize))
+        return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
+    if by_rows:
         cell = channels if setting.interleaved else 1
         box = fit_box(size, 4096 / (row.stride * cell), setting.lanes)
         box[:3] = fit_box(size[:3], min(math.prod(box[:3]), 8192 / ((row.span(box[3]) + 32) * cell)))

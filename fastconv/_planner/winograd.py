@@ -145,6 +145,9 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
         if setting.threads > 2 and (keeps or stage == TRANSFORMED):
             # More blocks cost little where the weights are not transformed again for each.
             blocks = max(blocks, min(divide_up(2 * setting.threads, per_block), tiling.count // 12))
+        if setting.cold and stage == TRANSFORMED and tiling.count >= 24 * setting.threads:
+            # In a network, a thread that keeps to its tiles finds its input in its own cache.
+            blocks = divide_up(blocks, setting.threads) * setting.threads
         while blocks * per_block < 8 * setting.threads and blocks * per_block % setting.threads:
             blocks += 1
         blocks += 1 < blocks < 4 * setting.threads and blocks % setting.threads == setting.threads - 1

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastconv
+from fastconv import _runtime
 from fastconv._routes import Route
 from fastconv.bench import engines, networks
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
@@ -69,10 +70,11 @@ def _algorithms(call: Callable[[], Any]) -> str:
     names: dict[str, None] = {}
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
-        is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient", "weight_and_bias_gradients")
+        is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient")
         if is_run and isinstance(route := frame.f_locals.get("self"), Route):
             names[route.algorithm] = None
 
+    _runtime.forget_plans()
     previous = sys.getprofile()
     sys.setprofile(watch)
     try:

@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from fastconv import _convolve, _runtime
 from fastconv._arrays import FLOAT64
 from fastconv._convolution import Convolution
 from fastconv._convolve import checked_bias, plan_call
 from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
+from fastconv._pages import Arena
+from fastconv._routes import Route
 from fastconv.conv import conv1d
 from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
 from fastconv.graph.movement import reshape
 from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
+
+_FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
 
 
 class _Borrowing(Convolution):
@@ -47,6 +52,7 @@ class Convolve(Step):
         self.scale: np.ndarray | None = None
         self.bias: np.ndarray | None = None
         self.activation = NO_ACTIVATION
+        self.arena: Arena | None = None
         self.operation = "convolution" if channel_axis == 1 else "matrix product"
 
     def _scaled_weight(self) -> np.ndarray:
@@ -66,8 +72,26 @@ class Convolve(Step):
         found = _packed.get(key)
         if found is None:
             options = {"activation": self.activation, "data_format": "channels_last", "cached": False, **self.options}
-            found = _packed[key] = _Packed(_Borrowing(self._scaled_weight(), self.bias, **options), weight)
+            convolution = _Borrowing(self._scaled_weight(), self.bias, **options)
+            if self.channel_axis != 1 and weight.nbytes >= _FEWEST_SKIPPED_BYTES:
+                with np.errstate(all="ignore"):
+                    convolution._finite = bool(np.isfinite(convolution._weight.sum()))
+            found = _packed[key] = _Packed(convolution, weight)
         return found
+
+    @property
+    def call(self) -> _convolve.Call:
+        input = self.inputs[0]
+        assert input is not None
+        return self.packed.convolution._plan(input.shape, None, input.dtype)
+
+    @property
+    def route(self) -> Route:
+        return self.call.route()
+
+    def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
+        """A compiled call on five-axis views."""
+        return self.packed.convolution._bind(route, input, out, residual, self.arena)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual = inputs
@@ -75,9 +99,20 @@ class Convolve(Step):
         def like_input(array: np.ndarray) -> np.ndarray:
             return np.moveaxis(array, self.channel_axis, -1)[:, *[None] * (input.ndim - array.ndim)]
 
-        return [
-            self.packed.convolution.bind(input, like_input(out), None if residual is None else like_input(residual))
-        ]
+        arrays = [input, like_input(out), *([] if residual is None else [like_input(residual)])]
+        layer = self.call.layer
+        if layer.is_pointwise and layer.groups == 1 and all(array.flags.c_contiguous and array.size for array in arrays):
+            # One long row can be cut more evenly among the threads than a few short ones.
+            arrays = [array.reshape(*[1] * (input.ndim - 2), -1, array.shape[-1]) for array in arrays]
+        input, out, residual = (*arrays, None)[:3]
+        call = self.packed.convolution._direct_call(input, out, residual)
+        if call is None:
+            return [functools.partial(self.packed.convolution, input, out, residual=residual)]
+        route, view = call.route(), call.frame.view
+        parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
+        while parts[0].earlier is not None:
+            parts.insert(0, parts[0].earlier)
+        return [_runtime.kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
 
 
 def convolution(

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import empty
 from fastconv._geometry import divide_up
+from fastconv._pages import Arena
+from fastconv.graph.chains import Chain
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.movement import Concatenation
 from fastconv.graph.tensors import Step, Tensor, Value, memory_order, same_layout
@@ -22,7 +23,7 @@ def _place_in_concatenations(steps: Sequence[Step]) -> None:
     # A convolution must not read and write one buffer, even in different channels.
     apart: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
     for step in steps:
-        if isinstance(step, Convolve):
+        if isinstance(step, Convolve | Chain):
             for source in step.tensors:
                 apart[step.output].append(source)
                 apart[source.root].append(step.output)
@@ -45,7 +46,7 @@ def _order_results(steps: Sequence[Step], results: Sequence[Value]) -> None:
     """A convolution whose output only the caller reads writes it in C order, which saves transposing it."""
     read = {tensor.root for step in steps for tensor in step.tensors}
     for result in results:
-        if isinstance(result, Tensor) and isinstance(result.step, Convolve) and not (result.pinned or result in read):
+        if isinstance(result, Tensor) and isinstance(result.step, Convolve | Chain) and not (result.pinned or result in read):
             result.strides = Tensor.dense(result.shape, result.dtype).strides
 
 
@@ -100,7 +101,7 @@ class Block:
     """Memory for one caller."""
 
     def __init__(self, layout: Layout) -> None:
-        memory = empty([layout.nbytes], np.dtype(np.uint8))
+        memory = Arena().empty(layout.nbytes, np.dtype(np.uint8))
         self._arrays = {
             tensor: np.ndarray(tensor.shape, tensor.dtype, memory, offset, tensor.strides)
             for tensor, offset in layout.offsets.items()

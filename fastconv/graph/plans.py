@@ -1,19 +1,25 @@
 """A graph as planned for one shape of input, and the memory in which one caller runs it."""
 
+import itertools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fastconv._arrays import empty
+from fastconv._pages import Arena
+from fastconv.graph.chains import chained
+from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
 from fastconv.graph.fusion import fuse
 from fastconv.graph.memory import Block, Layout
 from fastconv.graph.structure import Graph
-from fastconv.graph.tensors import Tensor, Value, memory_order
+from fastconv.graph.tensors import Call, Tensor, Value, memory_order
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-_BYTES_PER_STEP = 4096
+_BYTES_PER_STEP = 16384
+_ARENA_BYTES = 32 << 20
 _THREADED_FROM_BYTES = 1 << 18
 
 
@@ -31,7 +37,11 @@ class Plan:
         graph.check_sizes(values)
         self.inputs = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
         self.results = [values[name] for name in names]
-        self.steps = fuse(self.results)
+        fused, arena = fuse(self.results), Arena(_ARENA_BYTES)
+        for step in fused:
+            if isinstance(step, Convolve):
+                step.arena = arena
+        self.steps = chained(fused, self.results)
         self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
         # Without these cycles, packed weights are freed with their last plan and not at some later collection.
         for step in self.steps:
@@ -61,7 +71,7 @@ class Workspace:
                 step.bind(array(step.output), *map(array, step.inputs)) if step.output.size else []
                 for step in plan.steps
             ]
-        self.calls = [call for calls in self.calls_by_step for call in calls]
+        self.calls = _joined([call for calls in self.calls_by_step for call in calls])
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for index, target in self.inputs:
@@ -73,6 +83,18 @@ class Workspace:
         for call in self.calls:
             call()
         return [_copied(result) for result in self.results]
+
+
+def _joined(calls: list[Call]) -> list[Call]:
+    """Make one compiled `Program` of neighbouring ones, so that the threads are woken once for all of them."""
+    joined: list[Call] = []
+    for kind, run in itertools.groupby(calls, type):
+        programs: list[Any] = list(run)
+        if hasattr(kind, "parts") and len(programs) > 1:
+            parts = [part for program in programs for part in program.parts]
+            programs = [type(programs[0])(parts, max(program.threads for program in programs))]
+        joined += programs
+    return joined
 
 
 def _copied(result: np.ndarray) -> np.ndarray:

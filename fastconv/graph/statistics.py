@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastconv import _pooling
-from fastconv._arrays import FLOAT64
+from fastconv._arrays import FLOAT64, is_native
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Map, apply, check_float, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
@@ -42,7 +42,8 @@ class Pool(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])
-        return [functools.partial(plan.run, plan.frame.view(inputs[0]), plan.frame.view(out), None)]
+        input, out = plan.frame.view(inputs[0]), plan.frame.view(out)
+        return [plan.bind(input, out, None) if is_native(input, plan.dtype) else lambda: plan.run(input, out, None)]
 
 
 def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:

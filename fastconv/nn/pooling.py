@@ -39,7 +39,7 @@ class Pool(Layer):
         def backward(gradient: np.ndarray) -> np.ndarray:
             result = allocate(shape, dtype)
             source, target = view(channels_last(dense(gradient, dtype))), view(result)
-            plan.kernel(True, True).backward(source, target if values is None else values, target)
+            plan.kernel(True, True).bind_gradient(source, target if values is None else values, target)()
             return channels_first(result)
 
         return channels_first(output), backward

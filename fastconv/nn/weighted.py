@@ -38,7 +38,7 @@ class Weighted(Layer):
         arguments = (*window, activation, "channels_last", "auto")
         call = plan_call(rank, x.shape, x.strides, dtype, weight.shape, dtype, *arguments)
         bias = None if self.bias is None else self.bias.data.astype(dtype, copy=False)
-        output = call.run(x, weight, bias, allocate(call.shape, dtype))
+        output, _ = call.run(x, weight, bias, allocate(call.shape, dtype))
         if not (needed or learns(self.weight) or learns(self.bias)):
             return output, None
 
@@ -46,7 +46,7 @@ class Weighted(Layer):
             if learns(self.weight):
                 self.weight.accumulate(_weight_gradient(call, x, gradient, weight).reshape(self.weight.shape))
             if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(call.frame.view(gradient), call.dtype))
+                self.bias.accumulate(channel_sums(call.frame.view(gradient), call.dtype)[0])
             if not needed:
                 return None
             if call.layer.border != "zeros":

@@ -1,0 +1,113 @@
+# Pooling of large windows, one at a time: averages in double precision, and maxima along contiguous rows.
+
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from fastconv._native.simd cimport (
+    LANES, if_equal, keep_first, lane, lanes_at_least, load, load_part, odd_blocks, real, splat, vec,
+)
+from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, next_row, offset_of, volume
+from fastconv._parallel cimport Worker
+
+
+cdef inline vec load_tail(const real* cells, int lanes) noexcept nogil:
+    return if_equal(keep_first(splat(1), lanes), splat(1), load_part(cells, lanes), splat(-INFINITY))
+
+
+cdef real largest_cell(const real* first, const Size* count, const Size* step) noexcept nogil:
+    cdef vec even = splat(-INFINITY), odd = even
+    cdef Size z, y, x, pairs = count[X] // (2 * LANES), vectors = count[X] // LANES
+    cdef const real* row
+    cdef int level
+    for z in range(count[1]):
+        for y in range(count[2]):
+            row = first + z * step[1] + y * step[2]
+            for x in range(pairs):
+                even, odd = larger(even, load(row + 2 * x * LANES)), larger(odd, load(row + (2 * x + 1) * LANES))
+            if vectors % 2:
+                even = larger(even, load(row + 2 * pairs * LANES))
+            even, odd = larger(odd, load_tail(row + vectors * LANES, count[X] % LANES)), even
+    even = larger(even, odd)
+    for level in range(4):
+        if (8 >> level) < LANES:
+            even = larger(even, odd_blocks(even, even, 8 >> level))
+    return lane(even, 0)
+
+
+cdef Size place_of(
+    real* largest, const real* first, const Size* count, const Size* step, const Size* index_step,
+) noexcept nogil:
+    """The index of the first cell that equals `largest`, which takes that cell's sign of zero; or of the last NaN."""
+    cdef Size z, y, x, cell, found = 0
+    cdef const real* row
+    cdef bint is_nan = largest[0] != largest[0]
+    cdef int lanes
+    for z in range(count[1]):
+        for y in range(count[2]):
+            row, x = first + z * step[1] + y * step[2], 0
+            while x < count[X]:
+                lanes = min(count[X] - x, LANES)
+                if is_nan or lanes_at_least(load_part(row + x, lanes), splat(largest[0])) & ((1u << lanes) - 1):
+                    for cell in range(x, x + lanes):
+                        if row[cell] == largest[0] or row[cell] != row[cell]:
+                            largest[0], found = row[cell], z * index_step[1] + y * index_step[2] + cell
+                            if not is_nan:
+                                return found
+                x += LANES
+    return found
+
+
+cdef void pool_maxima(const Pool* pool, const Box* window, Size channels, const Pixel* pixel) noexcept nogil:
+    """The windows are not dilated."""
+    cdef const Tensor* input = &pool.input
+    cdef Size flat_step[AXES]
+    cdef Box cells = window[0]
+    cdef const real* first
+    cdef Size channel, place
+    cdef real largest
+    cdef int axis
+    flat_step[:] = [0, pool.plan.axes[2].input * pool.plan.axes[X].input, pool.plan.axes[X].input, 1]
+    for axis in range(X - 1, 0, -1):
+        if input.step[axis] == flat_step[axis] == cells.count[X]:
+            cells.count[X], cells.count[axis] = cells.count[X] * cells.count[axis], 1
+    for channel in range(channels):
+        first = pixel.input + channel * input.channel_step
+        largest = largest_cell(first, cells.count, input.step)
+        if pixel.indices or largest == 0:
+            place = offset_of(cells.start, flat_step) + place_of(&largest, first, cells.count, input.step, flat_step)
+            if pixel.indices:
+                pixel.indices[channel * pool.index_channel_step] = place
+        pixel.output[channel * pool.output.channel_step] = largest
+
+
+cdef void large_windows_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    cdef const Pool* pool = <const Pool*>shared
+    cdef const Tensor* input = &pool.input
+    cdef const Tensor* output = &pool.output
+    cdef double* totals = <double*>worker.scratch
+    cdef Size first, channels, channel, position
+    cdef double counted
+    cdef Box box = task_box(pool, output, index, &first, &channels), cells, one
+    cdef Window window
+    cdef Pixel pixel
+    cdef int axis
+    for position in range(volume(box.count)):
+        one, counted = box_at(box.count, [1, 1, 1, 1], position), 1
+        for axis in range(AXES):
+            window = window_at(&pool.plan, axis, box.start[axis] + one.start[axis])
+            cells.start[axis], cells.count[axis], counted = window.first, window.count, counted * window.counted
+            one.start[axis] += box.start[axis] - pool.origin[axis]
+        pixel.input = input.data + first * input.channel_step + offset_of(cells.start, input.step)
+        pixel.input -= offset_of(pool.corner, input.step)
+        pixel.output = output.data + first * output.channel_step + offset_of(one.start, output.step)
+        pixel.indices = NULL
+        if pool.indices:
+            pixel.indices = pool.indices + first * pool.index_channel_step + offset_of(one.start, pool.index_step)
+        if not pool.plan.averages:
+            pool_maxima(pool, &cells, channels, &pixel)
+            continue
+        memset(totals, 0, channels * sizeof(double))
+        add_box(input, pixel.input, cells, channels, totals)
+        counted = pool.plan.divisor if pool.plan.divisor else counted
+        for channel in range(channels):
+            pixel.output[channel * output.channel_step] = totals[channel] / counted

@@ -1,0 +1,23 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+class Step:
+    def __call__(self) -> None: ...
+
+class Replays:
+    def __init__(self, count_threads: Callable[[], int]) -> None: ...
+    def clear(self) -> None: ...
+    def repeat(self, arrays: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any: ...
+    def record(
+        self,
+        arrays: tuple[Any, ...],
+        arguments: tuple[Any, ...],
+        result: Any,
+        steps: list[Step | None],
+        is_brief: bool,
+        fixed: tuple[np.ndarray | None, ...] = (),
+    ) -> None: ...
+
+def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray: ...

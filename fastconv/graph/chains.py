@@ -1,0 +1,180 @@
+"""Run neighbouring convolutions a band at a time, so that what lies between them stays in one core's cache."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv import _runtime
+from fastconv._geometry import Axis, Layer, divide_up, even_split, fit_box
+from fastconv._planner.model import CACHE_BYTES, GROUP_VECTORS
+from fastconv._routes import Route, route_for
+from fastconv._slabs import cropped_axis
+from fastconv.graph.convolutions import Convolve
+from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
+
+_BAND_BYTES = 2 * CACHE_BYTES // 3  # of two neighbouring layers' results
+_MOST_WEIGHT_BYTES = 5 * CACHE_BYTES // 4  # every band reads them again
+_SAVED_CYCLES_PER_BYTE = 0.2  # of a result that stays in one core's cache
+_SAVED_CYCLES_PER_LAYER = 25_000  # that the threads would wait for each other
+
+
+class _Cut(NamedTuple):
+    """The bands along one axis that have the same windows in every layer."""
+
+    axes: tuple[Axis, ...]
+    input_starts: list[int]
+    output_starts: list[int]
+
+
+def _cuts(axes: Sequence[Axis], length: int) -> list[_Cut]:
+    """Cut one axis of a chain's result into bands of this length."""
+    found: dict[tuple[Axis, ...], _Cut] = {}
+    for start in range(0, axes[-1].output, length):
+        part, windows = slice(start, min(start + length, axes[-1].output)), []
+        for axis in reversed(axes):
+            window, part = cropped_axis(axis, part)
+            windows.append(window)
+        key = tuple(reversed(windows))
+        cut = found.setdefault(key, _Cut(key, [], []))
+        cut.input_starts.append(part.start)
+        cut.output_starts.append(start)
+    return list(found.values())
+
+
+class Chain(Step):
+    """Convolutions of which each reads only the one before. The inputs are the first's and the last one's residual."""
+
+    operation = "convolutions"
+
+    def __init__(self, links: Sequence[Convolve]) -> None:
+        super().__init__(links[0].inputs[0], links[-1].inputs[1])
+        self.links, self.output, self.number = links, links[-1].output, links[-1].number
+        self.names = [name for link in links for name in link.names]
+        self._wholes = [link.route for link in links]
+        #: For each kind of band, its cut of each axis and its route through each layer.
+        self._kinds = self._plan(self._box())
+
+    def _box(self) -> list[int]:
+        """A band that fits the cache, and of which the threads get equal shares."""
+        size, threads = self._wholes[-1].layer.size, _runtime.get_num_threads()
+        results = [0, *(link.output.nbytes for link in self.links)]
+        most = math.prod(size) * min(_BAND_BYTES / max(map(sum, itertools.pairwise(results))), 1)
+        # A band with few rows would spend its time on those that it shares.
+        width = even_split(size[3], int(most / min(size[2], 4)), 16)
+
+        def longest_share(box: list[int]) -> float:
+            return divide_up(math.prod(map(divide_up, size, box)), threads) * math.prod(box) * (1 + 1 / box[2])
+
+        rows = {int(most / min(width, size[3]) * 0.85**step) for step in range(4 * threads.bit_length())}
+        return min(([*fit_box(size[:3], count), width] for count in sorted(rows, reverse=True)), key=longest_share)
+
+    def _plan(self, box: Sequence[int]) -> list[tuple[tuple[_Cut, ...], list[Route]]]:
+        """Nothing if a band would need weights of another format, and so perhaps sum in another order."""
+        by_axis = zip(*(whole.layer.axes for whole in self._wholes), strict=True)
+        kinds = []
+        for cuts in itertools.product(*map(_cuts, by_axis, box)):
+            routes = []
+            for whole, axes in zip(self._wholes, zip(*(cut.axes for cut in cuts), strict=True), strict=True):
+                with _runtime.threads(1):
+                    options = whole.options._replace(algorithm="direct")
+                    routes.append(route_for(whole.layer._replace(axes=axes), "forward", options))
+                if routes[-1].weight_formats != whole.weight_formats:
+                    return []
+            kinds.append((cuts, routes))
+        return kinds
+
+    @property
+    def pays(self) -> bool:
+        """Neighbouring bands both compute the cells that their windows share, and some threads may get none."""
+        threads, bands, cycles = _runtime.get_num_threads(), 0, 0.0
+        for cuts, routes in self._kinds:
+            count = math.prod(len(cut.output_starts) for cut in cuts)
+            bands, cycles = bands + count, cycles + count * sum(route.steps[0].choice.cycles for route in routes)
+        saved = sum(_SAVED_CYCLES_PER_BYTE * link.output.nbytes + _SAVED_CYCLES_PER_LAYER for link in self.links[:-1])
+        apart = saved + sum(whole.steps[0].choice.cycles for whole in self._wholes)
+        return bands > 0 and cycles / bands * divide_up(bands, threads) * threads < apart
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        view = self.links[0].call.frame.view
+        out, residual = (array if array is None else view(np.moveaxis(array, 1, -1)) for array in (out, inputs[1]))
+        input = view(inputs[0])
+        kinds, bands = [], []
+        for number, (cuts, routes) in enumerate(self._kinds):
+            first, last = routes[0].layer.input_shape, routes[-1].layer.output_shape
+            # Only their strides are used, so their pages are never touched.
+            between = [_interleaved(route.layer, out.dtype) for route in routes[:-1]]
+            sources, targets = [_corner(input, first), *between], [*between, _corner(out, last)]
+            residuals = [*[None] * len(between), None if residual is None else _corner(residual, last)]
+            kinds.append(list(map(Convolve.bind_route, self.links, routes, sources, targets, residuals)))
+            input_offsets = _offsets(input, [cut.input_starts for cut in cuts])
+            output_offsets = _offsets(out, [cut.output_starts for cut in cuts])
+            bands.append(np.stack([np.full_like(input_offsets, number), input_offsets, output_offsets], axis=1))
+        table = np.concatenate(bands)
+        module = _runtime.kernels(out.dtype)
+        return [module.Program([module.Chain(kinds, table[np.argsort(table[:, 2])])], _runtime.get_num_threads())]
+
+
+def _interleaved(layer: Layer, dtype: np.dtype) -> np.ndarray:
+    return np.moveaxis(np.empty((*layer.size, layer.output_shape[1]), dtype), -1, 1)
+
+
+def _corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return array[tuple(map(slice, shape))]
+
+
+def _offsets(array: np.ndarray, starts: Sequence[list[int]]) -> np.ndarray:
+    steps = np.delete(array.strides, 1) // array.itemsize
+    return np.ravel(sum(along * step for along, step in zip(np.ix_(*starts), steps, strict=True)))  # type: ignore[arg-type]
+
+
+def _is_link(step: Step | None) -> bool:
+    if not isinstance(step, Convolve) or step.channel_axis != 1 or not (step.output.size and step.weight.size):
+        return False
+    input, route = step.inputs[0], step.route
+    is_plain = route.kind == "forward" and route.layer.border == "zeros" and route.algorithm == "direct"
+    if not (is_plain and route.steps and isinstance(input, Tensor) and input.dtype == step.output.dtype):
+        return False
+    # Group vectors take long or dilated rows of taps in ways that depend on the width of the map.
+    return route.steps[0].choice.method != GROUP_VECTORS or route.layer.axes[-1].reach == route.layer.axes[-1].kernel < 7
+
+
+def _follows(links: list[Convolve], step: Convolve) -> bool:
+    """Whether a convolution can join those that lead to its input."""
+    last, input = links[-1], step.inputs[0]
+    order = channels_last(last.output.ndim)
+    layout = [tuple(values[axis] for axis in order) for values in (last.output.shape, last.output.strides)]
+    assert input is not None
+    if [input.shape, input.strides] != layout or last.inputs[1] is not None:
+        return False
+    layers = [link.route.layer for link in (*links, step)]
+    # Each window widens what the layers before it compute twice, and a narrow result is the place to stop.
+    return (
+        sum(layer.taps > 1 for layer in layers[1:]) <= 1
+        and last.output.nbytes >= min(last.tensors[0].nbytes, step.output.nbytes)
+        and sum(link.weight.nbytes for link in (*links, step)) <= _MOST_WEIGHT_BYTES
+    )
+
+
+def chained(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
+    """The steps, with a `Chain` in place of the convolutions that gain by it."""
+    read = [*results, *(tensor for step in steps for tensor in step.tensors)]
+    readers = collections.Counter(value.root for value in read if isinstance(value, Tensor))
+    runs: dict[Step | None, list[Convolve]] = {}
+    for step in steps:
+        if isinstance(step, Convolve) and _is_link(step):
+            source = step.tensors[0].root
+            joins = source.step in runs and readers[source] == 1 and _follows(runs[source.step], step)
+            runs[step] = [*runs.pop(source.step), step] if joins else [step]
+    kept = set(steps)
+    for chain in (Chain(links) for links in runs.values() if len(links) > 1):
+        if chain.pays:
+            kept.difference_update(chain.links)
+            kept.add(chain)
+            for link in chain.links:
+                link.output.step = None
+            chain.output.step = chain
+    return sorted(kept, key=lambda step: step.number)
