@@ -67,7 +67,7 @@ def convolve_backward(
         taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
         kind = "transposed" if call.kind == "forward" else "forward"
         step = None
-        if layer.border != "zeros" and gradient.size:
+        if layer.border != "zeros" and gradient.size and not (call.route(kind).steps and is_native(gradient, dtype)):
             _folded_input_gradient(layer, options, gradient, taps, target)
         elif is_native(gradient, dtype):
             routes.append(call.route(kind))

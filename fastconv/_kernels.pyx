@@ -24,6 +24,7 @@ include "_native/transforms.pxi"
 include "_native/tiling.pxi"
 include "_native/winograd.pxi"
 include "_native/winograd_gradient.pxi"
+include "_native/scatter.pxi"
 include "_native/limits.pxi"
 
 lanes = LANES
@@ -35,6 +36,7 @@ ctypedef union AnyJob:
     DirectGradient direct_gradient
     Depthwise depthwise
     Winograd winograd
+    Scatter scatter
 
 ctypedef struct Schedule:
     Task task
@@ -57,6 +59,8 @@ cdef Schedule schedule(AnyJob* work, bint for_gradient) noexcept nogil:
         if for_gradient:
             return Schedule(depthwise_gradient_task, job.plan.partitions * work.depthwise.blocks, scratch_bytes)
         return Schedule(depthwise_task, boxes * work.depthwise.blocks, scratch_bytes)
+    if job.plan.method == SCATTER:
+        return Schedule(scatter_task, boxes * panels, lay_out_scatter(&work.scatter))
     if for_gradient:
         return Schedule(direct_gradient_task, gradient_tasks, lay_out_direct_gradient(&work.direct_gradient))
     return Schedule(direct_task, boxes * panels, lay_out_direct(&work.direct))
@@ -67,7 +71,8 @@ cdef Size prepared_size(const Job* job, Stage stage) noexcept nogil:
     if stage == TRANSFORMED:
         plan_tiling(&tiling, &job.plan)
         return panel_count(job) * job.chunks * volume(tiling.points) * transformed_plane(&job.plan, &tiling)
-    return panel_count(job) * packed_panel_size(job) if stage == PACKED else 0
+    # A scatter's narrow panel ends within a vector, which is read whole.
+    return panel_count(job) * packed_panel_size(job) + LANES if stage == PACKED else 0
 
 
 cdef Schedule schedule_weights(AnyJob* work, const Job* job, Stage stage, real* prepared) noexcept nogil:

@@ -7,11 +7,12 @@ import numpy as np
 
 from fastconv import _replay, _runtime
 from fastconv._geometry import BORDERS, Layer, stride_phases
-from fastconv._planner import Choice, Setting, choose
+from fastconv._planner import Choice, Setting, choose, scatter
 from fastconv._planner.model import GROUP_VECTORS
 from fastconv._runtime import FEWEST_SHARED_CYCLES
 
 _MOST_SEPARATE_PHASES = 64
+_STEP_CYCLES = 6000
 
 
 class Activation(NamedTuple):
@@ -85,15 +86,33 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
     return _runtime.kernels(options.dtype).Kernel(plan, choice.stage, fallback)
 
 
-def _choose_all(layers: list[Layer], options: Options, threads: int, gradient: bool) -> list[tuple[Layer, Choice]]:
-    lanes = _runtime.kernels(options.dtype).lanes
-    weights = options.reused, options.cold, options.finite
-    setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
-    return [(layer, choose(layer, setting, options.algorithm, gradient)) for layer in layers]
+Chosen = list[tuple[Layer, Choice]]
 
 
-def _total_cycles(chosen: list[tuple[Layer, Choice]]) -> float:
-    return sum(choice.cycles + 10_000 for _, choice in chosen)
+def _total_cycles(chosen: Chosen) -> float:
+    return sum(choice.cycles + _STEP_CYCLES for _, choice in chosen)
+
+
+def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[Chosen, bool]:
+    """Also says whether the steps write every output. With a border other than zeros there may be none."""
+
+    def choose_all(phases: list[Layer]) -> Chosen:
+        return [(phase, choose(phase, setting, algorithm, False)) for phase in phases]
+
+    scattered = scatter.plan(layer, setting) if algorithm in ("auto", "direct") else None
+    if layer.border != "zeros" and not scattered:
+        return [], False
+    phases, covered = stride_phases(layer, merged=True)
+    chosen = choose_all(phases)
+    count = sum(phase.columns // phase.outputs for phase in phases)
+    if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
+        chosen = min(chosen, choose_all(stride_phases(layer, merged=False)[0]), key=_total_cycles)
+    # What NumPy would add: folding the border, or filling the outputs that no tap reaches.
+    cells = math.prod(layer.input_shape)
+    extra = 150_000 + cells if layer.border != "zeros" else 0 if covered else 20_000 + cells / 4
+    if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
+        return [scattered], True
+    return (chosen, covered) if layer.border == "zeros" else ([], False)
 
 
 class Route:
@@ -102,16 +121,13 @@ class Route:
     def __init__(self, layer: Layer, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
-        chosen = []
+        lanes, weights = _runtime.kernels(options.dtype).lanes, (options.reused, options.cold, options.finite)
+        setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
+        chosen: Chosen = []
         if self.writes_everything and kind != "transposed":
-            chosen = _choose_all([layer], options, threads, kind == "gradient")
+            chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]
         elif self.writes_everything:
-            phases, self.writes_everything = stride_phases(layer, merged=True)
-            chosen = _choose_all(phases, options, threads, False)
-            count = sum(phase.columns // phase.outputs for phase in phases)
-            if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
-                separate = _choose_all(stride_phases(layer, merged=False)[0], options, threads, False)
-                chosen = min(chosen, separate, key=_total_cycles)
+            chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
         self.cycles = _total_cycles(chosen)
         self.steps = [
             Step(
@@ -206,7 +222,8 @@ class Route:
 
 @_runtime.per_instruction_set
 def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
-    if options.algorithm in ("auto", "fft") and (options.algorithm == "fft" or layer.taps >= 64):
+    may_transform = kind != "transposed" or layer.border == "zeros"
+    if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
         from fastconv._fft_route import fft_route
 
         return fft_route(layer, kind, options, threads)

@@ -18,6 +18,7 @@ ctypedef struct Copy:
 
 cdef enum:
     AHEAD_BYTES = 256  # along each line of a transposed square, which are too many for the hardware to follow
+    MOST_WOVEN = 4
 
 cdef real ZERO = 0
 
@@ -51,52 +52,71 @@ cdef inline void exchange_blocks(vec* rows, int size) noexcept nogil:
                 rows[row + size] = odd_blocks(upper, rows[row + size], size)
 
 
+# Where transposed columns go: `step` apart, and `jump` further after every `run` of them.
+ctypedef struct Landing:
+    real* target
+    Size step
+    Size left  # of the run
+    Size run
+    Size jump
+
+
 cdef inline void transpose_square(
-    const real* source, Size source_step, real* target, Size target_step, int rows, int columns, int spacing,
+    const real* source, Size source_step, Landing* landing, int rows, int columns, int most_rows, int most_columns,
+    int spacing, bint jumps,
 ) noexcept nogil:
-    """Transpose up to LANES rows of up to LANES numbers, of which every `spacing`-th is wanted."""
+    """Transpose up to LANES rows of up to LANES numbers, of which every `spacing`-th is wanted.
+
+    The last four arguments are constants, so the compiler drops the shuffles that a narrow block does not need.
+    """
     cdef vec square[LANES]
-    cdef int index
+    cdef int index, level
     for index in range(LANES):
-        square[index] = load_part(source, columns) if index < rows else splat(0)
-        prefetch(<const char*>source + AHEAD_BYTES)
+        square[index] = load_part(source, columns) if index < most_rows and index < rows else splat(0)
+        if index < most_rows and most_columns == LANES:
+            prefetch(<const char*>source + AHEAD_BYTES)
         source += source_step
-    exchange_blocks(square, 8)
-    exchange_blocks(square, 4)
-    exchange_blocks(square, 2)
-    exchange_blocks(square, 1)
-    for index in range(LANES):
+    for level in range(4):
+        exchange_blocks(square, 1 << level if most_rows < LANES else 8 >> level)
+    for index in range(most_columns):
         if index % spacing == 0 and index < columns:
-            store_part(target, square[index], rows)
-            prefetch(<const char*>target + AHEAD_BYTES)
-            target += target_step
+            store_part(landing.target, square[index], rows)
+            if most_rows == LANES:
+                prefetch(<const char*>landing.target + AHEAD_BYTES)
+            landing.target += landing.step
+            if jumps:
+                landing.left -= 1
+                landing.target += 0 if landing.left else landing.jump
+                landing.left = landing.left if landing.left else landing.run
 
 
-cdef void transpose_rectangle(const real* source, real* target, Extent rows, Extent columns) noexcept nogil:
+cdef void transpose_rectangle(
+    const real* source, real* target, Extent rows, Extent columns, Size run, Size jump,
+) noexcept nogil:
     """`rows` is contiguous in the target, and `columns` has a step of one or two in the source."""
-    cdef Size span = (columns.count - 1) * columns.source_step + 1
-    cdef Size row = 0, column
+    cdef Size span = (columns.count - 1) * columns.source_step + 1, step = rows.source_step, row = 0, column
     cdef const real* start
-    cdef real* end
+    cdef Landing landing
+    cdef int height, width
     while row < rows.count:
-        column = 0
-        start, end = source + row * rows.source_step, target + row
+        column, height = 0, min(rows.count - row, LANES)
+        landing = Landing(target + row, columns.target_step, run, run, jump)
         while column < span:
+            start, width = source + row * step + column, min(span - column, LANES)
             if columns.source_step == 2:
-                transpose_square(
-                    start + column, rows.source_step, end + column // 2 * columns.target_step, columns.target_step,
-                    min(rows.count - row, LANES), min(span - column, LANES), 2,
-                )
-            elif row + LANES <= rows.count and column + LANES <= span:
-                transpose_square(
-                    start + column, rows.source_step, end + column * columns.target_step, columns.target_step,
-                    LANES, LANES, 1,
-                )
+                transpose_square(start, step, &landing, height, width, LANES, LANES, 2, False)
+            elif jump:
+                transpose_square(start, step, &landing, height, width, LANES, LANES, 1, True)
+            elif height == width == LANES:
+                transpose_square(start, step, &landing, LANES, LANES, LANES, LANES, 1, False)
+            elif width <= LANES // 4:
+                transpose_square(start, step, &landing, height, width, LANES, LANES // 4, 1, False)
+            elif width <= LANES // 2:
+                transpose_square(start, step, &landing, height, width, LANES, LANES // 2, 1, False)
+            elif height <= LANES // 2:
+                transpose_square(start, step, &landing, height, width, LANES // 2, LANES, 1, False)
             else:
-                transpose_square(
-                    start + column, rows.source_step, end + column * columns.target_step, columns.target_step,
-                    min(rows.count - row, LANES), min(span - column, LANES), 1,
-                )
+                transpose_square(start, step, &landing, height, width, LANES, LANES, 1, False)
             column += LANES
         row += LANES
 
@@ -104,15 +124,62 @@ cdef void transpose_rectangle(const real* source, real* target, Extent rows, Ext
 cdef void transpose_block(const real* source, real* target, Extent rows, Extent columns, Extent middle) noexcept nogil:
     """Finish LANES far-apart lines before starting others, so that the prefetcher has few streams to follow."""
     cdef bint rows_are_far = rows.source_step > max(columns.target_step, -columns.target_step)
+    cdef Size run = columns.count, jump = 0, index
+    if rows_are_far and columns.source_step == 1 and middle.source_step == run and 0 < run % LANES < 4 * LANES - run:
+        # Short lines that follow one another in the source fill whole squares together.
+        jump = middle.target_step - run * columns.target_step
+        columns.count, middle.count = run * middle.count, 1
     cdef Extent* far = &rows if rows_are_far else &columns
-    cdef Size remaining = far.count, index
+    cdef Size remaining = far.count
     while remaining > 0:
         far.count = min(remaining, LANES)
         for index in range(middle.count):
-            transpose_rectangle(source + index * middle.source_step, target + index * middle.target_step, rows, columns)
+            transpose_rectangle(
+                source + index * middle.source_step, target + index * middle.target_step, rows, columns, run, jump
+            )
         source += LANES * far.source_step
         target += LANES * far.target_step
         remaining -= LANES
+
+
+cdef inline void weave(
+    const real* source, real* target, Size count, Size plane_step, int channels, bint splitting,
+) noexcept nogil:
+    """Between planes and a few interleaved channels. With a constant number of them, the compiler uses shuffles."""
+    cdef Size index
+    cdef int channel
+    for index in range(count):
+        for channel in range(channels):
+            if splitting:
+                target[channel * plane_step + index] = source[index * channels + channel]
+            else:
+                target[index * channels + channel] = source[channel * plane_step + index]
+
+
+cdef inline bint is_woven(Extent along_target, Extent along_source) noexcept nogil:
+    return along_source.source_step == 1 and (
+        (along_source.count <= MOST_WOVEN and along_target.source_step == along_source.count)
+        or (along_target.count <= MOST_WOVEN and along_source.target_step == along_target.count)
+    ) and max(along_source.count, along_target.count) >= LANES
+
+
+cdef inline void weave_either_way(
+    const real* source, real* target, Extent rows, Extent columns, int channels,
+) noexcept nogil:
+    if columns.count == channels == rows.source_step:
+        weave(source, target, rows.count, columns.target_step, channels, True)
+    elif rows.count == channels == columns.target_step:
+        weave(source, target, columns.count, rows.source_step, channels, False)
+
+
+cdef void weave_block(const real* source, real* target, Extent rows, Extent columns, Extent middle) noexcept nogil:
+    cdef Size _index
+    for _index in range(middle.count):
+        weave_either_way(source, target, rows, columns, 2)
+        weave_either_way(source, target, rows, columns, 3)
+        weave_either_way(source, target, rows, columns, MOST_WOVEN)
+        source += middle.source_step
+        target += middle.target_step
 
 
 cdef inline void copy_lines(const real* source, real* target, Size count, Extent lines, bint filling) noexcept nogil:
@@ -149,8 +216,12 @@ cdef void copy_block(const real* source, real* target, Extent inner, Extent line
         elif inner.source_step == 0:
             copy_lines(source, target, inner.count, lines, True)
         elif inner.source_step == 2:
-            # A literal step lets the compiler vectorise the commonest stride.
+            # A literal step lets the compiler vectorise the commonest strides.
             copy_numbers(source, target, Extent(inner.count, 2, 1), lines)
+        elif inner.source_step == 3:
+            copy_numbers(source, target, Extent(inner.count, 3, 1), lines)
+        elif inner.source_step == 4:
+            copy_numbers(source, target, Extent(inner.count, 4, 1), lines)
         else:
             copy_numbers(source, target, inner, lines)
         source += middle.source_step
@@ -192,7 +263,7 @@ cdef void copy_array(const real* source, real* target, Copy copy) noexcept nogil
     cdef Extent inner, lines, middle
     cdef Extent* extent
     cdef Size position[6]
-    cdef bint transposing = False
+    cdef bint transposing = False, weaving = False
     for axis in range(copy.rank):
         extent = &copy.axes[axis]
         position[axis] = 0
@@ -211,7 +282,8 @@ cdef void copy_array(const real* source, real* target, Copy copy) noexcept nogil
             along_source = axis
     if along_target >= 0 and along_source >= 0 and copy.axes[along_target].source_step > 1:
         transposing = min(copy.axes[along_target].count, LANES) * min(copy.axes[along_source].count, LANES) > 2 * LANES
-    if transposing:
+        weaving = is_woven(copy.axes[along_target], copy.axes[along_source])
+    if transposing or weaving:
         inner = take_axis(&copy, along_target)
         lines = take_axis(&copy, along_source - (along_source > along_target))
     elif along_target >= 0 and copy.axes[along_target].source_step <= 1:
@@ -222,7 +294,9 @@ cdef void copy_array(const real* source, real* target, Copy copy) noexcept nogil
         lines = take_axis(&copy, nearest_axis(&copy, 2))
     middle = take_axis(&copy, copy.rank - 1)
     while True:
-        if transposing:
+        if weaving:
+            weave_block(source, target, inner, lines, middle)
+        elif transposing:
             transpose_block(source, target, inner, lines, middle)
         else:
             copy_block(source, target, inner, lines, middle)

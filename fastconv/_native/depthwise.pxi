@@ -14,6 +14,7 @@ from fastconv._native.tensor cimport (
 from fastconv._parallel cimport Worker
 
 cdef enum:
+    CLASH = 2048
     STRIP = 8  # neighbouring outputs in registers
     SHARED_CACHE_BYTES = 32 << 20
     LONG_STRIP = 16  # where there are 32 registers
@@ -22,7 +23,9 @@ cdef enum:
 ctypedef struct Depthwise:
     Job job
     Reader reader
+    Reader grid_reader  # the same, but along a row the slots that lie a spacing apart follow one another
     Reader gradient_reader
+    bint in_place
     Size grid_step[AXES]
     Size window_step[AXES]
     Size next_row  # from an input pixel to one that is needed soon
@@ -82,14 +85,18 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
     depthwise.slide = span.output_slots if span.pieces == 1 and span.tap_slots == plan.spacing else 0
-    depthwise.fetches_input = job.input.channel_step == 1 and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
+    depthwise.grid_reader = reader[0]
+    if plan.spacing > 1:
+        depthwise.grid_reader.spans[X] = Span(span.count // plan.spacing, plan.spacing, plan.spacing, 1, 1, plan.spacing)
+    depthwise.in_place = job.input.channel_step == 1 and job.input.step[X] * sizeof(real) % CLASH != 0
+    depthwise.fetches_input = depthwise.in_place and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
     depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
     for member in range(plan.inputs):
         for lane in range(LANES):
             depthwise.orders[member][lane] = (lane // plan.outputs * plan.inputs + member) % LANES
     sums = depthwise.vectors * (packed_panel_size(job) + LANES)
-    depthwise.patch = reserve(&total, 0 if job.input.channel_step == 1 else reader.size, sizeof(real))
+    depthwise.patch = reserve(&total, 0 if depthwise.in_place else reader.size, sizeof(real))
     depthwise.staging = reserve(
         &total, 0 if job.output.channel_step == 1 else depthwise.gradient_reader.size, sizeof(real)
     )
@@ -119,14 +126,25 @@ cdef void point_at_input(
             count = 1
             if axis < X:
                 point_at_input(reader, box, axis + 1, pixel, zeros, grid + slot * grid_step[axis], grid_step)
-            elif pixel and span.spacing == 1 and cell == position + slot:
-                count = min(span.count - slot, window.input - cell)
+            elif pixel and cell == position + slot * span.spacing:
+                count = window.input - cell if span.spacing == 1 else divide_up(window.input - cell, span.spacing)
+                count = min(span.count - slot, count)
                 for index in range(count):
-                    grid[slot + index] = pixel + index * step
+                    grid[slot + index] = pixel + index * span.spacing * step
+            elif not source:
+                count = span.count
+                for index in range(count):
+                    grid[index] = zeros
             else:
                 grid[slot] = pixel if pixel else zeros
             slot += count
         grid += span.count * grid_step[axis]
+
+
+cdef inline Size grid_slot(const Depthwise* depthwise, Size slot) noexcept nogil:
+    """Where a row of the grid has the pointer to a slot of the reader's."""
+    cdef Size spacing = depthwise.job.plan.spacing
+    return slot if spacing == 1 else slot % spacing * depthwise.grid_reader.spans[X].count + slot // spacing
 
 
 cdef void fill_grid(
@@ -136,17 +154,19 @@ cdef void fill_grid(
     cdef const real** grid = <const real**>(worker.scratch + depthwise.grid)
     cdef real* patch = <real*>(worker.scratch + depthwise.patch)
     cdef real* zeros = <real*>(worker.scratch + depthwise.zeros)
-    cdef Size inputs = depthwise.job.plan.inputs, slot
-    cdef bint in_place = reader.tensor.channel_step == 1
+    cdef Size inputs = depthwise.job.plan.inputs, width = reader.slots[X], row, slot
     if worker.holds < 0:
         worker.holds = 0
         memset(zeros, 0, depthwise.groups * inputs * sizeof(real))
-        list_taps(reader, depthwise.grid_step, 1, <Size*>(worker.scratch + depthwise.tap_offsets))
-        if not in_place:
-            for slot in range(volume(reader.slots)):
-                grid[slot] = patch + slot * reader.step[X]
-    if in_place:
-        point_at_input(reader, box, 0, reader.tensor.data + first_group * inputs, zeros, grid, depthwise.grid_step)
+        list_taps(&depthwise.grid_reader, depthwise.grid_step, 1, <Size*>(worker.scratch + depthwise.tap_offsets))
+        if not depthwise.in_place:
+            for row in range(volume(reader.slots) // width):
+                for slot in range(width):
+                    grid[row * width + grid_slot(depthwise, slot)] = patch + (row * width + slot) * reader.step[X]
+    if depthwise.in_place:
+        point_at_input(
+            &depthwise.grid_reader, box, 0, reader.tensor.data + first_group * inputs, zeros, grid, depthwise.grid_step
+        )
     else:
         read_box(reader, box, first_group * inputs, groups * inputs, patch)
 
@@ -209,9 +229,7 @@ cdef inline int slide_rows(
                 tap = (z * height + y) * width + first_tap + run * taps
                 pixels = strip.pixels + strip.tap_offsets[tap]
                 # Long kernels often lie on nothing but padding.
-                if taps < MOST_SHARED_TAPS or pixels[0] != strip.padding or (
-                    pixels[(form.length + taps - 2) * pixel_step] != strip.padding
-                ):
+                if taps < MOST_SHARED_TAPS or not pixels[0] == pixels[form.length + taps - 2] == strip.padding:
                     slide(strip, pixels, pixel_step, strip.weights + tap * LANES, outputs, taps, stride, form)
     return runs * taps
 
@@ -297,15 +315,15 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
             if depthwise.slide == 2 and left >= 3 and not form.permuted:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 2, form)
             elif depthwise.slide != 1 or left == 1:
-                tap += slide_rows(depthwise, &strip, tap, depthwise.window_step[X] * spacing, outputs, 1, 1, form)
+                tap += slide_rows(depthwise, &strip, tap, depthwise.window_step[X], outputs, 1, 1, form)
             elif left == 2:
-                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 2, 1, form)
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 2, 1, form)
             elif is_wide and left >= 7:
-                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 7, 1, form)
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 7, 1, form)
             elif is_wide and left == 5:
-                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 5, 1, form)
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, 1, form)
             else:
-                tap += slide_rows(depthwise, &strip, tap, spacing, outputs, 3, 1, form)
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 1, form)
         strip.weights += job.taps * LANES
     if not form.gradient:
         store_strip(depthwise, &strip, 0, outputs, form.length)
@@ -367,6 +385,7 @@ cdef inline void run_box(
         offset, left = offset_of(position, out_step), box.count[X] - position[X]
         left = left if spacing == 1 else divide_up(left, spacing)
         strip.pixels = <const real**>(scratch + depthwise.grid) + offset_of(position, depthwise.window_step)
+        strip.pixels += grid_slot(depthwise, position[X]) - position[X]
         strip.out, strip.residual = first.out + offset, first.residual + offset if first.residual else NULL
         find_taps(plan, 1, box.start[1] + position[1], True, &strip)
         # Which rows go in pairs depends on the threads, so that no row of theirs may be left out.

@@ -77,7 +77,13 @@ cdef void multiply_panel(
     cdef const real* bias = product.bias
     cdef real* weights
     cdef Size chunk, ahead_bytes = 0
+    cdef bint streams = (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1
+    cdef const char* wished = NULL
     cdef Part part
+    if not (streams and panel_count(job) * packed_panel_size(job) * sizeof(real) > MOST_RESIDENT_BYTES):
+        # The micro-kernel fetches a single run at no cost, and evenly.
+        wished = take_run(product.wishes, &ahead_bytes)
+        ahead_bytes //= job.chunks
     for chunk in range(job.chunks):
         part = part_at(job, panel_index * job.chunks + chunk)
         if job.stage == PACKED:
@@ -88,7 +94,9 @@ cdef void multiply_panel(
         product.bias = bias if chunk == job.chunks - 1 else NULL
         product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
         product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
-        if (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1:
+        if wished:
+            product.ahead = wished + chunk * ahead_bytes
+        elif streams:
             product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
         multiply(product, ahead_bytes)
         product.addend = product.out

@@ -4,7 +4,7 @@ from fastconv._native.simd cimport divide_up, real
 from fastconv._native.tensor cimport AXES, X, Axis, Border, Box, Size, Tensor, floor_divide
 
 cdef enum Method:
-    CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD
+    CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD, SCATTER
 
 # How far the weights were prepared before the tasks start. The tasks do the rest, a cache-sized part at a time.
 cdef enum Stage:
@@ -40,7 +40,7 @@ ctypedef struct Plan:
     Size tile_outputs[AXES]
     Size tile_taps[AXES]
     Size spacing  # of the outputs that group vectors compute together, and of a row's taps
-    Size block  # Winograd tiles in a task
+    Size block  # Winograd tiles in a task, or positions that are scattered after one product
     Size partitions  # parts of the weight gradient's sum over positions
 
 ctypedef struct Job:

@@ -29,6 +29,7 @@ ctypedef struct Row:
 ctypedef struct Band:
     const Row* rows
     Size count
+    bint in_place
     real* patch
     Size pitch
     Size margin  # of padding before a row of the patch
@@ -71,16 +72,27 @@ cdef inline void reduce_down(
         x += LANES
 
 
-cdef inline void reduce_along(const Band* band, real* plane, Size taps, bint averages) noexcept nogil:
+cdef inline void reduce_along(
+    const Band* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
+) noexcept nogil:
+    """Read the patch, or else the `source` of windows that have one row and no padding."""
     cdef const real* cells
-    cdef Size row, tap, x
+    cdef Size row, tap, x, left
     cdef vec result
     for row in range(band.count):
-        cells, x = band.patch + row * band.pitch, 0
+        cells, x = source + band.rows[row].source if in_place else band.patch + row * band.pitch, 0
+        left = band.inputs
         while x < band.outputs:
-            result = load(cells)
-            for tap in range(1, taps):
-                result = combine(result, load(cells + tap * band.tap_step), averages)
+            if not in_place or left >= LANES + taps * band.tap_step:
+                result = load(cells)
+                for tap in range(1, taps):
+                    result = combine(result, load(cells + tap * band.tap_step), averages)
+            else:
+                result = load_part(cells, min(left, LANES))
+                for tap in range(1, taps):
+                    result = combine(
+                        result, load_part(cells + tap * band.tap_step, min(left - tap * band.tap_step, LANES)), averages
+                    )
             result = permute(result, band.order)
             if averages and band.divisor:
                 result /= splat(band.divisor)
@@ -89,6 +101,20 @@ cdef inline void reduce_along(const Band* band, real* plane, Size taps, bint ave
             store_part(plane + band.rows[row].target + x, result, min(band.outputs - x, band.per_vector))
             x += band.per_vector
             cells += band.per_vector * band.stride
+            left -= band.per_vector * band.stride
+
+
+cdef inline void reduce_rows(
+    const Band* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
+) noexcept nogil:
+    if taps == 2:
+        reduce_along(band, source, plane, 2, averages, in_place)
+    elif taps == 3:
+        reduce_along(band, source, plane, 3, averages, in_place)
+    elif taps == 4:
+        reduce_along(band, source, plane, 4, averages, in_place)
+    else:
+        reduce_along(band, source, plane, taps, averages, in_place)
 
 
 cdef inline void pool_plane(
@@ -98,6 +124,9 @@ cdef inline void pool_plane(
     cdef const Row* row
     cdef real* reduced
     cdef Size index
+    if band.in_place:
+        reduce_rows(band, source, target, taps, averages, True)
+        return
     for index in range(band.count):
         row, reduced = &band.rows[index], band.patch + index * band.pitch + band.margin
         if row.depth == 1 and row.height == 2:
@@ -106,12 +135,7 @@ cdef inline void pool_plane(
             reduce_down(band, source + row.source, 1, 3, reduced, averages)
         else:
             reduce_down(band, source + row.source, row.depth, row.height, reduced, averages)
-    if taps == 2:
-        reduce_along(band, target, 2, averages)
-    elif taps == 3:
-        reduce_along(band, target, 3, averages)
-    else:
-        reduce_along(band, target, taps, averages)
+    reduce_rows(band, NULL, target, taps, averages, False)
 
 
 cdef void list_rows(const Pool* pool, const Box* box, Size first_cell, Row* rows) noexcept nogil:
@@ -167,6 +191,9 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
     band.depth_step = plan.axes[1].dilation * pool.input.step[1]
     band.height_step = plan.axes[2].dilation * pool.input.step[2]
     band.ahead = divide_up(1024, band.inputs) * band.height_step
+    band.in_place = plan.axes[1].kernel == plan.axes[2].kernel == 1 and region.count[X] == (
+        (box.count[X] - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
+    )
     band.tap_step, band.stride = along.dilation * cell, along.stride
     band.per_vector = ((LANES - cell) // (along.stride * cell) + 1) * cell
     for x in range(LANES):

@@ -6,6 +6,7 @@ from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, byte_count
 
 cdef enum:
     MOST_WISHED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
+    MOST_RESIDENT_BYTES = 256 << 10  # of weights that stay there from task to task
     FEWEST_UNCACHED_BYTES = 1 << 20
 
 # `rows` times `planes` runs of `lines` cache lines.
@@ -74,6 +75,15 @@ cdef inline void spread_wishes(Wishes* wishes, Size rows, Size columns, Size dep
     )
     if wishes.pace > depth:
         wishes.count = 0
+
+
+cdef inline const char* take_run(Wishes* wishes, Size* size) noexcept nogil:
+    """If the only wish is one run of lines, leave it to the caller."""
+    cdef Wish* wish = &wishes.wishes[0]
+    if wishes.count != 1 or wish.rows.count * wish.planes.count != 1:
+        return NULL
+    wishes.count, size[0] = 0, 64 * wish.lines
+    return wish.start
 
 
 cdef void fetch_wishes(Wishes* wishes) noexcept nogil:

@@ -5,10 +5,10 @@ order only change how the outputs are cut into tasks.
 """
 
 from fastconv._geometry import Layer
-from fastconv._planner import direct, winograd
+from fastconv._planner import direct, scatter, winograd
 from fastconv._planner.model import Choice, Setting
 
-__all__ = ["ALGORITHMS", "Choice", "Setting", "choose"]
+__all__ = ["ALGORITHMS", "Choice", "Setting", "choose", "scatter"]
 
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 # Below this many cycles, Winograd could not repay the time it takes to plan it.

@@ -68,9 +68,10 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     rows = positions / width * layer.groups
     cycles = {
         CHANNEL_VECTORS: layer.groups
-        * (product_cycles(positions, setting.vectors(layer.columns), depth) + 3 * positions),
+        * (product_cycles(positions, setting.vectors(layer.columns), depth) + 3 * positions + Cost.task),
         PIXEL_VECTORS: rows * (1.1 * product_cycles(layer.columns, setting.vectors(width), depth) + 50)
-        + rows * width * layer.inputs * layer.axes[-1].stride / 4,
+        + rows * width * layer.inputs * layer.axes[-1].stride / 4
+        + layer.groups * Cost.task,
     }
     if vectors := _group_vectors(layer, setting):
         padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
@@ -78,6 +79,7 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
         cycles[PIXEL_VECTORS] += rows * width * (layer.inputs + layer.columns) / 2
         cycles[GROUP_VECTORS] = (
             padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes))
+            + Cost.task
         )
     return cycles
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastconv._geometry import divide_up, even_split
 
 # `Method` and `Stage` of _native/job.pxi.
-CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD = range(4)
+CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD, SCATTER = range(5)
 RAW, PACKED, TRANSFORMED = range(3)
 
 CACHE_BYTES = 1 << 20  # a core's second-level cache
@@ -28,6 +28,8 @@ class Cost:
     spread = 3.8  # a vector at one point, for each transformed axis
     gather = 3.1
     evaluate = 2.0
+    scatter = 2.5  # a vector of products
+    task = 1500.0
     cell = 4.0  # finding one cell of a tile
     tile = 100.0  # setting up and guarding a tile
     winograd_product = 1.09  # relative to a direct one, whose operands stay in nearer caches
@@ -78,7 +80,7 @@ class Choice(NamedTuple):
     @property
     def detail(self) -> str:
         if self.method != WINOGRAD:
-            return ("channel vectors", "pixel vectors", "group vectors")[self.method]
+            return ("channel vectors", "pixel vectors", "group vectors", "", "scatter")[self.method]
         tiled = [pair for pair in zip(self.tile_outputs, self.tile_taps, strict=True) if pair != (1, 1)]
         outputs, taps = ("x".join(map(str, sizes)) for sizes in zip(*tiled, strict=True))
         return f"F({outputs}, {taps})"
