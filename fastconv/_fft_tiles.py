@@ -35,6 +35,7 @@ _CYCLES_PER_COPY = {4: 1.5, 8: 2.4}
 _CYCLES_PER_NUMPY_PRODUCT = {4: 0.8, 8: 1.6}
 _CYCLES_PER_PIECE = 500_000  # of Python
 _CYCLES_PER_CALL = 600_000
+_FEWEST_SHARED_CYCLES = 4 * _CYCLES_PER_PIECE
 
 
 class Problem(NamedTuple):
@@ -120,6 +121,12 @@ def best_tile(problem: Problem) -> Tile:
     return _best_tile(problem, kernels(problem.dtype).lanes)
 
 
+def rival_cycles(problem: Problem) -> float:
+    """The cycles of direct sums that take as long. Those are shared among threads where a small transform is not."""
+    cycles = best_tile(problem).cycles
+    return cycles + min(cycles, _FEWEST_SHARED_CYCLES**2 / cycles)
+
+
 class Tiling:
     """One problem's tiles and pieces. Regions are ``(samples, groups, channels, *size)``."""
 
@@ -129,7 +136,7 @@ class Tiling:
         self.kernel = weight_shape[2:]
         self.step = tuple(tile - kernel + 1 for tile, kernel in zip(self.tile, self.kernel, strict=True))
         self.channels = max(weight_shape[1], weight_shape[0] // self.groups)
-        self.threads = get_num_threads() if cycles > 4 * _CYCLES_PER_PIECE else 1
+        self.threads = get_num_threads() if cycles > _FEWEST_SHARED_CYCLES else 1
 
     def pieces(self) -> Iterator[Piece]:
         along_row = divide_up(self.out_size[-1], self.step[-1])

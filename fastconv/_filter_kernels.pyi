@@ -2,9 +2,11 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._replay import Step
+
 lanes: int
 
-def correlate(
+def bind(
     input: np.ndarray,
     weights: np.ndarray,
     out: np.ndarray,
@@ -12,8 +14,9 @@ def correlate(
     fill: float,
     rounding: int,
     threads: int,
-) -> int: ...
-def correlate_passes(
+    declines_products: bool = False,
+) -> Step | None: ...
+def bind_passes(
     input: np.ndarray,
     passes: tuple[Any, ...],
     out: np.ndarray,
@@ -21,5 +24,5 @@ def correlate_passes(
     rounding: int,
     rounds_each_pass: bool,
     threads: int,
-) -> int: ...
+) -> Step | None: ...
 def measure(array: np.ndarray) -> tuple[float, float, bool] | None: ...

@@ -2,16 +2,17 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.math cimport INFINITY, fabs, floor, isfinite
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
 
 from fastconv._native.simd cimport (
     LANES, TILE_VECTORS, absolute, divide_up, if_equal, if_greater, keep_first, lanes_at_least, load, load_part,
     maximum, minimum, real, splat, store, store_part, vec, whole_vectors,
 )
 from fastconv._parallel cimport Worker, run_tasks
+from fastconv._replay cimport Step
 
 include "_native/stencil_sums.pxi"
 include "_native/stencil_cells.pxi"
@@ -24,6 +25,7 @@ cdef enum:
     RING_BYTES = 384 << 10  # stays in the second-level cache
     STRIP_BYTES = 16 << 10
     MOST_ROWS_IN_PLACE = 20  # more would defeat the prefetcher and crowd the cache's sets
+    MOST_SHORT_CELLS = 512
     FEWEST_BOX_ROWS = 24
     FEWEST_BOX_COLUMNS = 3 * LANES + 16
     MOST_CHANNELS = 32  # a longer last axis fills vectors by itself
@@ -31,94 +33,138 @@ cdef enum:
 lanes = LANES
 
 
-@cython.final
-cdef class Call:
-    """The buffers, the weights and the job of one call."""
+# An array of weights, as it lies in memory.
+ctypedef struct Weights:
+    Cell kind
+    int rank
+    Py_ssize_t count
+    Py_ssize_t shape[3]
+    Py_ssize_t strides[3]
+    bint is_flipped
 
-    cdef Py_buffer source, target
-    cdef real* weights[3]
-    cdef int weight_count
+
+@cython.final
+cdef class Call(Step):
+    """A job on an input, an output and perhaps dense weights. It returns an `Outcome`."""
+
     cdef Job job
+    cdef int rank
+    cdef int threads
+    cdef Py_ssize_t tasks
+    cdef Weights dense
+    cdef bint declines_products
+    cdef Axis* axes
+    cdef real* passes[3]
 
     def __dealloc__(self):
-        PyBuffer_Release(&self.source)
-        PyBuffer_Release(&self.target)
-        for index in range(self.weight_count):
-            PyMem_Free(self.weights[index])
+        free(self.axes)
+        for index in range(3):
+            free(self.passes[index])
 
-    cdef int open(self, input, out, Axis* axes) except -1:
+    cdef int open(self, input, out) except -1:
         """Describe the axes as unfiltered. Returns whether both dtypes can be handled."""
+        cdef Py_buffer source, target
         cdef int axis
-        PyObject_GetBuffer(input, &self.source, PyBUF_RECORDS_RO)
-        PyObject_GetBuffer(out, &self.target, PyBUF_RECORDS)
-        if not 0 < self.source.ndim == self.target.ndim <= MOST_AXES or not self.source.len or not self.target.len:
-            raise ValueError("the input and the output must have the same number of axes, and hold cells")
-        self.job.source, self.job.source_type = <char*>self.source.buf, cell_type(&self.source)
-        self.job.target, self.job.target_type = <char*>self.target.buf, cell_type(&self.target)
-        for axis in range(self.source.ndim):
-            axes[axis] = unit_axis()
-            axes[axis].size, axes[axis].stride = self.source.shape[axis], self.source.strides[axis]
-            axes[axis].out_size, axes[axis].out_stride = self.target.shape[axis], self.target.strides[axis]
+        memset(&source, 0, sizeof(source))
+        memset(&target, 0, sizeof(target))
+        try:
+            PyObject_GetBuffer(input, &source, PyBUF_RECORDS_RO)
+            PyObject_GetBuffer(out, &target, PyBUF_RECORDS)
+            if not 0 < source.ndim == target.ndim <= MOST_AXES or not source.len or not target.len:
+                raise ValueError("the input and the output must have the same number of axes, and hold cells")
+            self.arrays[0], self.job.source_type = source.buf, cell_type(&source)
+            self.arrays[1], self.job.target_type = target.buf, cell_type(&target)
+            self.rank, self.axes = source.ndim, <Axis*>allocate(source.ndim, sizeof(Axis))
+            for axis in range(self.rank):
+                self.axes[axis] = unit_axis()
+                self.axes[axis].size, self.axes[axis].stride = source.shape[axis], source.strides[axis]
+                self.axes[axis].out_size, self.axes[axis].out_stride = target.shape[axis], target.strides[axis]
+        finally:
+            PyBuffer_Release(&source)
+            PyBuffer_Release(&target)
         return self.job.source_type != UNKNOWN and self.job.target_type != UNKNOWN
 
-    cdef Axis* filtered(self, Axis* axes, int axis, Py_ssize_t before, Border border, double fill) except NULL:
-        if not 0 <= axis < self.source.ndim or axes[axis].is_filtered:
+    cdef Axis* filtered(self, int axis, Py_ssize_t before, Border border, double fill) except NULL:
+        if not 0 <= axis < self.rank or self.axes[axis].is_filtered:
             raise ValueError(f"cannot filter along axis {axis}")
-        axes[axis].is_filtered, axes[axis].before, axes[axis].border, axes[axis].fill = True, before, border, fill
-        return &axes[axis]
+        cdef Axis* found = &self.axes[axis]
+        found.is_filtered, found.before, found.border, found.fill = True, before, border, fill
+        return found
 
-    cdef int read_weights(self, array, bint is_flipped, Py_ssize_t* shape, int rank, Taps* taps) except -1:
-        """Returns whether the weights are finite and of a size that `real` holds well."""
-        cdef Py_buffer view
-        cdef Py_ssize_t count, index
-        cdef real* weights
-        cdef real largest = 0
-        cdef bint has_zero = False, is_finite = True
-        PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
-        try:
-            if view.ndim != rank or not view.len:
-                raise ValueError(f"the weights must have {rank} axes, and hold cells")
-            if cell_type(&view) == UNKNOWN:
-                return False
-            count = view.len // view.itemsize
-            weights = read_whole(&view)
-            self.weights[self.weight_count] = weights
-            self.weight_count += 1
-            for index in range(rank):
-                shape[index] = view.shape[index]
-        finally:
-            PyBuffer_Release(&view)
-        for index in range(count // 2 if is_flipped else 0):
-            weights[index], weights[count - 1 - index] = weights[count - 1 - index], weights[index]
-        for index in range(count):
-            largest = max(largest, fabs(weights[index]))
-            has_zero |= weights[index] == 0
-            is_finite &= isfinite(weights[index]) != 0
-        taps.weights = weights
-        taps.skips_zeros &= has_zero
-        return is_finite and (sizeof(real) == 8 or largest > 1e-30)
+    cdef Call planned(self, int threads):
+        assign_roles(&self.job, self.axes, self.rank)
+        self.threads, self.tasks = threads, cut_tasks(&self.job, threads)
+        shape_taps(&self.job)
+        return self
 
-    cdef int run(self, Axis* axes, int threads) except -1:
-        cdef Job* job = &self.job
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Job job = self.job
         cdef Segment segment
         cdef bint fits = True
-        job.fits = &fits
-        assign_roles(job, axes, self.source.ndim)
-        cdef Py_ssize_t count = cut_tasks(job, threads)
-        shape_taps(job)
-        with nogil:
-            run_tasks(filter_task, job, count, lay_out(job, &segment, 0), threads)
+        cdef real* weights = <real*>allocate(self.dense.count, sizeof(real)) if job.is_dense else NULL
+        job.source, job.target, job.fits = <char*>arrays[0], <char*>arrays[1], &fits
+        try:
+            if job.is_dense and not read_weights(&self.dense, <char*>arrays[2], weights, &job.dense):
+                return DECLINED
+            if self.declines_products and may_be_product(&self.dense, weights):
+                return DECLINED
+            run_tasks(filter_task, &job, self.tasks, lay_out(&job, &segment, 0), self.threads)
+        finally:
+            free(weights)
         return DONE if fits else OVERFLOWED
 
 
-cdef real* read_whole(const Py_buffer* view) except NULL:
-    """Copy an array into new memory, which the caller frees."""
-    cdef size_t count = view.len // view.itemsize
-    cdef real* cells = <real*>PyMem_Malloc(count * sizeof(real)) if count < <size_t>1 << 56 else NULL
-    if cells == NULL:
-        raise MemoryError(f"cannot allocate {count} weights")
-    flatten(view, 0, <char*>view.buf, cells)
-    return cells
+cdef void* allocate(size_t count, size_t item_bytes) except NULL nogil:
+    cdef void* memory = malloc(count * item_bytes + 1) if count < <size_t>1 << 56 else NULL
+    if memory == NULL:
+        with gil:
+            raise MemoryError(f"cannot allocate {count} weights")
+    return memory
+
+
+cdef char* describe_weights(array, int rank, Weights* weights) except? NULL:
+    """Returns where they start."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
+    try:
+        if view.ndim != rank or not view.len:
+            raise ValueError(f"the weights must have {rank} axes, and hold cells")
+        weights.kind, weights.rank, weights.count = cell_type(&view), rank, view.len // view.itemsize
+        if rank:
+            memcpy(weights.shape, view.shape, rank * sizeof(Py_ssize_t))
+            memcpy(weights.strides, view.strides, rank * sizeof(Py_ssize_t))
+        return <char*>view.buf
+    finally:
+        PyBuffer_Release(&view)
+
+
+cdef bint read_weights(const Weights* array, char* cells, real* weights, Taps* taps) noexcept nogil:
+    """Returns whether the weights are finite and of a size that `real` holds well."""
+    cdef Py_ssize_t count = array.count, index
+    cdef real largest = 0
+    cdef bint has_zero = False, is_finite = True
+    flatten(array.kind, array.rank, array.shape, array.strides, cells, weights)
+    for index in range(count // 2 if array.is_flipped else 0):
+        weights[index], weights[count - 1 - index] = weights[count - 1 - index], weights[index]
+    for index in range(count):
+        largest = max(largest, fabs(weights[index]))
+        has_zero |= weights[index] == 0
+        is_finite &= isfinite(weights[index]) != 0
+    taps.weights = weights
+    taps.skips_zeros &= has_zero
+    return is_finite and (sizeof(real) == 8 or largest > 1e-30)
+
+
+cdef bint may_be_product(const Weights* array, const real* weights) noexcept nogil:
+    """A glance at whether a kernel could be split into passes: it is constant, or its rows are multiples of one."""
+    cdef Py_ssize_t width = array.shape[array.rank - 1], column
+    cdef const real* middle = weights + array.count // width // 2 * width
+    cdef double left, right
+    for column in range(width):
+        left, right = <double>weights[column] * middle[width // 2], <double>weights[width // 2] * middle[column]
+        if (fabs(left - right) > 1e-5 * fabs(left) if array.rank > 1 else weights[column] != weights[0]):
+            return False
+    return True
 
 
 cdef inline Axis unit_axis() noexcept:
@@ -179,6 +225,11 @@ cdef inline Py_ssize_t even_share(Py_ssize_t size, Py_ssize_t most, Py_ssize_t u
     return min(size, divide_up(divide_up(size, divide_up(size, max(most, 1))), unit) * unit)
 
 
+cdef inline Py_ssize_t share(Py_ssize_t cells, Py_ssize_t taps, int threads) noexcept:
+    """A length that gives each thread several tasks, or one if those would mostly read what others read too."""
+    return cells // (4 * threads) if cells >= 4 * threads * taps else divide_up(cells, threads)
+
+
 cdef Py_ssize_t cut_tasks(Job* job, int threads) noexcept:
     """Choose the strips and bands, and return the number of tasks."""
     cdef Py_ssize_t channels = job.channels.size, height = job.rows.length, width = job.columns.length
@@ -189,11 +240,12 @@ cdef Py_ssize_t cut_tasks(Job* job, int threads) noexcept:
     job.rows.is_box = is_box(&job.rows, FEWEST_BOX_ROWS)
     job.columns.is_box = is_box(&job.columns, FEWEST_BOX_COLUMNS)
     cdef bint has_box = job.rows.is_box or job.columns.is_box
-    job.group = GROUP if height >= GROUP - 1 and job.rows.out_size > 1 and not job.rows.is_box else 1
+    # Even where rows share no input, a load would wait for the stores that have only just filled its row.
+    cdef bint is_short = job.columns.out_size * channels <= MOST_SHORT_CELLS
+    job.group = GROUP if (height >= GROUP - 1 or is_short) and job.rows.out_size > 1 and not job.rows.is_box else 1
     job.ring_rows = height + job.group - 1
-    job.reads_in_place = not has_box and job.ring_rows <= MOST_ROWS_IN_PLACE and is_row_of_reals(
-        job.source_type, job.columns.stride, job.channels.stride, channels
-    )
+    job.has_real_rows = is_row_of_reals(job.source_type, job.columns.stride, job.channels.stride, channels)
+    job.reads_in_place = job.has_real_rows and not has_box and job.ring_rows <= MOST_ROWS_IN_PLACE
     job.writes_in_place = job.rounding == KEEP and is_row_of_reals(
         job.target_type, job.columns.out_stride, job.channels.out_stride, channels
     )
@@ -201,15 +253,15 @@ cdef Py_ssize_t cut_tasks(Job* job, int threads) noexcept:
     cdef Py_ssize_t held = job.ring_rows * job.planes.length if job.is_dense else job.ring_rows + job.planes.length
     cdef Py_ssize_t strip = min(RING_BYTES // held, <Py_ssize_t>STRIP_BYTES) // (channels * <Py_ssize_t>sizeof(real))
     cdef Py_ssize_t unit = BLOCK_CELLS if channels <= MOST_CHANNELS else 1
-    cdef Py_ssize_t band = max(32, 4 * height)
+    cdef Py_ssize_t band = max(32, 4 * height) if threads > 1 or has_box else max(256, 4 * height)
     job.strip = even_share(job.columns.out_size, max(strip, 0 if job.is_dense else 2 * width), unit)
     # Box sums depend on where a task starts, so only the others may be cut to suit the threads.
     if threads > 1 and not has_box:
-        band = min(band, job.rows.out_size * count * divide_up(job.columns.out_size, job.strip) // (4 * threads))
+        band = min(band, share(job.rows.out_size * count * divide_up(job.columns.out_size, job.strip), height, threads))
     job.band = even_share(job.rows.out_size, band, job.group)
     job.bands = divide_up(job.rows.out_size, job.band)
     if threads > 1 and not has_box:
-        strip = min(job.strip, job.columns.out_size * count * job.bands // (4 * threads))
+        strip = min(job.strip, share(job.columns.out_size * count * job.bands, width, threads))
         job.strip = even_share(job.columns.out_size, strip, unit)
     job.strips = divide_up(job.columns.out_size, job.strip)
     # An odd number of vectors keeps the rows in different sets of the cache.
@@ -229,44 +281,47 @@ cdef inline bint holds_fill(double fill) noexcept:
     return fabs(<real>fill) != INFINITY or fabs(fill) == INFINITY
 
 
-def correlate(input, weights, out, window, double fill, Rounding rounding, int threads):
-    """Correlate along up to three ascending axes. `window` is a `Window` of filters/_window.py."""
+def bind(input, weights, out, window, double fill, Rounding rounding, int threads, bint declines_products=False):
+    """A call that correlates along up to three ascending axes, or None. `window` is as in filters/_window.py."""
     cdef tuple filtered, before
     cdef Border border
-    cdef bint is_flipped, skips_zeros
-    cdef Axis axes[MOST_AXES]
-    cdef Py_ssize_t shape[3]
     cdef Call call = Call.__new__(Call)
     cdef int index
-    filtered, before, border, is_flipped, skips_zeros = (<tuple>window)[:5]
-    call.job.is_dense, call.job.rounding = True, rounding
-    call.job.dense.divisor, call.job.dense.skips_zeros = 1, skips_zeros
-    if len(filtered) > 3 or not holds_fill(fill) or not call.open(input, out, axes):
-        return DECLINED
-    if not call.read_weights(weights, is_flipped, shape, len(filtered), &call.job.dense):
-        return DECLINED
+    filtered, before, border, call.dense.is_flipped, call.job.dense.skips_zeros = (<tuple>window)[:5]
+    call.job.is_dense, call.job.rounding, call.job.dense.divisor = True, rounding, 1
+    call.declines_products = declines_products and len(filtered) > 0
+    if len(filtered) > 3 or not holds_fill(fill) or not call.open(input, out):
+        return None
+    call.arrays[2] = describe_weights(weights, len(filtered), &call.dense)
     for index in range(len(filtered)):
-        call.filtered(axes, filtered[index], before[index], border, fill).length = shape[index]
-    return call.run(axes, threads)
+        call.filtered(filtered[index], before[index], border, fill).length = call.dense.shape[index]
+    return None if call.dense.kind == UNKNOWN else call.planned(threads)
 
 
-def correlate_passes(input, tuple passes, out, double fill, Rounding rounding, bint rounds_each_pass, int threads):
-    """Run one to three `Pass`es of filters/_window.py, in the order of their axes."""
-    cdef Axis axes[MOST_AXES]
+def bind_passes(input, tuple passes, out, double fill, Rounding rounding, bint rounds_each_pass, int threads):
+    """A call that runs one to three `Pass`es of filters/_window.py in the order of their axes, or None."""
     cdef Axis* axis
     cdef double fill_gain
+    cdef Weights array
+    cdef char* cells
+    cdef int index
     cdef Call call = Call.__new__(Call)
     call.job.rounding, call.job.rounds_each_pass = rounding, rounds_each_pass and rounding != KEEP
-    if not 0 < len(passes) <= 3 or not call.open(input, out, axes):
-        return DECLINED
-    for number_of_axis, weights, before, border, divisor, fill_gain, skips_zeros, float32_weights in passes:
+    if not 0 < len(passes) <= 3 or not call.open(input, out):
+        return None
+    for index in range(len(passes)):
+        number_of_axis, weights, before, border, divisor, fill_gain, skips_zeros, float32_weights = passes[index]
         if sizeof(real) == 4 and float32_weights is not None:
             weights = float32_weights
-        axis = call.filtered(axes, number_of_axis, before, border, fill * fill_gain)
-        axis.taps = Taps(NULL, 1, 1, 1, 1, 0, divisor, skips_zeros)
-        if not holds_fill(fill * fill_gain) or not call.read_weights(weights, False, &axis.length, 1, &axis.taps):
-            return DECLINED
-    return call.run(axes, threads)
+        cells, array.is_flipped = describe_weights(weights, 1, &array), False
+        axis = call.filtered(number_of_axis, before, border, fill * fill_gain)
+        axis.taps, axis.length = Taps(NULL, 1, 1, 1, 1, 0, divisor, skips_zeros), array.count
+        if array.kind == UNKNOWN or not holds_fill(fill * fill_gain):
+            return None
+        call.passes[index] = <real*>allocate(array.count, sizeof(real))
+        if not read_weights(&array, cells, call.passes[index], &axis.taps):
+            return None
+    return call.planned(threads)
 
 
 def measure(array):
@@ -280,12 +335,13 @@ def measure(array):
     try:
         if cell_type(&view) == UNKNOWN:
             return None
-        cells = read_whole(&view)
+        cells = <real*>allocate(view.len // view.itemsize, sizeof(real))
+        flatten(cell_type(&view), view.ndim, view.shape, view.strides, <char*>view.buf, cells)
         for index in range(view.len // view.itemsize):
             largest = max(largest, fabs(cells[index]))
             total += fabs(cells[index])
             is_whole &= cells[index] - floor(cells[index]) == 0
         return largest, total, is_whole
     finally:
-        PyMem_Free(cells)
+        free(cells)
         PyBuffer_Release(&view)

@@ -7,9 +7,9 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-import sys
+from sys import maxsize as _maxsize
 
-import numpy as np
+import numpy as _np
 
 
 cdef extern from "Python.h":
@@ -32,19 +32,24 @@ ctypedef struct Signature:
     int64_t words[MOST_WORDS]
     void* arrays[MOST_ARRAYS]
 
-cdef object ndarray = np.ndarray, BYTE = np.dtype(np.uint8)
+cdef object MOST_BYTES = _maxsize - CACHE_LINE, ndarray = _np.ndarray, BYTE = _np.dtype(_np.uint8)
 
 
 cdef class Step:
-    """Compiled work on certain arrays, which can be run on others of the same layout. The caller keeps them alive."""
+    """Compiled work on certain arrays, which can be run on others of the same layout. The caller keeps them alive.
+
+    It returns 0, or a code of its own if these arrays' values need other work.
+    """
 
     cdef int run(self, void** arrays) except -1 nogil:
         with gil:
             raise NotImplementedError
 
     def __call__(self):
+        cdef int code
         with nogil:
-            self.run(self.arrays)
+            code = self.run(self.arrays)
+        return code
 
 
 cdef void* address_of(array) except? NULL:
@@ -70,7 +75,7 @@ def empty(shape, dtype):
     size = dtype.itemsize
     for length in shape:
         size *= length
-    if size > ALIGNED_FROM_BYTES and size >= sys.maxsize - CACHE_LINE:
+    if size >= MOST_BYTES:
         raise ValueError(f"a result of shape {tuple(shape)} is too large for any array")
     return new_array(shape, dtype, None, size)
 
@@ -173,7 +178,7 @@ cdef class Recording:
         cdef void* chosen[STEP_ARRAYS]
         cdef const char* place = self.places
         cdef list results = []
-        cdef int index
+        cdef int index, code
         cdef Step step
         for output in self.outputs:
             if output is not None:
@@ -186,7 +191,9 @@ cdef class Recording:
                 chosen[index] = arrays[place[index]] if place[index] < MOST_ARRAYS else step.arrays[index]
             place += STEP_ARRAYS
             with nogil:
-                step.run(chosen)
+                code = step.run(chosen)
+            if code:
+                return None
         return results[0] if self.kind is ndarray else tuple.__new__(self.kind, results)
 
 

@@ -27,6 +27,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv.filters import _ndimage_arguments as _arguments
 from fastconv.filters._linear import Dense, as_input, omits_nan
 from fastconv.filters._ndimage_arguments import as_weights, frozen, run
+from fastconv.filters._repeats import repeatable
 
 __all__ = [
     "convolve",
@@ -50,6 +51,7 @@ Ints = int | Sequence[int]
 Floats = float | Sequence[float]
 
 
+@repeatable
 def correlate(
     input: ArrayLike,
     weights: ArrayLike,
@@ -79,6 +81,7 @@ def correlate(
     return _weighted(input, weights, output, frozen(mode), cval, frozen(origin), frozen(axes), nan_policy, False, True)
 
 
+@repeatable
 def convolve(
     input: ArrayLike,
     weights: ArrayLike,
@@ -100,6 +103,7 @@ def convolve(
     return _weighted(input, weights, output, frozen(mode), cval, frozen(origin), frozen(axes), nan_policy, True, True)
 
 
+@repeatable
 def correlate1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -125,6 +129,7 @@ def correlate1d(
     return _weighted(input, weights, output, mode, cval, origin, axis, nan_policy, False, False)
 
 
+@repeatable
 def convolve1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -160,6 +165,7 @@ def _weighted(
     return run(Dense(weights, window), input, output, cval, omits, weights.dtype.kind == "c")
 
 
+@repeatable
 def gaussian_filter(
     input: ArrayLike,
     sigma: Floats,
@@ -217,6 +223,7 @@ def gaussian_filter1d(
     )
 
 
+@repeatable
 def uniform_filter(
     input: ArrayLike,
     size: Ints = 3,
@@ -249,6 +256,7 @@ def uniform_filter(
     return run(box, input, output, cval, omits)
 
 
+@repeatable
 def uniform_filter1d(
     input: ArrayLike,
     size: int,
@@ -268,6 +276,7 @@ def uniform_filter1d(
     return run(_arguments.uniform(input.ndim, axis, size, mode, origin, 1), input, output, cval, omits)
 
 
+@repeatable
 def sobel(
     input: ArrayLike, axis: int = -1, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0
 ) -> np.ndarray:
@@ -279,6 +288,7 @@ def sobel(
     return run(_arguments.edge_detector(input.ndim, axis, frozen(mode), 2), input, output, cval, False)
 
 
+@repeatable
 def prewitt(
     input: ArrayLike, axis: int = -1, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0
 ) -> np.ndarray:
@@ -287,6 +297,7 @@ def prewitt(
     return run(_arguments.edge_detector(input.ndim, axis, frozen(mode), 1), input, output, cval, False)
 
 
+@repeatable
 def laplace(
     input: ArrayLike, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0, *, axes: Ints | None = None
 ) -> np.ndarray:
@@ -302,6 +313,7 @@ def laplace(
     return run(filter, input, output, cval, False)
 
 
+@repeatable
 def gaussian_laplace(
     input: ArrayLike,
     sigma: Floats,
@@ -321,6 +333,7 @@ def gaussian_laplace(
     return run(_arguments.gaussian_derivatives(input.ndim, axes, sigma, mode, 2, **kwargs), input, output, cval, False)
 
 
+@repeatable
 def gaussian_gradient_magnitude(
     input: ArrayLike,
     sigma: Floats,

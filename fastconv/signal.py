@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from fastconv._arrays import as_array, empty
 from fastconv.filters import _engine
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
+from fastconv.filters._repeats import repeatable
 from fastconv.filters._window import CONSTANT, SYMMETRIC, WRAP, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
@@ -39,6 +40,7 @@ class _Plan(NamedTuple):
     is_swapped: bool  # `in1` is the kernel
 
 
+@repeatable
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> np.ndarray:
     """Convolve two arrays with the same number of axes.
 
@@ -57,6 +59,7 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     return _with_zero_border(as_array(in1, "in1"), as_array(in2, "in2"), mode, method, True)
 
 
+@repeatable
 def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> np.ndarray:
     """Cross-correlate: like `convolve`, with `in2` mirrored and conjugated.
 
@@ -68,6 +71,7 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
     return _with_zero_border(as_array(in1, "in1"), _conjugated(as_array(in2, "in2")), mode, method, False)
 
 
+@repeatable
 def convolve2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> np.ndarray:
@@ -84,6 +88,7 @@ def convolve2d(
     return _with_boundary(as_array(in1, "in1"), as_array(in2, "in2"), mode, boundary, fillvalue, True)
 
 
+@repeatable
 def correlate2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> np.ndarray:
@@ -94,6 +99,7 @@ def correlate2d(
     return _with_boundary(as_array(in1, "in1"), _conjugated(as_array(in2, "in2")), mode, boundary, fillvalue, False)
 
 
+@repeatable
 def fftconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> np.ndarray:

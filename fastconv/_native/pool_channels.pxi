@@ -134,7 +134,7 @@ cdef inline Window part_inside(Window window, Size dilation, Size start, Size co
 cdef inline Size written_cells(const PoolPlan* plan, int axis, Size output, const Window* part) noexcept nogil:
     """How many cells of a window's part the window before it holds too. With a dilation, any of them may count."""
     cdef Window before
-    if plan.axes[axis].dilation > 1:
+    if plan.axes[axis].dilation > 1 < plan.axes[axis].kernel:
         return part.count
     if output == 0:
         return 0

@@ -86,16 +86,18 @@ cdef void copy_run(Cell kind, const Run* run, bint is_read) noexcept nogil:
         copy_as(<int64_t*>run.cells, run, is_read)
 
 
-cdef real* flatten(const Py_buffer* view, int axis, char* cells, real* row) noexcept nogil:
-    """Read an array from `axis` on in C order, and return where `row` ends."""
+cdef real* flatten(
+    Cell kind, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, char* cells, real* row,
+) noexcept nogil:
+    """Read an array in C order, and return where `row` ends."""
     cdef Run run
     cdef Py_ssize_t index
-    if axis < view.ndim - 1:
-        for index in range(view.shape[axis]):
-            row = flatten(view, axis + 1, cells + index * view.strides[axis], row)
+    if rank > 1:
+        for index in range(shape[0]):
+            row = flatten(kind, rank - 1, shape + 1, strides + 1, cells + index * strides[0], row)
         return row
-    run = Run(cells, view.strides[axis] if view.ndim else 0, row, 1, view.shape[axis] if view.ndim else 1)
-    copy_run(cell_type(view), &run, True)
+    run = Run(cells, strides[0] if rank else 0, row, 1, shape[0] if rank else 1)
+    copy_run(kind, &run, True)
     return row + run.count
 
 

@@ -66,48 +66,59 @@ cdef inline void store_sums(
 
 cdef inline void add_row(
     vec* sums, const real* cells, const real* weights, Py_ssize_t width, Py_ssize_t step, int first, int last,
+    int vectors,
 ) noexcept nogil:
     """Add one input row to the output rows `first` to `last`, both constants. `weights` is the row for `first`."""
     cdef vec loaded[TILE_VECTORS]
     cdef Py_ssize_t tap
     cdef int row, column
     for tap in range(width):
-        for column in range(TILE_VECTORS):
+        for column in range(vectors):
             loaded[column] = load(cells + tap * step + column * LANES)
         for row in range(first, last + 1):
-            for column in range(TILE_VECTORS):
+            for column in range(vectors):
                 sums[row * TILE_VECTORS + column] += splat(weights[tap - (row - first) * width]) * loaded[column]
+
+
+cdef inline void sum_tile(
+    const Taps* taps, const real** rows, real** outs, int count, Py_ssize_t start, Py_ssize_t stop, bint* has_nan,
+    Py_ssize_t width, int vectors,
+) noexcept nogil:
+    cdef vec sums[GROUP * TILE_VECTORS]
+    cdef Py_ssize_t height = taps.height, step = taps.step, plane, row
+    cdef const real** table
+    cdef const real* weights
+    cdef int index
+    for index in range(GROUP * TILE_VECTORS):
+        sums[index] = splat(0)
+    for plane in range(taps.planes):
+        table = rows + plane * taps.rows_per_plane
+        weights = taps.weights + plane * height * width
+        # The first and last rows reach fewer outputs. Padding the kernel with zeros instead would spread NaN.
+        add_row(sums, table[0] + start, weights, width, step, 0, 0, vectors)
+        add_row(sums, table[1] + start, weights + width, width, step, 0, 1, vectors)
+        add_row(sums, table[2] + start, weights + 2 * width, width, step, 0, 2, vectors)
+        for row in range(3, height):
+            add_row(sums, table[row] + start, weights + row * width, width, step, 0, 3, vectors)
+        weights += (height - 1) * width
+        add_row(sums, table[height] + start, weights, width, step, 1, 3, vectors)
+        add_row(sums, table[height + 1] + start, weights, width, step, 2, 3, vectors)
+        add_row(sums, table[height + 2] + start, weights, width, step, 3, 3, vectors)
+    for index in range(GROUP):
+        if index < count:
+            store_sums(taps, sums + index * TILE_VECTORS, vectors, outs[index], start, stop, has_nan)
 
 
 cdef inline bint sum_tiles(
     const Taps* taps, const real** rows, real** outs, int count, Py_ssize_t cells, Py_ssize_t width,
 ) noexcept nogil:
-    cdef vec sums[GROUP * TILE_VECTORS]
-    cdef Py_ssize_t start = 0, height = taps.height, step = taps.step, plane, row
-    cdef const real** table
-    cdef const real* weights
+    cdef Py_ssize_t start = 0
     cdef bint has_nan = False
-    cdef int index
-    while start < cells:
-        for index in range(GROUP * TILE_VECTORS):
-            sums[index] = splat(0)
-        for plane in range(taps.planes):
-            table = rows + plane * taps.rows_per_plane
-            weights = taps.weights + plane * height * width
-            # The first and last rows reach fewer outputs. Padding the kernel with zeros instead would spread NaN.
-            add_row(sums, table[0] + start, weights, width, step, 0, 0)
-            add_row(sums, table[1] + start, weights + width, width, step, 0, 1)
-            add_row(sums, table[2] + start, weights + 2 * width, width, step, 0, 2)
-            for row in range(3, height):
-                add_row(sums, table[row] + start, weights + row * width, width, step, 0, 3)
-            weights += (height - 1) * width
-            add_row(sums, table[height] + start, weights, width, step, 1, 3)
-            add_row(sums, table[height + 1] + start, weights, width, step, 2, 3)
-            add_row(sums, table[height + 2] + start, weights, width, step, 3, 3)
-        for index in range(GROUP):
-            if index < count:
-                store_sums(taps, sums + index * TILE_VECTORS, TILE_VECTORS, outs[index], start, cells, &has_nan)
+    while start + TILE_CELLS // 2 < cells:
+        sum_tile(taps, rows, outs, count, start, cells, &has_nan, width, TILE_VECTORS)
         start += TILE_CELLS
+    if start < cells:
+        sum_tile(taps, rows, outs, count, start, cells, &has_nan, width, TILE_VECTORS // 2)
     return has_nan
 
 
@@ -127,17 +138,19 @@ cdef void sum_group(const Taps* taps, const real** rows, real** outs, int count,
             mend_nans(taps, rows + index, outs[index], cells)
 
 
-cdef inline void add_spaced_taps(vec* sums, const real* cells, const real* weights, int count) noexcept nogil:
+cdef inline void add_spaced_taps(
+    vec* sums, const real* cells, const real* weights, int count, int vectors,
+) noexcept nogil:
     """Add `count` taps, a constant, that lie LANES apart: neighbouring sums then need the same vectors."""
     cdef vec factors[4]
     cdef vec loaded
     cdef int tap, column
     for tap in range(count):
         factors[tap] = splat(weights[tap * LANES])
-    for column in range(BLOCK_VECTORS + count - 1):
+    for column in range(vectors + count - 1):
         loaded = load(cells + column * LANES)
         for tap in range(count):
-            if 0 <= column - tap < BLOCK_VECTORS:
+            if 0 <= column - tap < vectors:
                 sums[column - tap] += factors[tap] * loaded
 
 
@@ -145,44 +158,71 @@ cdef inline void add_long_row(vec* sums, const real* cells, const real* weights,
     cdef Py_ssize_t tap
     while width >= 4 * LANES:
         for tap in range(LANES):
-            add_spaced_taps(sums, cells + tap, weights + tap, 4)
+            add_spaced_taps(sums, cells + tap, weights + tap, 4, BLOCK_VECTORS)
         cells += 4 * LANES
         weights += 4 * LANES
         width -= 4 * LANES
     # One loop for each count: a choice inside a loop would move the sums to memory.
     for tap in range(lanes_within(width - 3 * LANES)):
-        add_spaced_taps(sums, cells + tap, weights + tap, 4)
+        add_spaced_taps(sums, cells + tap, weights + tap, 4, BLOCK_VECTORS)
     for tap in range(lanes_within(width - 3 * LANES), lanes_within(width - 2 * LANES)):
-        add_spaced_taps(sums, cells + tap, weights + tap, 3)
+        add_spaced_taps(sums, cells + tap, weights + tap, 3, BLOCK_VECTORS)
     for tap in range(lanes_within(width - 2 * LANES), lanes_within(width - LANES)):
-        add_spaced_taps(sums, cells + tap, weights + tap, 2)
+        add_spaced_taps(sums, cells + tap, weights + tap, 2, BLOCK_VECTORS)
     for tap in range(lanes_within(width - LANES), lanes_within(width)):
-        add_spaced_taps(sums, cells + tap, weights + tap, 1)
+        add_spaced_taps(sums, cells + tap, weights + tap, 1, BLOCK_VECTORS)
+
+
+cdef inline void sum_block(
+    const Taps* taps, const real** rows, real* out, Py_ssize_t start, Py_ssize_t stop, bint* has_nan, int vectors,
+    bint is_long,
+) noexcept nogil:
+    cdef vec sums[BLOCK_VECTORS]
+    cdef Py_ssize_t width = taps.width, step = taps.step, plane, row, tap
+    cdef const real* weights = taps.weights
+    cdef const real* source
+    cdef int index
+    for index in range(vectors):
+        sums[index] = splat(0)
+    for plane in range(taps.planes):
+        for row in range(taps.height):
+            source = rows[plane * taps.rows_per_plane + row] + start
+            if is_long:
+                add_long_row(sums, source, weights, width)
+            else:
+                for tap in range(width):
+                    add_spaced_taps(sums, source + tap * step, weights + tap, 1, vectors)
+            weights += width
+    store_sums(taps, sums, vectors, out, start, stop, has_nan)
+
+
+cdef inline bint sum_blocks(const Taps* taps, const real** rows, real* out, Py_ssize_t cells) noexcept nogil:
+    cdef Py_ssize_t start = 0
+    cdef bint has_nan = False
+    while start + 3 * BLOCK_CELLS // 4 < cells:
+        sum_block(taps, rows, out, start, cells, &has_nan, BLOCK_VECTORS, False)
+        start += BLOCK_CELLS
+    if start + BLOCK_CELLS // 4 < cells:
+        sum_block(taps, rows, out, start, cells, &has_nan, BLOCK_VECTORS // 2, False)
+        start += BLOCK_CELLS // 2
+    if start < cells:
+        sum_block(taps, rows, out, start, cells, &has_nan, BLOCK_VECTORS // 4, False)
+    return has_nan
 
 
 cdef void sum_row(const Taps* taps, const real** rows, real* out, Py_ssize_t cells) noexcept nogil:
     """Write one output row."""
-    cdef vec sums[BLOCK_VECTORS]
-    cdef Py_ssize_t start = 0, width = taps.width, step = taps.step, plane, row, tap
-    cdef const real* weights
-    cdef const real* source
+    cdef Py_ssize_t block
     cdef bint has_nan = False
-    cdef int index
-    while start < cells:
-        for index in range(BLOCK_VECTORS):
-            sums[index] = splat(0)
-        weights = taps.weights
-        for plane in range(taps.planes):
-            for row in range(taps.height):
-                source = rows[plane * taps.rows_per_plane + row] + start
-                if step == 1 and width > LANES:
-                    add_long_row(sums, source, weights, width)
-                else:
-                    for tap in range(width):
-                        add_spaced_taps(sums, source + tap * step, weights + tap, 1)
-                weights += width
-        store_sums(taps, sums, BLOCK_VECTORS, out, start, cells, &has_nan)
-        start += BLOCK_CELLS
+    cdef Taps line = Taps(taps.weights, 1, 1, taps.width, 1, 0, taps.divisor, taps.skips_zeros)
+    if taps.step == 1 and taps.width > LANES:
+        for block in range(divide_up(cells, BLOCK_CELLS)):
+            sum_block(taps, rows, out, block * BLOCK_CELLS, cells, &has_nan, BLOCK_VECTORS, True)
+    elif taps.planes == taps.height == taps.step == 1:
+        # Its constants spare a short row the loops that run once.
+        has_nan = sum_blocks(&line, rows, out, cells)
+    else:
+        has_nan = sum_blocks(taps, rows, out, cells)
     if has_nan:
         mend_nans(taps, rows, out, cells)
 

@@ -26,6 +26,7 @@ ctypedef struct Job:
     Taps dense
     Rounding rounding
     bint rounds_each_pass
+    bint has_real_rows  # in the source
     bint reads_in_place, writes_in_place
     int group  # output rows made at a time
     Py_ssize_t strip, band, strips, bands
@@ -50,10 +51,10 @@ ctypedef struct Segment:
     real* combs
     const real** table
     const real** plane_table
-    Py_ssize_t* origins  # the pixel that each border pixel copies, or -1
+    Py_ssize_t* origins  # the pixel that each border pixel copies
 
 
-cdef Py_ssize_t border_index(const Axis* axis, Py_ssize_t position) noexcept nogil:
+cdef inline Py_ssize_t border_index(const Axis* axis, Py_ssize_t position) noexcept nogil:
     """The index that stands at a position of the endlessly padded axis, or -1 for the constant."""
     cdef Py_ssize_t size = axis.size, period
     if 0 <= position < size:
@@ -92,9 +93,17 @@ cdef size_t lay_out(const Job* job, Segment* segment, size_t address) noexcept n
 
 
 cdef inline void fill_cells(real* row, Py_ssize_t count, real value) noexcept nogil:
-    cdef Py_ssize_t index
-    for index in range(count):
-        row[index] = value
+    while count > LANES:
+        store(row, splat(value))
+        row, count = row + LANES, count - LANES
+    store_part(row, splat(value), count)
+
+
+cdef inline void copy_cells(const real* source, real* row, Py_ssize_t count) noexcept nogil:
+    while count > LANES:
+        store(row, load(source))
+        source, row, count = source + LANES, row + LANES, count - LANES
+    store_part(row, load_part(source, count), count)
 
 
 cdef void copy_pixels(const Job* job, char* cells, real* row, Py_ssize_t pixels, bint is_read) noexcept nogil:
@@ -117,11 +126,14 @@ cdef inline void read_border(
 ) noexcept nogil:
     cdef const Job* job = segment.job
     cdef Py_ssize_t channels = job.channels.size, pixel, origin, place, channel
+    if job.columns.border == CONSTANT:
+        fill_cells(row + start * channels, (stop - start) * channels, job.columns.fill)
+        return
     for pixel in range(start, stop):
         origin = segment.origins[pixel]
         place = origin - segment.start
-        if origin < 0:
-            fill_cells(row + pixel * channels, channels, job.columns.fill)
+        if job.has_real_rows and channels == 1:
+            row[pixel] = (<const real*>cells)[origin]
         elif not segment.inside_start <= place < segment.inside_stop:
             copy_pixels(job, cells + origin * job.columns.stride, row + pixel * channels, 1, True)
         elif channels == 1:
@@ -131,7 +143,7 @@ cdef inline void read_border(
                 row[pixel * channels + channel] = row[place * channels + channel]
 
 
-cdef const real* read_row(const Segment* segment, Py_ssize_t depth, Py_ssize_t index, real* row) noexcept nogil:
+cdef inline const real* read_row(const Segment* segment, Py_ssize_t depth, Py_ssize_t index, real* row) noexcept nogil:
     """Give a row of the kernel's plane number `depth`: in place where possible, or else converted into `row`."""
     cdef const Job* job = segment.job
     cdef Py_ssize_t plane = border_index(&job.planes, segment.plane - job.planes.before + depth)
@@ -141,7 +153,13 @@ cdef const real* read_row(const Segment* segment, Py_ssize_t depth, Py_ssize_t i
     cdef char* cells = segment.source + plane * job.planes.stride + index * job.rows.stride
     if segment.is_in_place:
         return <const real*>(cells + segment.start * job.columns.stride)
-    if segment.inside_start < segment.inside_stop:
+    if job.has_real_rows and segment.inside_start < segment.inside_stop:
+        copy_cells(
+            <const real*>cells + (segment.start + segment.inside_start) * job.channels.size,
+            row + segment.inside_start * job.channels.size,
+            (segment.inside_stop - segment.inside_start) * job.channels.size,
+        )
+    elif segment.inside_start < segment.inside_stop:
         copy_pixels(
             job,
             cells + (segment.start + segment.inside_start) * job.columns.stride,
@@ -202,11 +220,11 @@ cdef void sum_box_column(const Segment* segment, Py_ssize_t top, Py_ssize_t done
     join_box_rows(&job.rows.taps, segment.ring + phase * job.row_step, segment.prefix, newest, out, cells)
 
 
-cdef void sum_across(const Segment* segment, real* middle, real* out) noexcept nogil:
-    """Run the horizontal pass on a result of the vertical one, or on the input if `middle` is NULL."""
+cdef void sum_across(const Segment* segment, real* middle, int index, real* out) noexcept nogil:
+    """Run the horizontal pass on a result of the vertical one, or on a row of the table if `middle` is NULL."""
     cdef const Job* job = segment.job
     cdef Py_ssize_t channels = job.channels.size
-    cdef const real* row = middle if middle else segment.table[0]
+    cdef const real* row = middle if middle else segment.table[index]
     if middle and job.rounds_each_pass:
         round_row(middle, segment.span * channels, job.rounding)
     if middle and job.columns.border == CONSTANT:
@@ -234,14 +252,15 @@ cdef void filter_group(const Segment* segment, Py_ssize_t top, Py_ssize_t done, 
     else:
         slide_table(segment, top, done, count)
         if has_second_pass and not job.rows.is_filtered:
-            firsts[0] = NULL
-        elif job.group == GROUP:
+            memset(firsts, 0, sizeof(firsts))
+        elif job.group == GROUP and job.rows.length >= GROUP - 1:
             sum_group(taps, segment.table, firsts, count, cells)
         else:
-            sum_row(taps, segment.table, firsts[0], cells)
+            for row in range(count):
+                sum_row(taps, segment.table + row, firsts[row], cells)
     if has_second_pass:
         for row in range(count):
-            sum_across(segment, firsts[row], outs[row])
+            sum_across(segment, firsts[row], row, outs[row])
 
 
 cdef void write_row(const Job* job, real* row, char* cells, Py_ssize_t pixels) noexcept nogil:
@@ -269,10 +288,11 @@ cdef void filter_segment(
     segment.start, segment.span = first - job.columns.before, stop - first + job.columns.length - 1
     segment.inside_start = min(max(-segment.start, 0), segment.span)
     segment.inside_stop = min(max(job.columns.size - segment.start, 0), segment.span)
-    for pixel in range(segment.inside_start):
-        segment.origins[pixel] = border_index(&job.columns, segment.start + pixel)
-    for pixel in range(segment.inside_stop, segment.span):
-        segment.origins[pixel] = border_index(&job.columns, segment.start + pixel)
+    if job.columns.border != CONSTANT:
+        for pixel in range(segment.inside_start):
+            segment.origins[pixel] = border_index(&job.columns, segment.start + pixel)
+        for pixel in range(segment.inside_stop, segment.span):
+            segment.origins[pixel] = border_index(&job.columns, segment.start + pixel)
     while done < height:
         count = min(job.group, height - done)
         cells = segment.target + (top + done) * job.rows.out_stride + first * job.columns.out_stride

@@ -10,7 +10,8 @@ import numpy as np
 from fastconv import _fft
 from fastconv._arrays import FLOAT32, FLOAT64
 from fastconv._borders import Padding, read_padded
-from fastconv._fft_tiles import Problem, best_tile
+from fastconv._fft_tiles import Problem, rival_cycles
+from fastconv._replay import Step
 from fastconv._runtime import per_instruction_set, threads_for
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT32,
@@ -24,10 +25,11 @@ from fastconv.filters._numbers import (
     whole_gain,
     working_dtype,
 )
+from fastconv.filters._repeats import note
 from fastconv.filters._window import BORDERS, DECLINED, DONE, KEEP, OVERFLOWED, Pass, Window, blocks
 
 LONGEST_FUSED_PASS = 400  # keeps the rows that a task holds to a few MB
-_TINY_JOB = 10_000  # products; even estimating their cost would show
+_MOST_KEPT_TAPS = 4096  # in a call that may be repeated
 _SMALL_KERNEL = 30  # nothing beats direct sums up to here
 _SMALL_JOB_CYCLES = 200_000  # looking for a better way would cost as much as it saves
 _SMALL_VOLUME = 1 << 17
@@ -45,14 +47,14 @@ def correlate(
     if module and rounding and input.dtype.kind != "f":
         module = _exact_stencil(module, integer_bound(input, whole_gain(weights), fill))
     if module:
-        cells, taps = out.size, weights.size
-        cycles = _direct_cycles(module, cells, taps) if cells * taps > _TINY_JOB else 0
-        if cycles < _SMALL_JOB_CYCLES or taps <= _SMALL_KERNEL:
-            outcome = module.correlate(
-                input, weights, out, window, fill, rounding, threads_for(cycles) if cycles else 1
-            )
-            if outcome == DONE or _is_done(outcome):
-                return
+        cycles = _direct_cycles(module, out.size, weights.size)
+        is_small = cycles < _SMALL_JOB_CYCLES or weights.size <= _SMALL_KERNEL
+        if is_small or not _fft_is_faster(weights, out, window, cycles, working_dtype(input.dtype, out.dtype, KEEP)):
+            step = module.bind(input, weights, out, window, fill, rounding, threads_for(cycles), not is_small)
+            if _is_done(step):
+                # Integers' precision is chosen by their values.
+                return note(None if rounding else step, cycles, weights)
+    note(None)
     if window.is_flipped:
         weights, window = np.flip(weights), window._replace(is_flipped=False)
     with np.errstate(all="ignore"):
@@ -81,14 +83,16 @@ def fused_passes(
     taps = 0
     for step in passes:
         taps += 2 * len(step.weights)
-    threads = threads_for(_direct_cycles(module, out.size, taps))
-    outcome = module.correlate_passes(input, passes, out, fill, rounding, rounds_each_pass, threads)
-    if outcome == DECLINED:
-        outcome = stencil(FLOAT64).correlate_passes(input, passes, out, fill, rounding, rounds_each_pass, threads)
-    return _is_done(outcome)
+    cycles = _direct_cycles(module, out.size, taps)
+    arguments = input, passes, out, fill, rounding, rounds_each_pass, threads_for(cycles)
+    bound_step = module.bind_passes(*arguments) or stencil(FLOAT64).bind_passes(*arguments)
+    note(None if rounding or taps > _MOST_KEPT_TAPS else bound_step, cycles)
+    return _is_done(bound_step)
 
 
-def _is_done(outcome: int) -> bool:
+def _is_done(step: Step | None) -> bool:
+    """Run a step, if there is one."""
+    outcome = step() if step else DECLINED
     if outcome == OVERFLOWED:
         raise DoesNotFitError
     return outcome == DONE
@@ -109,6 +113,13 @@ def _exact_stencil(usual: Any, bound: float | None) -> Any:
 
 def _direct_cycles(module: Any, cells: int, taps: int) -> float:
     return cells * (taps + _TAPS_PER_CELL_MOVED) * 0.65 / module.lanes
+
+
+def _fft_is_faster(weights: np.ndarray, out: np.ndarray, window: Window, cycles: float, dtype: np.dtype) -> bool:
+    if not (window.allows_fft and weights.size > _SMALL_KERNEL and weights.ndim <= 3):
+        return False
+    size = tuple(out.shape[axis] for axis in window.axes)
+    return cycles > rival_cycles(Problem(out.size // math.prod(size), (1, 1, *weights.shape), 1, size, dtype))
 
 
 def _correlate_any(
@@ -170,20 +181,13 @@ def _correlate_real(
     if passes and fused_passes(input, passes, out, fill, rounding, bound, False):
         return
     cycles = _direct_cycles(module, out.size, weights.size)
-    size = tuple(out.shape[axis] for axis in window.axes)
     working_by_fft = working if bound is None else FLOAT64
-    if (
-        window.allows_fft
-        and (bound is None or bound < _EXACT_BY_FFT)
-        and weights.size > _SMALL_KERNEL
-        and cycles
-        > best_tile(Problem(out.size // math.prod(size), (1, 1, *weights.shape), 1, size, working_by_fft)).cycles
-    ):
+    if (bound is None or bound < _EXACT_BY_FFT) and _fft_is_faster(weights, out, window, cycles, working_by_fft):
         if bound is None and rounding == KEEP:
             return _correlate_by_fft(input, weights.astype(working), out, window, fill)
         compute = functools.partial(_real_sums, weights, window._replace(before=(0,) * weights.ndim), bound)
         return _correlate_blocks(input, weights.shape, out, window, fill, rounding, working_by_fft, compute)
-    is_done = _is_done(module.correlate(input, weights, out, window, fill, rounding, threads_for(cycles)))
+    is_done = _is_done(module.bind(input, weights, out, window, fill, rounding, threads_for(cycles)))
     assert is_done, "the stencil declined arrays that were prepared for it"
 
 

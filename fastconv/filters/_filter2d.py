@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
+from fastconv.filters._repeats import repeatable
 from fastconv.filters._window import BORDERS, KEEP, SATURATE, Window
 
 
@@ -30,6 +31,7 @@ KERNELS = MappingProxyType(
 )
 
 
+@repeatable
 def filter2d(
     image: Any,
     kernel: ArrayLike | str,

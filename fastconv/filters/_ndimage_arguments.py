@@ -24,7 +24,6 @@ _BORDERS = {
     "grid-wrap": WRAP,
 }
 _LONGEST_KEPT_KERNEL = 1024
-_SMALL_INPUT = 2048
 
 # Keyed on values alone. Only the number of entries is capped, so each must be small.
 _cached = functools.lru_cache(maxsize=256, typed=True)
@@ -39,12 +38,8 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, 
     if type(cval) is not float:
         cval = as_fill(cval, input.dtype)
     if output is None:
-        if 1 < input.size < _SMALL_INPUT and not rounding and not omits:  # every call that is spared shows here
-            out = np.empty(input.shape, dtype)
-            filter.write(input, out, cval, rounding)
-        else:
-            out = empty(input.shape, dtype)
-            apply(filter, input, out, cval, rounding, omits, True)
+        out = empty(input.shape, dtype)
+        apply(filter, input, out, cval, rounding, omits, True)
         return out
     is_fresh = isinstance(output, (type, np.dtype, str))
     out = _output(output, input.shape, dtype.kind == "c", is_fresh)
@@ -88,7 +83,7 @@ def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: boo
     else:
         dtype = np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
-            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+            warnings.warn("promoting specified output dtype to complex", stacklevel=5)
             dtype = np.promote_types(dtype, np.complex64)
         out = empty(shape, dtype)
     if is_complex and out.dtype.kind != "c":

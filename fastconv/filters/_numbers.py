@@ -76,7 +76,7 @@ def store(values: np.ndarray, out: np.ndarray, rounding: int) -> None:
     else:
         values = values if is_native(values) else values.astype(np.float64)
         target = out if is_native(out) else np.empty(out.shape, out.dtype.name)
-        if stencil(FLOAT64).correlate(values, _ONE, target, Window((), ()), 0.0, rounding, 1) != DONE:
+        if stencil(FLOAT64).bind(values, _ONE, target, Window((), ()), 0.0, rounding, 1)() != DONE:
             raise DoesNotFitError
         if target is not out:
             out[...] = target

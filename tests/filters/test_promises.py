@@ -35,7 +35,7 @@ def direct(image, kernel, mode="symmetric"):
 def prefer_fft(monkeypatch):
     """Make the FFT look free, and check that it ran."""
     calls, correlate = [], _fft.correlate
-    monkeypatch.setattr(_engine, "best_tile", lambda problem: _fft_tiles.Tile(0, (), 0))
+    monkeypatch.setattr(_engine, "rival_cycles", lambda problem: 0)
     monkeypatch.setattr(_fft, "correlate", lambda *arguments: calls.append(correlate(*arguments)))
     return calls
 
