@@ -7,7 +7,7 @@ import numpy as np
 
 from fastconv import _fft
 from fastconv._borders import PAD_MODES, Padding
-from fastconv._fft_tiles import Problem, best_tile
+from fastconv._fft_tiles import Problem, best_tile, rival_cycles
 from fastconv._geometry import Layer, divide_up, stride_phases
 from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import all_channels, crop
@@ -36,6 +36,7 @@ class FFTRoute(Route):
         size = tuple(axis.output for axis in self.axes)
         problem = Problem(self.layer.size[0], self.dilated_shape, layer.groups, size, options.dtype, kind == "gradient")
         self.cycles, self.tile, _ = best_tile(problem)
+        self.rival_cycles = rival_cycles(problem)
 
     def describe(self) -> tuple[int, int, str]:
         tile = self.tile
@@ -96,4 +97,4 @@ def fft_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
         if forced:
             raise ValueError(f'algorithm="fft" cannot do this dilation: a tile would take {scratch_bytes} bytes')
         return compiled
-    return transformed if forced or transformed.cycles < compiled.cycles else compiled
+    return transformed if forced or transformed.rival_cycles < compiled.cycles else compiled

@@ -30,6 +30,7 @@ from fastconv._slabs import SLAB_BYTES, Box, all_channels, slabs
 OutputSize = int | Sequence[int | None] | None
 _MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
 _FEWEST_SCATTERED_CELLS = 16  # in a window of a planar max pool, whose gradient is then mostly zeros
+_GRADIENT_COST = 2  # relative to the forward pass
 _INDEX = np.dtype(np.int64)
 
 
@@ -72,12 +73,12 @@ class Pooling:
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
         self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
-        self.cycles += batch * math.prod(size) * self.channels * self.dtype.itemsize // 32
-        self.is_brief = self.cycles < _runtime.FEWEST_SHARED_CYCLES
+        self.cycles += batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
+        self.is_brief = _GRADIENT_COST * self.cycles < _runtime.FEWEST_SHARED_CYCLES
         self._kernels: dict[tuple[Any, ...], Any] = {}
 
     def kernel(self, gradient: bool, interleaved: bool, rows: int = pooling.NO_ROWS) -> Any:
-        threads = _runtime.threads_for(self.cycles)
+        threads = _runtime.threads_for(self.cycles * (_GRADIENT_COST if gradient else 1))
         key = (gradient, interleaved, rows, threads)
         if key not in self._kernels:
             module = _runtime.kernels(self.dtype, "_pool_kernels")

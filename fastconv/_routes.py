@@ -109,7 +109,10 @@ def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[
         chosen = min(chosen, choose_all(stride_phases(layer, merged=False)[0]), key=_total_cycles)
     # What NumPy would add: folding the border, or filling the outputs that no tap reaches.
     cells = math.prod(layer.input_shape)
-    extra = 150_000 + cells if layer.border != "zeros" else 0 if covered else 20_000 + cells / 4
+    extra = 0 if covered else 50_000 + cells / 2
+    if layer.border != "zeros":
+        padded = math.prod(axis.span(axis.output) / axis.input for axis in layer.axes)
+        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + cells * padded * (2 + 60 / layer.axes[-1].input)
     if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
         return [scattered], True
     return (chosen, covered) if layer.border == "zeros" else ([], False)

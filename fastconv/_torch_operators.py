@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 import fastconv
 from fastconv import _parallel
 from fastconv._arrays import empty
-from fastconv._runtime import MOST_THREADS, get_num_threads, threads
+from fastconv._runtime import MOST_THREADS, get_num_threads, planned, threads
 from fastconv.graph.elementwise import bind_copy
 
 Tensors = Sequence[Tensor | None]
@@ -25,8 +25,9 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A smaller pool is left to PyTorch, and so is a convolution of as little work.
-FEWEST_CELLS, FEWEST_CELLS_WITH_GRADIENT = 6000, 16_000
-_PRODUCTS_PER_CELL = 8
+FEWEST_CELLS, FEWEST_CELLS_WITH_GRADIENT = 4000, 40_000
+_PRODUCTS_PER_CELL = 24
+_CHANNELS_PER_CELL = 16  # PyTorch pools channels-last data in vectors
 
 
 def share_pytorch_threads() -> None:
@@ -64,9 +65,8 @@ def _handles(tensors: Sequence[Any]) -> bool:
     return not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()) and torch._C._has_storage(input)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    strides, shape = tensor.stride(), tensor.shape
-    if len(shape) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0]:
+def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if len(shape) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0] or strides[-1] < strides[1] * shape[1]:
         return False
     inner = 1
     for axis in (*range(len(shape) - 1, 1, -1), 0):
@@ -77,13 +77,16 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
-    if rank > 1 and tensors[0].dim() == rank + 2 and any(map(_is_channels_last, tensors)):
-        return _CHANNELS_LAST[rank + 2]
+    if rank > 1 and tensors[0].dim() == rank + 2:
+        for tensor in tensors:
+            if _is_channels_last(tensor.shape, tensor.stride()):
+                return _CHANNELS_LAST[rank + 2]
     return torch.contiguous_format
 
 
 def _arrays(tensors: Tensors) -> list[Any]:
-    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
+    # `force` costs as much as the rest of the conversion.
+    return [None if tensor is None else tensor.numpy(force=tensor.requires_grad or tensor.is_neg()) for tensor in tensors]
 
 
 def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
@@ -112,7 +115,7 @@ class Operator:
     def __init__(self, name: str, options: str, with_indices: bool = False) -> None:
         self.rank, self.convolves, self.averages = int(name[-2]), "conv" in name, "avg" in name
         self.ours, self.ours_backward = getattr(fastconv, name), getattr(fastconv, f"{name}_backward")
-        self.output_shape: Any = (
+        self.output_shape: Any = planned(
             fastconv.conv_transpose_output_shape if "transpose" in name else fastconv.conv_output_shape
         )
         self.is_max_pool, self.with_indices = name.startswith("max"), with_indices
@@ -150,6 +153,8 @@ class Operator:
         cells = input.numel()
         if self.convolves:
             cells = cells * last.numel() // (_PRODUCTS_PER_CELL * (last.size(1) or 1)) if last.dim() > 2 else 0
+        elif cells >= FEWEST_CELLS and input.dim() > 3 and input.stride(1) == 1:
+            cells //= min(input.size(1), _CHANNELS_PER_CELL)
         if cells >= FEWEST_CELLS_WITH_GRADIENT:
             return False
         return cells < FEWEST_CELLS or (last.requires_grad and torch.is_grad_enabled())
@@ -179,7 +184,7 @@ class Operator:
             return empty(shape, arrays[0].dtype)
         return np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
 
-    def forward(self, tensors: Sequence[Any], options: Options) -> Any:
+    def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
         is_interleaved = 1 < arrays[0].shape[-1] and arrays[0].strides[-1] != arrays[0].itemsize
@@ -189,7 +194,9 @@ class Operator:
         result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)
         if self.with_indices:
             return tuple(_tensor(array, memory_format) for array in result)
-        return _tensor(result, memory_format)
+        # In one dimension, PyTorch's own pools keep the input's order, except for `max_pool1d`.
+        keeps_order = self.rank == 1 and not (self.convolves or self.is_max_pool or is_registered)
+        return torch.from_numpy(result) if keeps_order else _tensor(result, memory_format)
 
     def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:
         """The gradients that are needed, in the order of `tensors`."""
@@ -250,7 +257,7 @@ class Operator:
         """Define ``torch.ops.fastconv.<name>`` and its backward, with strides that the compiler can foresee."""
 
         def forward(*arguments: Any) -> Any:
-            return self.forward(*self._split(arguments))
+            return self.forward(*self._split(arguments), is_registered=True)
 
         def fake_forward(*arguments: Any) -> Any:
             result, memory_format = self.theirs(*arguments), self._result_format(self._split(arguments)[0])

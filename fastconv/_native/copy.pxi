@@ -3,7 +3,7 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, even_blocks, load, load_part, odd_blocks, prefetch, real, splat, store, store_part, vec,
+    LANES, even_blocks, load, load_part, odd_blocks, opaque, prefetch, real, splat, store, store_part, vec,
 )
 from fastconv._native.tensor cimport Size
 
@@ -59,6 +59,8 @@ ctypedef struct Landing:
     Size left  # of the run
     Size run
     Size jump
+    Size ahead  # from a target to one that is written soon
+    Size source_ahead
 
 
 cdef inline void transpose_square(
@@ -74,16 +76,16 @@ cdef inline void transpose_square(
     for index in range(LANES):
         square[index] = load_part(source, columns) if index < most_rows and index < rows else splat(0)
         if index < most_rows and most_columns == LANES:
-            prefetch(<const char*>source + AHEAD_BYTES)
-        source += source_step
+            prefetch(source + landing.source_ahead)
+        source = <real*>opaque(source + source_step)
     for level in range(4):
         exchange_blocks(square, 1 << level if most_rows < LANES else 8 >> level)
     for index in range(most_columns):
         if index % spacing == 0 and index < columns:
             store_part(landing.target, square[index], rows)
             if most_rows == LANES:
-                prefetch(<const char*>landing.target + AHEAD_BYTES)
-            landing.target += landing.step
+                prefetch(landing.target + landing.ahead)
+            landing.target = <real*>opaque(landing.target + landing.step)
             if jumps:
                 landing.left -= 1
                 landing.target += 0 if landing.left else landing.jump
@@ -91,21 +93,20 @@ cdef inline void transpose_square(
 
 
 cdef void transpose_rectangle(
-    const real* source, real* target, Extent rows, Extent columns, Size run, Size jump,
+    const real* source, real* target, Extent rows, Extent columns, Landing landing,
 ) noexcept nogil:
     """`rows` is contiguous in the target, and `columns` has a step of one or two in the source."""
     cdef Size span = (columns.count - 1) * columns.source_step + 1, step = rows.source_step, row = 0, column
     cdef const real* start
-    cdef Landing landing
     cdef int height, width
     while row < rows.count:
         column, height = 0, min(rows.count - row, LANES)
-        landing = Landing(target + row, columns.target_step, run, run, jump)
+        landing.target, landing.left = target + row, landing.run
         while column < span:
             start, width = source + row * step + column, min(span - column, LANES)
             if columns.source_step == 2:
                 transpose_square(start, step, &landing, height, width, LANES, LANES, 2, False)
-            elif jump:
+            elif landing.jump:
                 transpose_square(start, step, &landing, height, width, LANES, LANES, 1, True)
             elif height == width == LANES:
                 transpose_square(start, step, &landing, LANES, LANES, LANES, LANES, 1, False)
@@ -121,21 +122,30 @@ cdef void transpose_rectangle(
         row += LANES
 
 
+cdef inline Size ahead_of(Size length, Size line_step, Size middle_step) noexcept nogil:
+    """From a number to one that is needed soon: along its line, or else in the lines that come next."""
+    cdef Size along = AHEAD_BYTES // sizeof(real)
+    return along if length > along or 0 < middle_step < along else middle_step if middle_step else LANES * line_step
+
+
 cdef void transpose_block(const real* source, real* target, Extent rows, Extent columns, Extent middle) noexcept nogil:
     """Finish LANES far-apart lines before starting others, so that the prefetcher has few streams to follow."""
     cdef bint rows_are_far = rows.source_step > max(columns.target_step, -columns.target_step)
-    cdef Size run = columns.count, jump = 0, index
-    if rows_are_far and columns.source_step == 1 and middle.source_step == run and 0 < run % LANES < 4 * LANES - run:
+    cdef Size run = columns.count, index
+    cdef Landing landing = Landing(target, columns.target_step, run, run, 0, 0, 0)
+    if columns.source_step == 1 and middle.source_step == run and 0 < run % LANES < 4 * LANES - run:
         # Short lines that follow one another in the source fill whole squares together.
-        jump = middle.target_step - run * columns.target_step
-        columns.count, middle.count = run * middle.count, 1
+        landing.jump = middle.target_step - run * columns.target_step
+        columns.count, middle, rows_are_far = run * middle.count, Extent(1, 0, 0), True
+    landing.source_ahead = ahead_of(columns.count, rows.source_step, middle.source_step)
+    landing.ahead = ahead_of(rows.count, columns.target_step, middle.target_step)
     cdef Extent* far = &rows if rows_are_far else &columns
     cdef Size remaining = far.count
     while remaining > 0:
         far.count = min(remaining, LANES)
         for index in range(middle.count):
             transpose_rectangle(
-                source + index * middle.source_step, target + index * middle.target_step, rows, columns, run, jump
+                source + index * middle.source_step, target + index * middle.target_step, rows, columns, landing
             )
         source += LANES * far.source_step
         target += LANES * far.target_step

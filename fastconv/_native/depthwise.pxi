@@ -4,7 +4,7 @@
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, permute, prefetch_far, real, splat, store,
+    LANES, TILE_VECTORS, divide_up, lane_integer, load, load_part, opaque, permute, prefetch_far, real, splat, store,
     store_part, vec,
 )
 from fastconv._native.tensor cimport (
@@ -14,7 +14,7 @@ from fastconv._native.tensor cimport (
 from fastconv._parallel cimport Worker
 
 cdef enum:
-    CLASH = 2048
+    CLASHING_BYTES = 2048  # pixels that lie a multiple of this apart crowd the same sets of the first-level cache
     STRIP = 8  # neighbouring outputs in registers
     SHARED_CACHE_BYTES = 32 << 20
     LONG_STRIP = 16  # where there are 32 registers
@@ -50,8 +50,7 @@ ctypedef struct Depthwise:
 ctypedef struct Strip:
     const real** pixels
     const real* padding  # the zeros, if a strip whose ends lie there cannot span the input
-    Size first_taps[X]  # the planes and rows of the kernel that meet more than zeros
-    Size stop_taps[X]
+    Taps taps
     const Size* tap_offsets
     const lane_integer* order
     Size input_channel
@@ -88,7 +87,9 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     depthwise.grid_reader = reader[0]
     if plan.spacing > 1:
         depthwise.grid_reader.spans[X] = Span(span.count // plan.spacing, plan.spacing, plan.spacing, 1, 1, plan.spacing)
-    depthwise.in_place = job.input.channel_step == 1 and job.input.step[X] * sizeof(real) % CLASH != 0
+    depthwise.in_place = job.input.channel_step == 1 and (
+        job.input.step[X] * sizeof(real) % CLASHING_BYTES != 0 or job.input.size[X] < LONG_STRIP
+    )
     depthwise.fetches_input = depthwise.in_place and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
     depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
@@ -191,11 +192,13 @@ cdef inline void slide(
     cdef vec others[MOST_SHARED_TAPS]  # for the second row, or the gradient's sums over the odd outputs
     cdef vec pixel
     cdef int position, tap, output
+    pixels = <const real**>opaque(pixels)
     for tap in range(taps):
         factors[tap] = load(weights + tap * LANES)
         others[tap] = load(weights + (tap - taps) * LANES) if form.rows == 2 else splat(0)
     for position in range((form.length - 1) * stride + taps):
-        pixel = load_part(pixels[position * pixel_step] + strip.input_channel, strip.input_lanes)
+        pixel = load_part(pixels[position if taps > 1 else 0] + strip.input_channel, strip.input_lanes)
+        pixels = pixels if taps > 1 else <const real**>opaque(pixels + pixel_step)
         if form.permuted:
             pixel = permute(pixel, strip.order)
         for tap in range(taps):
@@ -223,8 +226,8 @@ cdef inline int slide_rows(
     cdef Size width = depthwise.job.plan.axes[X].kernel, height = depthwise.job.plan.axes[2].kernel, z, y, tap, run
     cdef Size runs = (width - first_tap) // taps if taps == MOST_SHARED_TAPS else 1
     cdef const real** pixels
-    for z in range(strip.first_taps[1], strip.stop_taps[1]):
-        for y in range(strip.first_taps[2], strip.stop_taps[2]):
+    for z in range(strip.taps.first[1], strip.taps.stop[1]):
+        for y in range(strip.taps.first[2], strip.taps.stop[2]):
             for run in range(runs):
                 tap = (z * height + y) * width + first_tap + run * taps
                 pixels = strip.pixels + strip.tap_offsets[tap]
@@ -266,15 +269,18 @@ cdef inline void store_strip(
         if output >= strip.outputs:
             break
         store_part(out, outputs[output], strip.output_lanes)
-        out += strip.out_step
+        out = <real*>opaque(out + strip.out_step)
 
 
 cdef inline void fetch_strips(const real* first, Size row_step, Size step, Form form) noexcept nogil:
     """Fetch the rows that follow a strip's."""
-    cdef int row, output
+    cdef const real* pixel
+    cdef int row, _output
     for row in range(form.rows, 2 * form.rows):
-        for output in range(form.length):
-            prefetch_far(first + row * row_step + output * step)
+        pixel = first + row * row_step
+        for _output in range(form.length):
+            prefetch_far(pixel)
+            pixel = <real*>opaque(pixel + step)
 
 
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
@@ -303,7 +309,7 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
         if job.taps == 9:
             slide_twice(depthwise, &strip, 0, outputs)
         else:
-            for tap in range(strip.first_taps[1], strip.stop_taps[1]):
+            for tap in range(strip.taps.first[1], strip.taps.stop[1]):
                 slide_twice(depthwise, &strip, tap, outputs)
         store_strip(depthwise, &strip, 0, outputs, STRIP)
         store_strip(depthwise, &strip, strip.next_out, outputs + STRIP, STRIP)
@@ -352,16 +358,6 @@ cdef void run_pairs(const Depthwise* depthwise, const Strip* strip, Size groups)
     run_vectors(depthwise, strip[0], groups, Form(STRIP, 2, False, False))
 
 
-cdef inline void find_taps(const Plan* plan, int axis, Size output, bint skips, Strip* strip) noexcept nogil:
-    cdef const Axis* window = &plan.axes[axis]
-    cdef Size first = output * window.stride - window.before
-    strip.first_taps[axis], strip.stop_taps[axis] = 0, window.kernel
-    if skips and plan.border == ZEROS and first < 0:
-        strip.first_taps[axis] = divide_up(-first, window.dilation)
-    if skips and plan.border == ZEROS and first + (window.kernel - 1) * window.dilation >= window.input:
-        strip.stop_taps[axis] = divide_up(window.input - first, window.dilation)
-
-
 cdef inline void run_box(
     const Depthwise* depthwise, const Box* box, Size groups, const Strip* first, const Size* out_step, char* scratch,
     bint permuted, bint gradient,
@@ -387,9 +383,9 @@ cdef inline void run_box(
         strip.pixels = <const real**>(scratch + depthwise.grid) + offset_of(position, depthwise.window_step)
         strip.pixels += grid_slot(depthwise, position[X]) - position[X]
         strip.out, strip.residual = first.out + offset, first.residual + offset if first.residual else NULL
-        find_taps(plan, 1, box.start[1] + position[1], True, &strip)
+        find_taps(plan.axes, 1, box.start[1] + position[1], plan.border == ZEROS, &strip.taps)
         # Which rows go in pairs depends on the threads, so that no row of theirs may be left out.
-        find_taps(plan, 2, box.start[2] + position[2], not is_3x3, &strip)
+        find_taps(plan.axes, 2, box.start[2] + position[2], plan.border == ZEROS and not is_3x3, &strip.taps)
         if position[X] == 0:
             in_pairs = TILE_VECTORS > 2 and not (gradient or permuted) and pairs and position[2] + 1 < box.count[2]
         if in_pairs:
@@ -399,6 +395,9 @@ cdef inline void run_box(
         elif TILE_VECTORS > 2 and not gradient and left > STRIP:
             strip.outputs = min(left, LONG_STRIP)
             run_vectors(depthwise, strip, groups, Form(LONG_STRIP, 1, permuted, gradient))
+        elif not (gradient or permuted) and left <= STRIP // 2:
+            strip.outputs = left
+            run_vectors(depthwise, strip, groups, Form(STRIP // 2, 1, False, False))
         elif gradient and left >= STRIP:
             # The constant removes a test from every multiplication.
             strip.outputs = STRIP

@@ -18,6 +18,7 @@ ctypedef struct Direct:
     Size bias
     Size row_offsets
     Size depth_offsets
+    Size tap_lists
 
 
 cdef bint is_pointwise(const Plan* plan) noexcept nogil:
@@ -52,6 +53,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
+    direct.tap_lists = reserve(&total, plan.skipped_axes > 0, sizeof(TapLists))
     return total
 
 
@@ -70,7 +72,7 @@ cdef inline Size single_step(const Size* count, const Size* step) noexcept nogil
 
 
 cdef void multiply_panel(
-    const Direct* direct, Size panel_index, const real* patch, Product* product, char* scratch,
+    const Direct* direct, Size panel_index, const Box* box, const real* patch, Product* product, char* scratch,
 ) noexcept nogil:
     """Sum over all input channels, a chunk at a time, into a product whose rows and output are set."""
     cdef const Job* job = &direct.job
@@ -98,7 +100,10 @@ cdef void multiply_panel(
             product.ahead = wished + chunk * ahead_bytes
         elif streams:
             product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
-        multiply(product, ahead_bytes)
+        if job.plan.skipped_axes:
+            multiply_inside(job, box, product, ahead_bytes, <TapLists*>(scratch + direct.tap_lists))
+        else:
+            multiply(product, ahead_bytes)
         product.addend = product.out
 
 
@@ -162,6 +167,7 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
 
     if worker.holds < 0:
         clear_shelf(&direct.shelf, worker.scratch)
+        (<TapLists*>(worker.scratch + direct.tap_lists)).made = 0
         list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
@@ -204,6 +210,6 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     else:
         product.rows, product.columns, product.vector_step = volume(box.count), panel.count, plan.panel
         product.skips_zeros = plan.skips_zeros
-        multiply_panel(direct, panel_index, patch, &product, worker.scratch)
+        multiply_panel(direct, panel_index, &box, patch, &product, worker.scratch)
     if staged:
         transfer(job, &box, &panel, &staging, False)

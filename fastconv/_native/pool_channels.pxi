@@ -12,6 +12,7 @@ from fastconv._native.tensor cimport (
 from fastconv._parallel cimport Worker
 
 cdef enum:
+    MOST_WHOLE_ROW = 16  # as in _planner/pooling.py
     TOGETHER = 4  # vectors of channels that share one walk through a window
 
 cdef enum Reduction:
@@ -78,6 +79,23 @@ cdef inline void spread_window(
                     else:
                         value = if_same_bits(place, places[index], value + gradients[index], value)
                     store_part(cell + index * LANES, value, lanes)
+
+
+cdef inline void spread_average(real* data, const Cells* cells, real gradient) noexcept nogil:
+    """`spread_window` for a single channel, where a vector's masked load would wait for the store before it."""
+    cdef Size z, y, x, width = cells.count[X], step = cells.step[X], written
+    cdef real* row
+    for z in range(cells.count[1]):
+        for y in range(cells.count[2]):
+            row = data + z * cells.step[1] + y * cells.step[2]
+            written = min(cells.written[X], width) if z >= cells.written[1] and y >= cells.written[2] else width
+            for x in range(written):
+                row[x * step] += gradient
+            while step == 1 and written < width:
+                store_part(row + written, splat(0 + gradient), min(width - written, LANES))
+                written += LANES
+            for x in range(written, width):
+                row[x * step] = 0 + gradient
 
 
 # All that a task knows of one output.
@@ -157,6 +175,9 @@ cdef inline void pool_pixels(
     cdef Size channel, _output
     for _output in range(advance.count):
         channel = 0
+        if backward and reduction == AVERAGE and channels == 1:
+            spread_average(pixel.gradient, &pixel.owned, pixel.output[0] / pixel.divisor)
+            channel = 1
         while channel + TOGETHER * LANES <= channels:
             pool_vectors(pool, &pixel, channel, LANES, reduction, TOGETHER, backward)
             channel += TOGETHER * LANES
@@ -276,7 +297,11 @@ cdef void pool_task(const void* shared, Size index, Worker* worker) noexcept nog
     cdef real* patch = <real*>worker.scratch
     cdef View output = open_view(&pool.output, pool.origin, &box, first, channels, patch, False)
     patch += volume(pool.plan.box) * whole_vectors(pool.plan.channels)
-    cdef View input = open_view(&pool.input, pool.corner, &region, first, channels, patch, True)
+    cdef Box loaded = region
+    if pool.plan.axes[X].input <= MOST_WHOLE_ROW:
+        # Whole rows follow one another, and so are transposed together.
+        loaded.start[X], loaded.count[X] = pool.corner[X], pool.input.size[X]
+    cdef View input = open_view(&pool.input, pool.corner, &loaded, first, channels, patch, True)
     if pool.plan.averages:
         pool_box(pool, &box, &region, &input, &output, &input, first, channels, AVERAGE, False)
     elif pool.indices:

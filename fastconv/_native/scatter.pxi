@@ -7,7 +7,7 @@ from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, load, load_part, real, splat, store, vec
 from fastconv._native.tensor cimport (
-    AXES, X, ZEROS, Box, Size, box_at, dense_steps, next_row, reserve, source_index, volume,
+    AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, reserve, source_index, volume,
 )
 from fastconv._parallel cimport Worker
 
@@ -30,19 +30,17 @@ cdef Size lay_out_scatter(Scatter* scatter) noexcept nogil:
     cdef const Job* job = &scatter.job
     cdef const Plan* plan = &job.plan
     cdef Size total = 0
-    cdef Size box[AXES]
     cdef int axis
-    for axis in range(AXES):
-        box[axis] = plan.axes[axis].input if axis else plan.box[0]
-        scatter.landings[axis] = reserve(&total, box[axis] * plan.axes[axis].kernel, sizeof(Size))
-    plan_reader(&scatter.reader, &job.input, NULL, ZEROS, box, plan.inputs, natural_arrangement(&job.input))
+    for axis in range(1, AXES):
+        scatter.landings[axis] = reserve(&total, plan.axes[axis].input * plan.axes[axis].kernel, sizeof(Size))
+    plan_reader(&scatter.reader, &job.input, NULL, ZEROS, plan.source_box, plan.inputs, natural_arrangement(&job.input))
     dense_steps(plan.box, LANES, scatter.sum_step)
     scatter.product_pitch = job.taps * plan.panel
     scatter.patch = reserve(&total, scatter.reader.size, sizeof(real))
-    scatter.products = reserve(&total, plan.block * scatter.product_pitch, sizeof(real))
+    scatter.products = reserve(&total, volume(plan.source_box) * scatter.product_pitch, sizeof(real))
     scatter.sums = reserve(&total, volume(plan.box) * LANES, sizeof(real))
     scatter.shelf = reserve_shelf(job, plan.inputs * scatter.product_pitch if job.stage == RAW else 0, &total)
-    scatter.row_offsets = reserve(&total, volume(box), sizeof(Size))
+    scatter.row_offsets = reserve(&total, volume(plan.source_box), sizeof(Size))
     scatter.depth_offsets = reserve(&total, plan.inputs, sizeof(Size))
     return total
 
@@ -90,34 +88,51 @@ cdef void finish_sums(const Job* job, const Panel* panel, real* sums, Size posit
             store(sums + position * LANES, activate(load(sums + position * LANES) + bias, &activation))
 
 
+cdef void scatter_box(const Scatter* scatter, const Box* source, Product* product, char* scratch) noexcept nogil:
+    """`source` counts its images from the task's first."""
+    cdef Size position[AXES]
+    cdef Size place[AXES]
+    cdef const real* products = product.out
+    cdef Size x
+    cdef int axis
+    product.rows = volume(source.count)
+    multiply(product, 0)
+    position[:] = [0, 0, 0, 0]
+    while True:
+        for axis in range(X):
+            place[axis] = source.start[axis] + position[axis]
+        for x in range(source.count[X]):
+            place[X] = source.start[X] + x
+            add_taps(scatter, place, products, scratch)
+            products += scatter.product_pitch
+        if not next_row(position, source.count):
+            return
+
+
 cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     """A box is some whole images, a panel at most one vector, and a chunk all the input channels."""
     cdef const Scatter* scatter = <const Scatter*>shared
     cdef const Job* job = &scatter.job
+    cdef const Plan* plan = &job.plan
     cdef Part part = part_at(job, index)
-    cdef Box box = box_at(job.size, job.plan.box, index // panel_count(job)), source = box
-    cdef Size* row_offsets = <Size*>(worker.scratch + scatter.row_offsets)
-    cdef Size position[AXES]
-    cdef Size first = 0, row
+    cdef Box box = box_at(job.size, plan.box, index // panel_count(job)), source
+    cdef Size sources[AXES]
     cdef Product product = plain_product()
     cdef real* weights = job.prepared + part.offset if job.stage == PACKED else NULL
     cdef Staging staging
-    cdef int axis
-    for axis in range(1, AXES):
-        source.count[axis] = job.plan.axes[axis].input
+    cdef Size number
+    sources[:] = [box.count[0], plan.axes[1].input, plan.axes[2].input, plan.axes[X].input]
     product.scalars, product.out = <real*>(worker.scratch + scatter.patch), <real*>(worker.scratch + scatter.products)
+    product.row_offsets = <Size*>(worker.scratch + scatter.row_offsets)
     product.depth_offsets = <Size*>(worker.scratch + scatter.depth_offsets)
     if worker.holds < 0:
         clear_shelf(&scatter.shelf, worker.scratch)
         list_landings(scatter, worker.scratch)
-        list_multiples(job.plan.inputs, scatter.reader.channel_step, <Size*>product.depth_offsets)
-        memset(product.out, 0, (job.plan.block * scatter.product_pitch + LANES) * sizeof(real))
-    if worker.holds != index // job.panels:
-        worker.holds = index // job.panels
-        read_box(&scatter.reader, &source, part.panel.group * job.plan.inputs, job.plan.inputs, <real*>product.scalars)
-        list_pixels(source.count, scatter.reader.step, row_offsets)
+        list_multiples(plan.inputs, scatter.reader.channel_step, <Size*>product.depth_offsets)
     if job.stage == RAW and not is_on_shelf(&scatter.shelf, index % panel_count(job), worker.scratch, &weights):
         move_weights(job, &part.panel, 0, part.inputs, weights, True)
+    product.vectors, product.depth = weights, plan.inputs
+    product.columns = product.vector_step = product.out_step = scatter.product_pitch
 
     staging.data, staging.channel_step = <real*>(worker.scratch + scatter.sums), 1
     staging.step = scatter.sum_step
@@ -125,17 +140,15 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
     memset(staging.data, 0, volume(box.count) * LANES * sizeof(real))
     if job.residual:
         transfer(job, &box, &part.panel, &staging, True)
-    product.vectors, product.depth = weights, job.plan.inputs
-    product.columns = product.vector_step = product.out_step = scatter.product_pitch
-    position[:] = [0, 0, 0, 0]
-    while first < volume(source.count):
-        product.row_offsets, product.rows = row_offsets + first, min(volume(source.count) - first, job.plan.block)
-        multiply(&product, 0)
-        for row in range(product.rows):
-            add_taps(scatter, position, product.out + row * scatter.product_pitch, worker.scratch)
-            position[X] = position[X] + 1 if position[X] + 1 < source.count[X] else 0
-            if not position[X]:
-                next_row(position, source.count)
-        first += product.rows
+    cdef Size count = box_count(sources, plan.source_box)
+    for number in range(count):
+        source = box_at(sources, plan.source_box, number)
+        if count > 1 or worker.holds != index // job.panels:
+            source.start[0] += box.start[0]
+            read_box(&scatter.reader, &source, part.panel.group * plan.inputs, plan.inputs, <real*>product.scalars)
+            list_pixels(source.count, scatter.reader.step, <Size*>product.row_offsets)
+            source.start[0] -= box.start[0]
+        scatter_box(scatter, &source, &product, worker.scratch)
+    worker.holds = index // job.panels
     finish_sums(job, &part.panel, staging.data, volume(box.count))
     transfer(job, &box, &part.panel, &staging, False)

@@ -92,6 +92,12 @@ typedef lane_integer ivec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL
 #define prefetch(address) __builtin_prefetch(address, 0, 3)
 #define prefetch_far(address) __builtin_prefetch(address, 0, 2)
 
+/* Hides where a pointer came from, or the compiler would keep each one of an unrolled run in a variable of its own. */
+PRIMITIVE void *opaque(const void *pointer) {
+    __asm__("" : "+r"(pointer));
+    return (void *)pointer;
+}
+
 PRIMITIVE vec splat(real value) { return value - (vec){0}; }
 PRIMITIVE vec load(const real *source) { return *(const vec *)source; }
 PRIMITIVE void store(real *target, vec value) { *(vec *)target = value; }

@@ -27,9 +27,9 @@ cdef inline vec add_lines(const real* data, Size count, Size step, int lanes) no
     return even + odd
 
 
-cdef inline Size stretch_length(const Tensor* tensor, Size channels) noexcept nogil:
+cdef inline Size stretch_length(const Tensor* tensor) noexcept nogil:
     """How much of a row is short enough to sum in the working precision, and to stay in the cache."""
-    return 128 * LANES if tensor.step[X] == 1 else max(16, min(128, 4096 // channels))
+    return 128 * LANES if tensor.step[X] == 1 else max(16, min(128, 4096 // tensor.channels))
 
 
 cdef void add_stretch(const Tensor* tensor, const real* row, Size width, Size channels, double* totals) noexcept nogil:
@@ -67,7 +67,7 @@ cdef double sum_short_rows(const real* first, const Size* count, const Size* ste
 
 cdef void add_box(const Tensor* tensor, const real* first, Box box, Size channels, double* totals) noexcept nogil:
     cdef Size position[AXES]
-    cdef Size length = stretch_length(tensor, channels), x, image, channel
+    cdef Size length = stretch_length(tensor), x, image, channel
     cdef int axis
     position[:] = [0, 0, 0, 0]
     for axis in range(X - 1, -1, -1):

@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY
 
 from fastconv._native.simd cimport (
-    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, prefetch_far, real, splat,
+    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, opaque, prefetch_far, real, splat,
     store, store_part, vec,
 )
 from fastconv._native.tensor cimport Size
@@ -11,8 +11,12 @@ from fastconv._native.tensor cimport Size
 cdef enum:
     # Longer sums are made in parts, which keeps their rounding error small.
     MOST_DEPTH = 256
+    TALL_ROWS = 8  # in a tile of one vector, where fewer sums would wait for the FMA's latency
     MOST_SPARSE_VECTORS = 64  # as in _planner/model.py
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
+
+cdef enum Columns:
+    CHANNELS, LISTED_CHANNELS, PIXELS
 
 # Negative values are multiplied by `slope`; then all are clamped. NaN passes through.
 ctypedef struct Activation:
@@ -26,7 +30,7 @@ ctypedef struct Activation:
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
 #   with channels along the columns, scalars[row_offsets[row] + depth_offsets[k]] and vectors[k * vector_step + column];
 #   with `pixel_columns`, scalars[row_offsets[row] + k] and vectors[depth_offsets[k] + column].
-# `vectors` is read in whole vectors.
+# `vector_offsets[k]` may stand for k * vector_step. `vectors` is read in whole vectors.
 ctypedef struct Product:
     bint pixel_columns
     bint skips_zeros  # among the scalars of the only row
@@ -38,6 +42,7 @@ ctypedef struct Product:
     const Size* depth_offsets
     const real* vectors
     Size vector_step
+    const Size* vector_offsets  # optional
     real* out
     Size out_step
     const real* addend  # optional, laid out like `out`
@@ -105,86 +110,99 @@ cdef inline void finish_tile(
 
 
 cdef inline void multiply_tile(
-    Product* product, Size first_row, Size first_column, int rows, int vectors, bint pixel_columns,
+    Product* product, Size first_row, Size first_column, int rows, int vectors, Columns kind,
 ) noexcept nogil:
     """`rows` and `vectors` are constants at every call, so the loops unroll and `sums` stays in registers."""
-    cdef vec sums[TILE_ROWS][TILE_VECTORS]
+    cdef vec sums[TALL_ROWS][TILE_VECTORS]
     cdef vec line[TILE_VECTORS]
-    cdef const real* scalars[TILE_ROWS]
+    cdef const real* scalars[TALL_ROWS]
     cdef const real* columns = product.vectors + first_column
     cdef const Size* depth_offsets = product.depth_offsets
+    cdef const Size* vector_offsets = product.vector_offsets
     cdef const char* ahead = product.ahead
-    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, k, offset
+    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, k, offset, place
     cdef int row, column
     cdef vec scalar
     for row in range(rows):
-        scalars[row] = product.scalars + product.row_offsets[first_row + row]
+        scalars[row] = <real*>opaque(product.scalars + product.row_offsets[first_row + row])
         for column in range(vectors):
             sums[row][column] = splat(0)
     for k in range(product.depth):
         offset = depth_offsets[k]
+        place = offset if kind == PIXELS else vector_offsets[k] if kind == LISTED_CHANNELS else 0
         for column in range(vectors):
-            line[column] = load(columns + column * LANES + (offset if pixel_columns else 0))
+            line[column] = load(columns + column * LANES + place)
         for row in range(rows):
-            scalar = splat(scalars[row][k if pixel_columns else offset])
+            scalar = splat(scalars[row][k if kind == PIXELS else offset])
             for column in range(vectors):
                 sums[row][column] += scalar * line[column]
-        if not pixel_columns:
+        if kind == CHANNELS:
             columns += vector_step
         prefetch_far(ahead)
         if vectors > 2:
             prefetch_far(ahead + 64)
         ahead += ahead_step
     product.ahead = ahead
-    finish_tile(product, sums, first_row, first_column, rows, vectors, pixel_columns)
+    finish_tile(product, sums, first_row, first_column, rows, vectors, kind == PIXELS)
 
 
-cdef inline void multiply_strip(Product* product, Size first_column, int vectors, bint pixel_columns) noexcept nogil:
+cdef inline void multiply_strip(Product* product, Size first_column, int vectors, Columns kind) noexcept nogil:
     """The tiles share the rows evenly, so that none is too short to hide the FMA's latency."""
-    cdef Size row = 0, tiles = divide_up(product.rows, TILE_ROWS), left
+    cdef Size row = 0, tiles = divide_up(product.rows, TALL_ROWS if vectors == 1 else TILE_ROWS), left
     while row < product.rows:
         left = product.rows - row
-        left = 6 if left > 5 * tiles else 5 if left > 4 * tiles else 4 if left > 3 * tiles else left
+        if vectors == 1 and left > 6 * tiles:
+            left = 8 if left > 7 * tiles else 7
+        else:
+            left = 6 if left > 5 * tiles else 5 if left > 4 * tiles else 4 if left > 3 * tiles else left
         tiles -= 1
         if product.wishes and product.wishes.count:
             fetch_wishes(product.wishes)
-        if left == 6:
-            multiply_tile(product, row, first_column, 6, vectors, pixel_columns)
+        if vectors == 1 and left == 8:
+            multiply_tile(product, row, first_column, 8, 1, kind)
+        elif vectors == 1 and left == 7:
+            multiply_tile(product, row, first_column, 7, 1, kind)
+        elif left == 6:
+            multiply_tile(product, row, first_column, 6, vectors, kind)
         elif left == 5:
-            multiply_tile(product, row, first_column, 5, vectors, pixel_columns)
+            multiply_tile(product, row, first_column, 5, vectors, kind)
         elif left == 4:
-            multiply_tile(product, row, first_column, 4, vectors, pixel_columns)
+            multiply_tile(product, row, first_column, 4, vectors, kind)
         elif left == 3:
-            multiply_tile(product, row, first_column, 3, vectors, pixel_columns)
+            multiply_tile(product, row, first_column, 3, vectors, kind)
         elif left == 2:
-            multiply_tile(product, row, first_column, 2, vectors, pixel_columns)
+            multiply_tile(product, row, first_column, 2, vectors, kind)
         else:
-            multiply_tile(product, row, first_column, 1, vectors, pixel_columns)
+            multiply_tile(product, row, first_column, 1, vectors, kind)
         row += left
 
 
-cdef inline void multiply_strips(Product* product, bint pixel_columns) noexcept nogil:
+cdef inline void multiply_strips(Product* product, Columns kind) noexcept nogil:
     cdef Size column = 0, vectors
     while column < product.columns:
         vectors = divide_up(product.columns - column, LANES)
         vectors = TILE_VECTORS - 1 if vectors == TILE_VECTORS + 1 and TILE_VECTORS > 2 else min(vectors, TILE_VECTORS)
         if TILE_VECTORS >= 4 and vectors == 4:
-            multiply_strip(product, column, 4, pixel_columns)
+            multiply_strip(product, column, 4, kind)
         elif TILE_VECTORS >= 3 and vectors == 3:
-            multiply_strip(product, column, 3, pixel_columns)
+            multiply_strip(product, column, 3, kind)
         elif vectors == 2:
-            multiply_strip(product, column, 2, pixel_columns)
+            multiply_strip(product, column, 2, kind)
         else:
-            multiply_strip(product, column, 1, pixel_columns)
+            multiply_strip(product, column, 1, kind)
         column += vectors * LANES
 
 
 cdef void multiply_channel_columns(Product* product) noexcept nogil:
-    multiply_strips(product, False)
+    multiply_strips(product, CHANNELS)
+
+
+cdef void multiply_listed_columns(Product* product) noexcept nogil:
+    multiply_strips(product, LISTED_CHANNELS)
 
 
 cdef void multiply_pixel_columns(Product* product) noexcept nogil:
-    multiply_strips(product, True)
+    multiply_strips(product, PIXELS)
 
 
 cdef inline void add_rows(const Product* product, const Size* depths, vec* sums, int rows) noexcept nogil:
@@ -239,6 +257,9 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
         if part.pixel_columns:
             multiply_pixel_columns(&part)
             part.scalars += part.depth
+        elif part.vector_offsets:
+            multiply_listed_columns(&part)
+            part.vector_offsets += part.depth
         else:
             (multiply_sparse_row if part.skips_zeros else multiply_channel_columns)(&part)
             part.vectors += part.depth * part.vector_step
@@ -253,5 +274,6 @@ cdef inline Product plain_product() noexcept nogil:
     product.activation = NULL
     product.ahead = NULL
     product.wishes = NULL
+    product.vector_offsets = NULL
     product.vector_step = 0
     return product

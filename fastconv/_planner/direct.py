@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fastconv._geometry import Layer, divide_up, even_split, fit_box
+from fastconv._geometry import Axis, Layer, divide_up, even_split, fit_box
 from fastconv._planner.model import (
     CACHE_BYTES,
     CHANNEL_VECTORS,
@@ -18,6 +18,7 @@ from fastconv._planner.model import (
     Cost,
     Setting,
     chunk_for_threads,
+    packing_cycles,
     partitions_for,
     product_cycles,
 )
@@ -61,6 +62,26 @@ def _group_vectors(layer: Layer, setting: Setting) -> int:
     return divide_up(layer.groups, per_vector) if fits else 0
 
 
+def _inside(axis: Axis) -> float:
+    """The share of the taps along an axis that meet the input, over all outputs."""
+    starts = (tap * axis.dilation - axis.before for tap in range(axis.kernel))
+    bounds = ((divide_up(-start, axis.stride), divide_up(axis.input - start, axis.stride)) for start in starts)
+    return sum(max(min(stop, axis.output) - max(first, 0), 0) for first, stop in bounds) / (axis.kernel * axis.output)
+
+
+def _skipping(layer: Layer, setting: Setting) -> tuple[float, int]:
+    """What remains of the products of channel vectors, and the `skipped_axes` that leave so little."""
+    found = [(1.0, 0)]
+    if layer.border == "zeros" and layer.taps <= MOST_DEPTH:
+        vectors, share = setting.vectors(setting.panel(layer.columns)), 1.04
+        for number in (1, 2):
+            rows, share = math.prod(layer.size[number + 1 :]), share * _inside(layer.axes[number])
+            # The outputs at the ends have short products of their own.
+            slowdown = product_cycles(rows, vectors, 100) * 48 / rows / product_cycles(48, vectors, 100) - 1
+            found.append((share * (1 + slowdown * min(layer.axes[number].kernel / layer.size[number], 1)), number))
+    return min(found)
+
+
 def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     positions, depth = math.prod(layer.size), layer.inputs * layer.taps
     # Without a window or a stride, all of a plane is one row.
@@ -84,8 +105,9 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     return cycles
 
 
-def _cheapest(layer: Layer, setting: Setting, unfold: bool) -> tuple[int, float, dict[int, float]]:
+def _cheapest(layer: Layer, setting: Setting, unfold: bool, share: float = 1) -> tuple[int, float, dict[int, float]]:
     cycles = _cycles(layer, setting)
+    cycles[CHANNEL_VECTORS] *= share
     if unfold:
         cycles.pop(GROUP_VECTORS, None)
     method = min(cycles, key=cycles.__getitem__)
@@ -93,11 +115,16 @@ def _cheapest(layer: Layer, setting: Setting, unfold: bool) -> tuple[int, float,
 
 
 def _moving(layer: Layer, setting: Setting) -> float:
-    return (Cost.load * math.prod(layer.input_shape) + Cost.store * math.prod(layer.output_shape)) / setting.lanes
+    # The patches of small boxes overlap, above all in three dimensions or with a dilation.
+    box = fit_box(layer.size, 160)
+    in_patches = math.prod(layer.size) / math.prod(box) * patch_positions(layer, box) * layer.groups * layer.inputs
+    loaded = max(math.prod(layer.input_shape), in_patches / 2)
+    return (Cost.load * loaded + Cost.store * math.prod(layer.output_shape)) / setting.lanes
 
 
 def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
-    method, cycles, all_cycles = _cheapest(layer, setting, unfold)
+    share, skipped_axes = _skipping(layer, setting)
+    method, cycles, all_cycles = _cheapest(layer, setting, unfold, max(share, 0.3))
     positions = math.prod(layer.size)
     if method == GROUP_VECTORS:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
@@ -123,7 +150,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
     most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
     weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
-    cycles += weight_vectors * (Cost.cold / 4 * setting.cold if setting.reused else Cost.pack) + _moving(layer, setting)
+    cycles += weight_vectors * (Cost.cold / 4 * setting.cold if setting.reused else packing_cycles(layer))
+    cycles += _moving(layer, setting)
     if method == PIXEL_VECTORS:
         panel = even_split(layer.columns, 96, 6 if layer.columns > 96 else 1)
         tasks_per_box = layer.groups * divide_up(layer.columns, panel)
@@ -163,7 +191,7 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, multiple)
     keeps = not setting.reused and weight_bytes <= KEPT_BYTES and math.prod(box) < positions
     stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
-    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps)
+    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps, skipped_axes=skipped_axes)
 
 
 def plan_redo(layer: Layer, setting: Setting) -> Choice:
@@ -175,7 +203,9 @@ def plan_redo(layer: Layer, setting: Setting) -> Choice:
 def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: float, whole_pixels: bool) -> Choice:
     vectors = _group_vectors(layer, setting)
     # Small planes go several vectors at a time, which repays finding their borders.
-    per_task = even_split(vectors, 32 if whole_pixels else 4 if math.prod(layer.input_shape[2:]) <= 256 else 1)
+    plane = math.prod(layer.input_shape[2:])
+    most = (32 if layer.taps <= 25 else 4) if whole_pixels else 16 if plane <= 64 else 4 if plane <= 256 else 1
+    per_task = even_split(vectors, most)
     per_position = cycles / math.prod(layer.size) * per_task / vectors
     wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
     most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)

@@ -1,9 +1,10 @@
 """What a plan consists of, and the machine that plans are made for."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._geometry import divide_up, even_split
+from fastconv._geometry import Layer, divide_up, even_split
 
 # `Method` and `Stage` of _native/job.pxi.
 CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD, SCATTER = range(5)
@@ -70,6 +71,8 @@ class Choice(NamedTuple):
     partitions: int = 1
     keeps: bool = False
     skips_zeros: bool = False
+    skipped_axes: int = 0
+    source_box: Sequence[int] = (1, 1, 1, 1)
     spacing: int = 1
     fallback: "Choice | None" = None
 
@@ -90,6 +93,12 @@ def product_cycles(rows: int, vectors: int, depth: int) -> float:
     """One product of the micro-kernel: two multiply-adds a cycle, unless loads or their latency hold it back."""
     tiles = divide_up(rows, 6) * divide_up(vectors, 4)
     return max(rows * vectors / 2, 4.5 * tiles) * depth + 20 * tiles + rows * vectors
+
+
+def packing_cycles(layer: Layer) -> float:
+    """For a vector of weights. A stride phase picks its taps one by one from among the others'."""
+    phases = math.prod(abs(placement.tap_step) for placement in layer.placements)
+    return Cost.pack + 3 * min(phases, 16) * (phases > 1)
 
 
 def partitions_for(cycles: float, pieces: int, tasks: int, weight_bytes: int) -> int:

@@ -12,6 +12,7 @@ CHANNELS, ROWS, LARGE_WINDOWS = range(3)
 # What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
 NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
 _MOST_SUMMED_CELLS = 128  # in the working precision
+_MOST_WHOLE_ROW = 16
 _TASK_BYTES = 1 << 16
 _MOST_PATCH_BYTES = 2 * CACHE_BYTES
 
@@ -26,7 +27,9 @@ class PoolChoice(NamedTuple):
 
 
 def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
-    return [min(axis.span(count), axis.input) for axis, count in zip(axes, box, strict=True)]
+    seen = [min(axis.span(count), axis.input) for axis, count in zip(axes, box, strict=True)]
+    # As in `pool_task`, which loads short rows whole.
+    return [*seen[:-1], axes[-1].input if axes[-1].input <= _MOST_WHOLE_ROW else seen[-1]]
 
 
 def _channels(channels: int, positions: int, setting: Setting) -> int:
@@ -64,7 +67,10 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int,
     if (averages and cells > _MOST_SUMMED_CELLS) or (
         rows and not (by_rows and row.stride <= 8) and _suits_large_windows(axes, channels, setting)
     ):
-        per_task = even_split(channels, 512 if setting.interleaved else _TASK_BYTES // (cells * setting.itemsize))
+        per_task = even_split(channels, _TASK_BYTES // (cells * setting.itemsize))
+        if setting.interleaved:
+            parts = divide_up(setting.threads, math.prod(size))
+            per_task = min(even_split(channels, min(channels // parts + setting.lanes - 1, 512), setting.lanes), channels)
         return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
     if by_rows:
         cell = channels if setting.interleaved else 1
@@ -105,5 +111,9 @@ def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: 
         return max(math.prod(seeing), math.prod(box if averages else seen))
 
     per_task = _channels(channels, region_for(box_for(4 * setting.lanes)), setting)
+    cells = math.prod(axis.kernel for axis in axes)
+    is_wide = axes[-1].kernel >= setting.lanes or (cells >= 16 and channels * 4 <= setting.lanes) or channels == 2
+    if averages and is_wide and not setting.interleaved:
+        per_task = 1  # filling rows where they lie takes less time than transposing
     box = box_for(per_task)
     return PoolChoice(CHANNELS, box, per_task, region_for(box))

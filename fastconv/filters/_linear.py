@@ -68,18 +68,16 @@ class Filter:
         wrapped, uncut = self.wrapped_axes()
         overlaps = [out.shape[axis] if axis in uncut else 2 * halo for axis, halo in enumerate(halos)]
         for box in blocks(out.shape, overlaps):
-            sources: list[Any] = []
-            kept = []
+            bounds, kept = [], []
             for axis, (part, halo, size) in enumerate(zip(box, halos, out.shape, strict=True)):
                 start, stop = part.start - halo, part.stop + halo
                 if axis not in wrapped or part.stop - part.start == size:
                     start, stop = max(start, 0), min(stop, size)
-                sources.append(slice(start, stop) if start >= 0 and stop <= size else np.arange(start, stop) % size)
                 kept.append(slice(part.start - start, part.stop - start))
-            if not all(isinstance(source, slice) for source in sources):
-                sources = list(np.ix_(*(np.r_[source] for source in sources)))
+                bounds.append((start, stop))
+            block = _wrapped_block(input, bounds)
             with np.errstate(all="ignore"):
-                store(compute(input[tuple(sources)])[tuple(kept)], out[box], rounding)
+                store(compute(block)[tuple(kept)], out[box], rounding)
 
 
 class Dense(Filter):
@@ -271,6 +269,17 @@ class _Omitting(Filter):
             return sums
 
         self.write_blocks(input, out, rounding, compute)
+
+
+def _wrapped_block(array: np.ndarray, bounds: Sequence[tuple[int, int]], axis: int = 0) -> np.ndarray:
+    """The cells within these bounds, of an array that repeats endlessly."""
+    if axis == array.ndim:
+        return array
+    (start, stop), size = bounds[axis], array.shape[axis]
+    cuts = [slice(max(start - shift, 0), stop - shift) for shift in range(start // size * size, stop, size)]
+    parts = [_wrapped_block(array[(*[slice(None)] * axis, cut)], bounds, axis + 1) for cut in cuts]
+    join: Any = np.ma.concatenate if hasattr(array, "mask") else np.concatenate
+    return parts[0] if len(parts) == 1 else join(parts, axis)
 
 
 def _sum_dtype(input: np.ndarray, out: np.ndarray, rounding: int) -> np.dtype:

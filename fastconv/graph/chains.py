@@ -82,7 +82,7 @@ class Chain(Step):
                 with _runtime.threads(1):
                     options = whole.options._replace(algorithm="direct")
                     routes.append(route_for(whole.layer._replace(axes=axes), "forward", options))
-                if routes[-1].weight_formats != whole.weight_formats:
+                if routes[-1].weight_formats != whole.weight_formats or routes[-1].steps[0].choice.skipped_axes:
                     return []
             kinds.append((cuts, routes))
         return kinds
@@ -138,8 +138,9 @@ def _is_link(step: Step | None) -> bool:
     is_plain = route.kind == "forward" and route.layer.border == "zeros" and route.algorithm == "direct"
     if not (is_plain and route.steps and isinstance(input, Tensor) and input.dtype == step.output.dtype):
         return False
-    # Group vectors take long or dilated rows of taps in ways that depend on the width of the map.
-    return route.steps[0].choice.method != GROUP_VECTORS or route.layer.axes[-1].reach == route.layer.axes[-1].kernel < 7
+    # Which zeros of the padding are multiplied, and the order of dilated taps, would depend on the size of the bands.
+    choice, row = route.steps[0].choice, route.layer.axes[-1]
+    return row.reach == row.kernel < 7 if choice.method == GROUP_VECTORS else not choice.skipped_axes
 
 
 def _follows(links: list[Convolve], step: Convolve) -> bool:
