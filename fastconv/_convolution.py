@@ -118,7 +118,16 @@ class Convolution:
     def _plan(self, shape: Shape, strides: Shape | None, dtype: np.dtype) -> Call:
         weight = self._weight
         return plan_call(
-            self.rank, shape, strides, dtype, weight.shape, weight.dtype, *self._arguments, True, self._cold, self._finite
+            self.rank,
+            shape,
+            strides,
+            dtype,
+            weight.shape,
+            weight.dtype,
+            *self._arguments,
+            True,
+            self._cold,
+            self._finite,
         )
 
     def _parameters(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
@@ -200,7 +209,9 @@ class Convolution:
     ) -> Any:
         """The arrays are five-axis views."""
         weight, bias = self._parameters(route.options.dtype)
-        return route.bind(input, weight[:, :, *[None] * (3 - self.rank)], bias, out, self._prepare(route, arena), residual)
+        return route.bind(
+            input, weight[:, :, *[None] * (3 - self.rank)], bias, out, self._prepare(route, arena), residual
+        )
 
     def prepare(self, input_shape: Shape, dtype: DTypeLike = np.float32) -> Prepared:
         """Plan for C-contiguous buffers of one shape and dtype, for compiled callers of ``fastconv.api``."""

@@ -73,7 +73,9 @@ class Pooling:
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
         self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
-        self.cycles += batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
+        self.cycles += (
+            batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
+        )
         self.is_brief = _GRADIENT_COST * self.cycles < _runtime.FEWEST_SHARED_CYCLES
         self._kernels: dict[tuple[Any, ...], Any] = {}
 

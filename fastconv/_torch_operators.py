@@ -86,7 +86,9 @@ def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
 
 def _arrays(tensors: Tensors) -> list[Any]:
     # `force` costs as much as the rest of the conversion.
-    return [None if tensor is None else tensor.numpy(force=tensor.requires_grad or tensor.is_neg()) for tensor in tensors]
+    return [
+        None if tensor is None else tensor.numpy(force=tensor.requires_grad or tensor.is_neg()) for tensor in tensors
+    ]
 
 
 def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
@@ -187,7 +189,7 @@ class Operator:
     def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
-        is_interleaved = 1 < arrays[0].shape[-1] and arrays[0].strides[-1] != arrays[0].itemsize
+        is_interleaved = arrays[0].shape[-1] > 1 and arrays[0].strides[-1] != arrays[0].itemsize
         if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
             keywords["out"] = self._new_result(arrays, options, memory_format)

@@ -3,8 +3,8 @@
 from libc.math cimport INFINITY
 
 from fastconv._native.simd cimport (
-    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, opaque, prefetch_far, real, splat,
-    store, store_part, vec,
+    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, opaque,
+    prefetch_far, real, splat, store, store_part, vec,
 )
 from fastconv._native.tensor cimport Size
 

@@ -99,8 +99,7 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
         # These two add in different orders, so one choice serves both memory orders, of which one needs transposes.
         cycles[PIXEL_VECTORS] += rows * width * (layer.inputs + layer.columns) / 2
         cycles[GROUP_VECTORS] = (
-            padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes))
-            + Cost.task
+            padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes)) + Cost.task
         )
     return cycles
 
@@ -130,7 +129,11 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
         # Going down a narrow band finds the rows above still in the first-level cache.
         strip = 8 if layer.axes[-1].kernel == 3 and layer.axes[-1].stride == 1 else 16
-        width = choice.spacing * strip * divide_up(_BAND_BYTES, strip * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        width = (
+            choice.spacing
+            * strip
+            * divide_up(_BAND_BYTES, strip * choice.panel * setting.itemsize * layer.axes[-1].stride)
+        )
         if setting.cold and setting.interleaved and layer.size[2] >= 2 * setting.threads > 2:
             rows = min(divide_up(math.prod(layer.size[:3]), setting.threads), 768 // width)
             return choice._replace(box=[*fit_box(layer.size[:3], rows), min(width, layer.size[3])])

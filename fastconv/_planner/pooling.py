@@ -70,7 +70,9 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int,
         per_task = even_split(channels, _TASK_BYTES // (cells * setting.itemsize))
         if setting.interleaved:
             parts = divide_up(setting.threads, math.prod(size))
-            per_task = min(even_split(channels, min(channels // parts + setting.lanes - 1, 512), setting.lanes), channels)
+            per_task = min(
+                even_split(channels, min(channels // parts + setting.lanes - 1, 512), setting.lanes), channels
+            )
         return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
     if by_rows:
         cell = channels if setting.interleaved else 1

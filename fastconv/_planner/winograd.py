@@ -126,7 +126,9 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
     weight_vectors = tiling.points * depth * vectors
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
     transforming = Cost.evaluate * depth * vectors * tiling.sweeps * (1 if max(tiling.taps) <= 3 else 2)
-    packing = layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else packing_cycles(layer))
+    packing = (
+        layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else packing_cycles(layer))
+    )
     is_cached = weight_bytes < 0.7 * CACHE_BYTES
     wanted = 24 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
     blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))

@@ -100,8 +100,8 @@ class Chain(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         view = self.links[0].call.frame.view
-        out, residual = (array if array is None else view(np.moveaxis(array, 1, -1)) for array in (out, inputs[1]))
-        input = view(inputs[0])
+        input, out = view(inputs[0]), view(np.moveaxis(out, 1, -1))
+        residual = None if inputs[1] is None else view(np.moveaxis(inputs[1], 1, -1))
         kinds, bands = [], []
         for number, (cuts, routes) in enumerate(self._kinds):
             first, last = routes[0].layer.input_shape, routes[-1].layer.output_shape

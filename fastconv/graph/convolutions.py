@@ -101,10 +101,14 @@ class Convolve(Step):
 
         arrays = [input, like_input(out), *([] if residual is None else [like_input(residual)])]
         layer = self.call.layer
-        if layer.is_pointwise and layer.groups == 1 and all(array.flags.c_contiguous and array.size for array in arrays):
+        if (
+            layer.is_pointwise
+            and layer.groups == 1
+            and all(array.flags.c_contiguous and array.size for array in arrays)
+        ):
             # One long row can be cut more evenly among the threads than a few short ones.
             arrays = [array.reshape(*[1] * (input.ndim - 2), -1, array.shape[-1]) for array in arrays]
-        input, out, residual = (*arrays, None)[:3]
+        input, out, residual = arrays[0], arrays[1], None if residual is None else arrays[2]
         call = self.packed.convolution._direct_call(input, out, residual)
         if call is None:
             return [functools.partial(self.packed.convolution, input, out, residual=residual)]

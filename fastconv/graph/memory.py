@@ -46,7 +46,11 @@ def _order_results(steps: Sequence[Step], results: Sequence[Value]) -> None:
     """A convolution whose output only the caller reads writes it in C order, which saves transposing it."""
     read = {tensor.root for step in steps for tensor in step.tensors}
     for result in results:
-        if isinstance(result, Tensor) and isinstance(result.step, Convolve | Chain) and not (result.pinned or result in read):
+        if (
+            isinstance(result, Tensor)
+            and isinstance(result.step, Convolve | Chain)
+            and not (result.pinned or result in read)
+        ):
             result.strides = Tensor.dense(result.shape, result.dtype).strides
 
 

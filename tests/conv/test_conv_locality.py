@@ -172,14 +172,17 @@ def test_a_bad_weight_keeps_to_its_own_channels(layer):
     clean = layer.expected_results(*arrays)
     spoiled = planted(arrays, WEIGHT, cell, np.nan)
     expected = layer.expected_results(*spoiled)
+    # Where the weight meets only zero padding, its value changes nothing, and it may or may not be multiplied.
+    shifted = layer.expected_results(*planted(arrays, WEIGHT, cell, 1e6))
     for dtype, order in VARIANTS:
         for algorithm in ALGORITHMS:
             with layer.allowing_refusal(algorithm):
                 actual = layer.results(*arrange_all(spoiled, order, dtype), algorithm=algorithm)
-                for name, result, wanted, before in zip(RESULTS, actual, expected, clean, strict=True):
+                for name, result, wanted, before, moved in zip(RESULTS, actual, expected, clean, shifted, strict=True):
                     other_axes = tuple(axis for axis in range(wanted.ndim) if axis != 1)
                     channels = np.broadcast_to(np.isnan(wanted).any(other_axes, keepdims=True), wanted.shape)
-                    compare(result, wanted, before, channels, ~np.isnan(wanted), f"{name} {algorithm} {dtype} {order}")
+                    unsure = ~np.isnan(wanted) | (moved == before)
+                    compare(result, wanted, before, channels, unsure, f"{name} {algorithm} {dtype} {order}")
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "direct", "im2col"])

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastconv as fc
-from fastconv import _fft, _fft_tiles, ndimage, signal
+from fastconv import _fft, ndimage, signal
 from fastconv.filters import _engine, _window
 
 RANDOM = np.random.default_rng(0)

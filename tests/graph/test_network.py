@@ -16,7 +16,9 @@ from fastconv.onnx import load
 
 
 def operations(build):
-    return [timing.operation for timing in load(build(Builder())).profile(random(1, 3, 32, 32), repeats=1)]
+    network = load(build(Builder()))
+    network(random(1, 3, 32, 32))
+    return [link.operation for step in only_plan(network).steps for link in getattr(step, "links", [step])]
 
 
 def only_plan(network):
