@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv import _runtime
-from fastconv._arrays import as_array, as_native, empty, is_native, working_dtype
+from fastconv._arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
 from fastconv._convolve import plan_call
-from fastconv._frame import check_gradient_shape
-from fastconv._geometry import Layer, one_of
+from fastconv._frame import check_gradient_shape, delivered
+from fastconv._geometry import BORDERS, Layer, one_of
 from fastconv._pooling import channel_sums, sum_cycles
 from fastconv._replay import Step
 from fastconv._routes import Options, route_for
-from fastconv._slabs import converted_slabs, fold_border, transposed_slabs, within_period
+from fastconv._slabs import converted_slabs, transposed_slabs, within_period
 
+_MOST_REPEATS = 1024  # of one cell, whose gradients are then added in float64
 _replays = _runtime.replays()
 
 
@@ -98,13 +99,18 @@ def _folded_input_gradient(
     layer: Layer, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
 ) -> None:
     """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
-    result[...] = 0
     layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
+    total = result if layer.repeats <= _MOST_REPEATS else np.empty_like(result, FLOAT64)
+    total[...] = 0
+    fold, border = _runtime.kernels(total.dtype).fold_border, BORDERS.index(layer.border)
     axes = tuple(axis._replace(input=axis.span(axis.output), before=0) for axis in layer.axes)
     for slab, part, box in transposed_slabs(layer._replace(axes=axes, border="zeros"), gradient, options.dtype):
         if not part.size:
             continue
         padded = np.empty_like(result, shape=slab.input_shape)
         route_for(slab, "transposed", options).run(part, weight, None, padded)
-        with np.errstate(all="ignore"):
-            fold_border(layer, padded, box, result)
+        first = [cut.start - axis.before for cut, axis in zip(box, layer.axes, strict=True)]
+        if padded.size:
+            fold(padded.astype(total.dtype, copy=False), first, border, total, _runtime.threads_for(padded.size / 2))
+    with np.errstate(all="ignore"):
+        delivered(total, result)

@@ -82,6 +82,18 @@ class Layer(NamedTuple):
         return all(axis[1:4] == (axis.input, 1, 1) and not axis.before for axis in self.axes)
 
     @property
+    def repeats(self) -> int:
+        """A bound on how many cells of the padded input one cell stands for."""
+        if self.border == "zeros":
+            return 1
+        ends = [(axis.before, axis.span(axis.output) - axis.before - axis.input, axis.input) for axis in self.axes]
+        if self.border == "replicate":
+            return math.prod(1 + max(before, after, (before + after) * (size == 1), 0) for before, after, size in ends)
+        return math.prod(
+            1 + divide_up(max(before, 0) + max(after, 0), max(size - 1, 1)) for before, after, size in ends
+        )
+
+    @property
     def columns(self) -> int:
         """Output channels in a group, with those of each stride phase counted apart."""
         return self.outputs * math.prod([placement.phases for placement in self.placements])

@@ -6,7 +6,7 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport AXES, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
+from fastconv._native.tensor cimport AXES, Border, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
 from fastconv._parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
 from fastconv._replay cimport Step
 from fastconv.api cimport Runner
@@ -26,6 +26,7 @@ include "_native/tiling.pxi"
 include "_native/winograd.pxi"
 include "_native/winograd_gradient.pxi"
 include "_native/scatter.pxi"
+include "_native/fold.pxi"
 include "_native/limits.pxi"
 
 lanes = LANES
@@ -309,6 +310,18 @@ cdef class BoundGradient(Step):
 
 
 include "_native/program.pxi"
+
+
+def fold_border(const real[:, :, :, :, :] padded, first, int border, real[:, :, :, :, :] gradient, int threads):
+    """Add the gradient of a box of the padded input, which starts at position `first`, to that of the input."""
+    cdef Fold fold
+    fold.padded, fold.gradient, fold.border = as_tensor(padded), as_tensor(gradient), <Border>border
+    fold.first = first
+    fold.channels = FOLDED_BYTES * fold.padded.size[0] // (volume(fold.padded.size) * <Size>sizeof(real))
+    fold.channels = max(fold.channels, 4 * LANES if fold.padded.channel_step == 1 else 1)
+    fold.blocks = divide_up(fold.padded.channels, fold.channels)
+    with nogil:
+        run_tasks(fold_task, &fold, fold.padded.size[0] * fold.blocks, 0, threads)
 
 
 def multiply_add_peak(Size repeats, int threads):

@@ -24,7 +24,7 @@ cdef enum:
     MOST_CALLS = 1024
 
 cdef enum Tag:
-    NONE, FLAG, INTEGER, REAL, TEXT, SEQUENCE, ARRAY
+    NONE, FLAG, INTEGER, REAL, TEXT, TUPLE, LIST, ARRAY
 
 # All that a call's plan depends on: its arrays' layouts and its other arguments.
 ctypedef struct Signature:
@@ -101,7 +101,7 @@ cdef bint add_value(Signature* signature, value) except -1:
             return False
         add_word(signature, INTEGER + 8 * bits)
     elif type(value) is tuple or type(value) is list:
-        add_word(signature, SEQUENCE + 8 * len(value))
+        add_word(signature, (TUPLE if type(value) is tuple else LIST) + 8 * len(value))
         for item in value:
             if not add_value(signature, item):
                 return False
@@ -235,11 +235,15 @@ cdef class Replays:
         outputs = list(result) if isinstance(result, tuple) else [result]
         if key is None or None in steps or any(output is not None and not output.size for output in outputs):
             return
+        given = [array for array in (*arrays, *outputs, *fixed) if array is not None]
+        # A step may have been bound to a view of one array that starts where another does.
+        for index in range(len(given)):
+            for other in given[:index]:
+                if _np.may_share_memory(given[index], other):
+                    return
         places = {0: MOST_ARRAYS}
         for index, array in enumerate([*arrays, *outputs, *fixed]):
             if array is not None:
-                if <size_t>address_of(array) in places:
-                    return
                 places[<size_t>address_of(array)] = index if index < len(arrays) + len(outputs) else MOST_ARRAYS
         found = [places.get(<size_t>step.arrays[index]) for step in steps for index in range(STEP_ARRAYS)]
         if None in found:

@@ -112,7 +112,7 @@ def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[
     extra = 0 if covered else 50_000 + cells / 2
     if layer.border != "zeros":
         padded = math.prod(axis.span(axis.output) / axis.input for axis in layer.axes)
-        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + cells * padded * (2 + 60 / layer.axes[-1].input)
+        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + cells * padded * (0.5 + 10 / layer.axes[-1].input)
     if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
         return [scattered], True
     return (chosen, covered) if layer.border == "zeros" else ([], False)

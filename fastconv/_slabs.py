@@ -1,7 +1,5 @@
 """Running a layer a part at a time, where the whole would need a temporary array of the input's size."""
 
-import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -90,28 +88,6 @@ def converted_slabs(
             yield layer._replace(axes=axes), as_native(part, dtype), all_channels(box)
 
 
-def _stretches(first_position: int, last_position: int, size: int, border: str) -> list[tuple[slice, slice]]:
-    """Cut padded positions into stretches whose cells go up, go down or stay: (positions, cells) for each."""
-    cells = border_indices(np.arange(first_position, last_position + 1), size, PAD_MODES[border])
-    found, start = [], 0
-    steps = np.diff(cells)
-    ends = np.append(np.flatnonzero(np.diff(steps)), len(steps) - 1)
-    while start < len(cells):
-        step = int(steps[start]) if start < len(steps) and abs(steps[start]) <= 1 else 1
-        stop = start + 1
-        if start < len(steps) and steps[start] == step:
-            stop = int(ends[np.searchsorted(ends, start)]) + 2
-        first, last = int(cells[start]), int(cells[stop - 1])
-        found.append(
-            (slice(start, stop), slice(first, last + 1) if step >= 0 else slice(first, last - 1 if last else None, -1))
-        )
-        start = stop
-    return found
-
-
-_few_stretches = functools.lru_cache(maxsize=256)(_stretches)
-
-
 def within_period(axis: Axis, border: str) -> Axis:
     """The same windows on a border that repeats, with no step longer than its period."""
     period = {"circular": axis.input, "symmetric": 2 * axis.input, "reflect": max(2 * axis.input - 2, 1)}.get(border)
@@ -119,18 +95,3 @@ def within_period(axis: Axis, border: str) -> Axis:
         return axis
     stride, dilation = ((step - 1) % period + 1 for step in (axis.stride, axis.dilation))
     return axis._replace(stride=stride, dilation=dilation, before=axis.before % period)
-
-
-def fold_border(layer: Layer, padded: np.ndarray, box: Box, gradient: np.ndarray) -> None:
-    """Add the gradient of a box of the padded input to the cells that it repeats."""
-    per_axis = [
-        (_few_stretches if part.stop - part.start <= 4 * axis.input else _stretches)(
-            part.start - axis.before, part.stop - 1 - axis.before, axis.input, layer.border
-        )
-        for axis, part in zip(layer.axes, box, strict=True)
-    ]
-    for combination in itertools.product(*per_axis):
-        positions, cells = zip(*combination, strict=True)
-        terms, target = padded[all_channels(positions)], gradient[all_channels(cells)]
-        repeated = tuple(axis for axis in range(5) if terms.shape[axis] > target.shape[axis])
-        target += terms.sum(repeated, keepdims=True, dtype=np.float64) if repeated else terms

@@ -42,6 +42,10 @@ def share_pytorch_threads() -> None:
         _parallel.use_host(*theirs)
 
 
+def _has_strides(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _handles(tensors: Sequence[Any]) -> bool:
     """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
     input = tensors[0]
@@ -50,8 +54,7 @@ def _handles(tensors: Sequence[Any]) -> bool:
             type(tensor) in _PLAIN_TYPES
             and tensor.is_cpu
             and tensor.dtype == input.dtype
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
+            and _has_strides(tensor)
             and tensor.numel()
         ):
             return False
@@ -85,10 +88,7 @@ def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
 
 
 def _arrays(tensors: Tensors) -> list[Any]:
-    # `force` costs as much as the rest of the conversion.
-    return [
-        None if tensor is None else tensor.numpy(force=tensor.requires_grad or tensor.is_neg()) for tensor in tensors
-    ]
+    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
 
 
 def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
@@ -155,7 +155,7 @@ class Operator:
         cells = input.numel()
         if self.convolves:
             cells = cells * last.numel() // (_PRODUCTS_PER_CELL * (last.size(1) or 1)) if last.dim() > 2 else 0
-        elif cells >= FEWEST_CELLS and input.dim() > 3 and input.stride(1) == 1:
+        elif cells >= FEWEST_CELLS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
             cells //= min(input.size(1), _CHANNELS_PER_CELL)
         if cells >= FEWEST_CELLS_WITH_GRADIENT:
             return False

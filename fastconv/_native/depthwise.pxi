@@ -70,7 +70,7 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
             span.count // plan.spacing, plan.spacing, plan.spacing, 1, 1, plan.spacing
         )
     depthwise.in_place = job.input.channel_step == 1 and (
-        job.input.step[X] * sizeof(real) % CLASHING_BYTES != 0 or job.input.size[X] < LONG_STRIP
+        job.input.step[X] * plan.spacing * sizeof(real) % CLASHING_BYTES != 0 or job.input.size[X] < LONG_STRIP
     )
     depthwise.fetches_input = depthwise.in_place and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
     depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2

@@ -1,12 +1,11 @@
 # Pooling of large windows, one at a time: averages in double precision, and maxima along contiguous rows.
 
 from libc.math cimport INFINITY
-from libc.string cimport memset
 
 from fastconv._native.simd cimport (
     LANES, if_equal, keep_first, lane, lanes_at_least, load, load_part, odd_blocks, real, splat, vec,
 )
-from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, next_row, offset_of, volume
+from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, next_row, offset_of
 from fastconv._parallel cimport Worker
 
 
@@ -80,34 +79,49 @@ cdef void pool_maxima(const Pool* pool, const Box* window, Size channels, const 
         pixel.output[channel * pool.output.channel_step] = largest
 
 
+cdef inline void pool_window(
+    const Pool* pool, const Box* cells, double counted, Size channels, const Pixel* pixel, double* totals,
+) noexcept nogil:
+    cdef Size channel
+    if not pool.plan.averages:
+        pool_maxima(pool, cells, channels, pixel)
+        return
+    for channel in range(channels):
+        totals[channel] = 0
+    add_box(&pool.input, pixel.input, cells[0], channels, totals)
+    counted = pool.plan.divisor if pool.plan.divisor else counted
+    for channel in range(channels):
+        pixel.output[channel * pool.output.channel_step] = totals[channel] / counted
+
+
 cdef void large_windows_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Pool* pool = <const Pool*>shared
     cdef const Tensor* input = &pool.input
     cdef const Tensor* output = &pool.output
-    cdef double* totals = <double*>worker.scratch
-    cdef Size first, channels, channel, position
+    cdef Size first, channels, x
+    cdef Box box = task_box(pool, output, index, &first, &channels), cells
+    cdef const real* source = input.data + first * input.channel_step - offset_of(pool.corner, input.step)
+    cdef Size position[AXES]
+    cdef Size place[AXES]
     cdef double counted
-    cdef Box box = task_box(pool, output, index, &first, &channels), cells, one
     cdef Window window
     cdef Pixel pixel
     cdef int axis
-    for position in range(volume(box.count)):
-        one, counted = box_at(box.count, [1, 1, 1, 1], position), 1
-        for axis in range(AXES):
-            window = window_at(&pool.plan, axis, box.start[axis] + one.start[axis])
+    position[:] = [0, 0, 0, 0]
+    pixel.indices = NULL
+    while True:
+        counted = 1
+        for axis in range(X):
+            window = window_at(&pool.plan, axis, box.start[axis] + position[axis])
             cells.start[axis], cells.count[axis], counted = window.first, window.count, counted * window.counted
-            one.start[axis] += box.start[axis] - pool.origin[axis]
-        pixel.input = input.data + first * input.channel_step + offset_of(cells.start, input.step)
-        pixel.input -= offset_of(pool.corner, input.step)
-        pixel.output = output.data + first * output.channel_step + offset_of(one.start, output.step)
-        pixel.indices = NULL
-        if pool.indices:
-            pixel.indices = pool.indices + first * pool.index_channel_step + offset_of(one.start, pool.index_step)
-        if not pool.plan.averages:
-            pool_maxima(pool, &cells, channels, &pixel)
-            continue
-        memset(totals, 0, channels * sizeof(double))
-        add_box(input, pixel.input, cells, channels, totals)
-        counted = pool.plan.divisor if pool.plan.divisor else counted
-        for channel in range(channels):
-            pixel.output[channel * output.channel_step] = totals[channel] / counted
+            place[axis] = box.start[axis] + position[axis] - pool.origin[axis]
+        for x in range(box.start[X], box.start[X] + box.count[X]):
+            window = window_at(&pool.plan, X, x)
+            cells.start[X], cells.count[X], place[X] = window.first, window.count, x - pool.origin[X]
+            pixel.input = source + offset_of(cells.start, input.step)
+            pixel.output = output.data + first * output.channel_step + offset_of(place, output.step)
+            if pool.indices:
+                pixel.indices = pool.indices + first * pool.index_channel_step + offset_of(place, pool.index_step)
+            pool_window(pool, &cells, counted * window.counted, channels, &pixel, <double*>worker.scratch)
+        if not next_row(position, box.count):
+            return

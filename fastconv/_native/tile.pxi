@@ -120,14 +120,19 @@ cdef inline void multiply_tile(
     cdef const Size* depth_offsets = product.depth_offsets
     cdef const Size* vector_offsets = product.vector_offsets
     cdef const char* ahead = product.ahead
-    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, k, offset, place
+    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, depth = product.depth, k, offset, place
     cdef int row, column
     cdef vec scalar
     for row in range(rows):
         scalars[row] = <real*>opaque(product.scalars + product.row_offsets[first_row + row])
         for column in range(vectors):
             sums[row][column] = splat(0)
-    for k in range(product.depth):
+    # Counting up to zero frees a register, and a tall tile has none to spare.
+    depth_offsets = <Size*>opaque(depth_offsets + depth)
+    vector_offsets += depth if kind == LISTED_CHANNELS else 0
+    for row in range(rows if kind == PIXELS else 0):
+        scalars[row] += depth
+    for k in range(-depth, 0):
         offset = depth_offsets[k]
         place = offset if kind == PIXELS else vector_offsets[k] if kind == LISTED_CHANNELS else 0
         for column in range(vectors):

@@ -24,6 +24,7 @@ from fastconv._planner.model import (
 )
 
 _TASK_CYCLES = 40_000  # repays what a task spends on setting up
+_CYCLES_PER_RUN = 200  # of rows whose windows keep the same taps
 _BAND_BYTES = 4096
 _MOST_GROUP_TAPS = 4096
 
@@ -73,12 +74,15 @@ def _skipping(layer: Layer, setting: Setting) -> tuple[float, int]:
     """What remains of the products of channel vectors, and the `skipped_axes` that leave so little."""
     found = [(1.0, 0)]
     if layer.border == "zeros" and layer.taps <= MOST_DEPTH:
-        vectors, share = setting.vectors(setting.panel(layer.columns)), 1.04
+        vectors, depth = setting.vectors(setting.panel(layer.columns)), _chunk(layer) * layer.taps
+        share, per_row = 1.04, product_cycles(48, vectors, depth) / 48
         for number in (1, 2):
-            rows, share = math.prod(layer.size[number + 1 :]), share * _inside(layer.axes[number])
+            axis, rows = layer.axes[number], math.prod(layer.size[number + 1 :])
+            share *= _inside(axis)
             # The outputs at the ends have short products of their own.
-            slowdown = product_cycles(rows, vectors, 100) * 48 / rows / product_cycles(48, vectors, 100) - 1
-            found.append((share * (1 + slowdown * min(layer.axes[number].kernel / layer.size[number], 1)), number))
+            ends = min((divide_up(axis.reach, axis.stride) + 1) / axis.output, 1)
+            alone = product_cycles(rows, vectors, int(depth * share)) + _CYCLES_PER_RUN
+            found.append((share * (1 - ends) + ends * alone / (rows * per_row), number))
     return min(found)
 
 
@@ -98,8 +102,10 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
         padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
         # These two add in different orders, so one choice serves both memory orders, of which one needs transposes.
         cycles[PIXEL_VECTORS] += rows * width * (layer.inputs + layer.columns) / 2
+        # Without neighbouring taps to share it, each pixel of a narrow group is loaded and permuted for one product.
+        per_tap = 1.2 if layer.axes[-1].kernel == 1 < layer.inputs else 0.65
         cycles[GROUP_VECTORS] = (
-            padded * vectors * (0.65 * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes)) + Cost.task
+            padded * vectors * (per_tap * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes)) + Cost.task
         )
     return cycles
 
@@ -168,6 +174,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         panel = even_split(layer.columns, most, setting.lanes)
         return Choice(cycles, method, PACKED, layer.size, panel, _chunk(layer), unfold, skips_zeros=True)
     panel = setting.panel(layer.columns)
+    if positions < 24 and layer.groups * divide_up(layer.columns, panel) < setting.threads:
+        panel = min(panel, even_split(layer.columns, divide_up(layer.columns, setting.threads), setting.lanes))
     tasks_per_box = layer.groups * divide_up(layer.columns, panel)
     # Large weights stream through the cache once per box, so they want few boxes.
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize

@@ -53,7 +53,7 @@ def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) 
             break
     by_rows = cells / width * (1.5 * setting.vectors(width) + 3) + 20 + 60 / channels
     is_planar = (channels == 1 or not setting.interleaved) and all(axis.dilation == 1 for axis in axes)
-    return is_planar and by_rows < cells * (1.5 if channels == 1 else 7 * setting.vectors(channels) / channels)
+    return is_planar and by_rows < cells * (1.5 if channels == 1 else 10 * setting.vectors(channels) / channels)
 
 
 def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> PoolChoice:

@@ -17,9 +17,7 @@ def plan(forward: Layer, setting: Setting) -> tuple[Layer, Choice] | None:
     batch, sources, targets = layer.size[0], math.prod(forward.size[1:]), math.prod(layer.size[1:])
     panel, vector_bytes = min(layer.outputs, setting.lanes), setting.lanes * setting.itemsize
     image_bytes = targets * vector_bytes
-    # A border that repeats cells brings them the terms of the padding too.
-    repeats = math.prod(max(axis.span(axis.output) - axis.input, 0) // 2 + 1 for axis in forward.axes)
-    terms = layer.taps * (1 if layer.border == "zeros" else repeats)
+    terms = layer.taps * forward.repeats
     panel_bytes = layer.inputs * layer.taps * panel * setting.itemsize
     if image_bytes > CACHE_BYTES or terms > _MOST_TERMS or panel_bytes > _MOST_WEIGHT_BYTES:
         return None

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import warnings
 from typing import Any
 
@@ -83,12 +84,20 @@ def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: boo
     else:
         dtype = np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
-            warnings.warn("promoting specified output dtype to complex", stacklevel=5)
+            warnings.warn("promoting specified output dtype to complex", stacklevel=_callers_level())
             dtype = np.promote_types(dtype, np.complex64)
         out = empty(shape, dtype)
     if is_complex and out.dtype.kind != "c":
         raise RuntimeError(f"output must have complex dtype, got {out.dtype}")
     return out
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the code that called into fastconv."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fastconv."):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def frozen(value: Any) -> Any:

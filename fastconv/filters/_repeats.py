@@ -48,9 +48,11 @@ def repeatable(function: _Function) -> _Function:
             _log.steps = None
         if len(steps) == 1 and type(result) is np.ndarray and result.dtype.kind == "f":
             ((step, cycles, weights),) = steps
-            # Weights that are no argument follow from the others, as a named kernel does.
-            fixed = (weights,) if count == 1 else ()
-            replays.record(arrays, key, result, [step], cycles < _runtime.FEWEST_SHARED_CYCLES, fixed)
+            # Weights that are no argument follow from the others, as a named kernel does. An array that is not the
+            # weights, such as one of sigmas, would be ignored from now on.
+            if count == 1 or weights is not None:
+                fixed = (weights,) if count == 1 else ()
+                replays.record(arrays, key, result, [step], cycles < _runtime.FEWEST_SHARED_CYCLES, fixed)
         return result
 
     return cast(_Function, face)
