@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _replay, _runtime
+from fastconv import _runtime
 from fastconv._geometry import BORDERS, Layer, stride_phases
 from fastconv._planner import Choice, Setting, choose, scatter
 from fastconv._planner.model import GROUP_VECTORS
+from fastconv._replay import Step
 from fastconv._runtime import FEWEST_SHARED_CYCLES
 
 _MOST_SEPARATE_PHASES = 64
@@ -41,7 +42,7 @@ class Options(NamedTuple):
     finite: bool = False
 
 
-class Step(NamedTuple):
+class PlannedKernel(NamedTuple):
     """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
 
     layer: Layer
@@ -133,7 +134,7 @@ class Route:
             chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
         self.cycles = _total_cycles(chosen)
         self.steps = [
-            Step(
+            PlannedKernel(
                 part,
                 choice,
                 _compile(part, choice, options),
@@ -167,7 +168,7 @@ class Route:
         output: np.ndarray,
         prepared: list[np.ndarray] | None = None,
         residual: np.ndarray | None = None,
-    ) -> _replay.Step | None:
+    ) -> Step | None:
         """Write the result into `output`. A `residual` has the output's strides and does not overlap it.
 
         Returns the compiled step that did all the work, if one did.
@@ -213,7 +214,7 @@ class Route:
 
     def weight_gradient(
         self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
-    ) -> _replay.Step | None:
+    ) -> Step | None:
         """Write the weights' gradient, and return what `run` does."""
         if not self.steps:
             gradient[...] = 0

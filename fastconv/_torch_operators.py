@@ -87,6 +87,14 @@ def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
+def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
+    """PyTorch's rule for one small sample, which then takes a kernel that knows no memory formats."""
+    is_plain = input.shape[1] in weight.shape[:2] and min(weight.shape[-2:]) <= 3
+    return (
+        input.dim() == 5 and len(input) == 1 and is_plain and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
+    )
+
+
 def _arrays(tensors: Tensors) -> list[Any]:
     return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
 
@@ -178,6 +186,8 @@ class Operator:
         """PyTorch's choice, which models count on when they call `view`. Few of its 3-D kernels keep channels last."""
         if self.rank == 3 and not (tensors[0].dtype == torch.float32 if self.convolves else self.is_max_pool):
             return torch.contiguous_format
+        if self.rank == 3 and self.convolves and _skips_onednn(*tensors[:2]):
+            return torch.contiguous_format
         return _memory_format(self.rank, *tensors[:2])
 
     def _new_result(self, arrays: list[Any], options: Options, memory_format: torch.memory_format) -> np.ndarray:
@@ -196,8 +206,8 @@ class Operator:
         result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)
         if self.with_indices:
             return tuple(_tensor(array, memory_format) for array in result)
-        # In one dimension, PyTorch's own pools keep the input's order, except for `max_pool1d`.
-        keeps_order = self.rank == 1 and not (self.convolves or self.is_max_pool or is_registered)
+        # In one dimension, PyTorch's own pools keep a batch's order, except for `max_pool1d`.
+        keeps_order = self.rank == 1 and result.ndim == 3 and not (self.convolves or self.is_max_pool or is_registered)
         return torch.from_numpy(result) if keeps_order else _tensor(result, memory_format)
 
     def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """fastconv inside PyTorch: the functions of `torch.nn.functional`, and `accelerate` for whole models.
 
 The functions take float32 and float64 tensors on the CPU without copying them, on ``torch.get_num_threads()`` threads.
-They hand every other call to PyTorch.
+They hand every other call to PyTorch, and those so tiny that it would be done first.
 """
 
 import inspect

@@ -1,5 +1,6 @@
 # Many bound convolutions on prepared weights as one call: a network's layers in turn, or a chain of them by bands.
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -151,3 +152,4 @@ cdef class Program:
                     kernel.redo(job, self.threads)
                 memset(job.redo, 0, any_mark(job) + 1 - job.redo)
                 first += 1
+                PyErr_CheckSignals()

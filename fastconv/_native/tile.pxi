@@ -120,7 +120,8 @@ cdef inline void multiply_tile(
     cdef const Size* depth_offsets = product.depth_offsets
     cdef const Size* vector_offsets = product.vector_offsets
     cdef const char* ahead = product.ahead
-    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step, depth = product.depth, k, offset, place
+    cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step
+    cdef Size depth = product.depth, k, offset, place
     cdef int row, column
     cdef vec scalar
     for row in range(rows):

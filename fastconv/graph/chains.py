@@ -18,6 +18,7 @@ from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
 
 _BAND_BYTES = 2 * CACHE_BYTES // 3  # of two neighbouring layers' results
 _MOST_WEIGHT_BYTES = 5 * CACHE_BYTES // 4  # every band reads them again
+_MOST_CUT_BYTES = 1 << 35  # listing the bands of more would delay the error for an input that is too large
 _SAVED_CYCLES_PER_BYTE = 0.2  # of a result that stays in one core's cache
 _SAVED_CYCLES_PER_LAYER = 25_000  # that the threads would wait for each other
 
@@ -132,7 +133,9 @@ def _offsets(array: np.ndarray, starts: Sequence[list[int]]) -> np.ndarray:
 
 
 def _is_link(step: Step | None) -> bool:
-    if not isinstance(step, Convolve) or step.channel_axis != 1 or not (step.output.size and step.weight.size):
+    if not isinstance(step, Convolve) or step.channel_axis != 1 or not step.weight.size:
+        return False
+    if not 0 < step.output.nbytes <= _MOST_CUT_BYTES:
         return False
     input, route = step.inputs[0], step.route
     is_plain = route.kind == "forward" and route.layer.border == "zeros" and route.algorithm == "direct"
