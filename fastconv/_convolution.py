@@ -1,5 +1,6 @@
 """A convolution that owns its weights and packs them once."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from fastconv._runtime import get_num_threads
 
 # Prepared weights beyond one route's are dropped, oldest first, above this many times the weights' size.
 _MOST_PREPARED_RATIO = 12
+_MADE_AGAIN = ("_converted", "_prepared", "_in_use", "_replays")
 
 
 class Explanation(NamedTuple):
@@ -106,10 +108,12 @@ class Convolution:
     def _forget(self) -> None:
         self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
         self._prepared: dict[tuple[Any, ...], np.ndarray] = {}
+        # Those that were dropped too, for as long as bound calls keep them.
+        self._in_use: weakref.WeakValueDictionary[tuple[Any, ...], np.ndarray] = weakref.WeakValueDictionary()
         self._replays = Replays(get_num_threads)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_converted": {}, "_prepared": {}, "_replays": None}
+        return {name: value for name, value in vars(self).items() if name not in _MADE_AGAIN}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -138,16 +142,16 @@ class Convolution:
         return self._converted[dtype]
 
     def _prepare(self, route: Route, arena: Arena | None = None) -> list[np.ndarray]:
-        # Other threads may be here too, so the dictionary is replaced and never changed.
-        kept = self._prepared
-        found = [kept.get(name) for name in route.weight_formats]
+        found = [self._in_use.get(name) for name in route.weight_formats]
         if not any(prepared is None for prepared in found):
             return found  # type: ignore[return-value]
         weight = self._parameters(route.options.dtype)[0][:, :, *[None] * (3 - self.rank)]
         fresh = [(arena or Arena()).empty(step.kernel.prepared_size(), weight.dtype) for step in route.steps]
         for step, prepared in zip(route.steps, fresh, strict=True):
             step.kernel.prepare(weight, prepared, step.threads)
-        older = list(kept.items())
+        self._in_use.update(zip(route.weight_formats, fresh, strict=True))
+        # Other threads may be here too, so this dictionary is replaced and never changed.
+        older = list(self._prepared.items())
         while sum(prepared.nbytes for _, prepared in older) > _MOST_PREPARED_RATIO * weight.nbytes + (1 << 16):
             del older[0]
             self._replays.clear()

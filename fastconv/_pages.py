@@ -12,6 +12,11 @@ _HUGE_PAGE_BYTES = 2 << 20
 _LINE_BYTES = 64
 
 
+def whole_lines(size: int) -> int:
+    """Round a number of bytes up to fill its last cache line."""
+    return divide_up(size, _LINE_BYTES) * _LINE_BYTES
+
+
 class Arena:
     """Hands out arrays that share pages. On small pages, weights that stream from memory take a quarter longer.
 
@@ -24,7 +29,7 @@ class Arena:
         self._ends: list[np.ndarray] = []
 
     def empty(self, count: int, dtype: np.dtype) -> np.ndarray:
-        size = divide_up(count * dtype.itemsize, _LINE_BYTES) * _LINE_BYTES
+        size = whole_lines(count * dtype.itemsize)
         self._asked_bytes += size
         if self._asked_bytes < _HUGE_PAGE_BYTES // (4 if self._spare_bytes else 1):
             return empty([count], dtype)

@@ -170,8 +170,9 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold)
     if positions == 1 and setting.finite:
         # Long rows of weights, because the hardware would fetch short ones that are skipped all the same.
-        most = min(MOST_SPARSE_VECTORS * setting.lanes, divide_up(layer.columns, setting.threads) + setting.lanes - 1)
-        panel = even_split(layer.columns, most, setting.lanes)
+        # Powers of two keep the formats of the weights few, whatever the threads.
+        share = 1 << (setting.vectors(divide_up(layer.columns, setting.threads)) - 1).bit_length()
+        panel = even_split(layer.columns, min(share, MOST_SPARSE_VECTORS) * setting.lanes, setting.lanes)
         return Choice(cycles, method, PACKED, layer.size, panel, _chunk(layer), unfold, skips_zeros=True)
     panel = setting.panel(layer.columns)
     if positions < 24 and layer.groups * divide_up(layer.columns, panel) < setting.threads:

@@ -1,6 +1,5 @@
 """Run neighbouring convolutions a band at a time, so that what lies between them stays in one core's cache."""
 
-import collections
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from fastconv._planner.model import CACHE_BYTES, GROUP_VECTORS
 from fastconv._routes import Route, route_for
 from fastconv._slabs import cropped_axis
 from fastconv.graph.convolutions import Convolve
+from fastconv.graph.fusion import count_readers
 from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
 
 _BAND_BYTES = 2 * CACHE_BYTES // 3  # of two neighbouring layers' results
@@ -165,8 +165,7 @@ def _follows(links: list[Convolve], step: Convolve) -> bool:
 
 def chained(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
     """The steps, with a `Chain` in place of the convolutions that gain by it."""
-    read = [*results, *(tensor for step in steps for tensor in step.tensors)]
-    readers = collections.Counter(value.root for value in read if isinstance(value, Tensor))
+    readers = count_readers(steps, results)
     runs: dict[Step | None, list[Convolve]] = {}
     for step in steps:
         if isinstance(step, Convolve) and _is_link(step):

@@ -24,14 +24,19 @@ def needed_steps(results: Sequence[Value]) -> list[Step]:
     return sorted(found, key=lambda step: step.number)
 
 
+def count_readers(steps: Sequence[Step], results: Sequence[Value]) -> collections.Counter[Tensor]:
+    """How often each tensor that owns memory is read."""
+    read = [*results, *(tensor for step in steps for tensor in step.tensors)]
+    return collections.Counter(value.root for value in read if isinstance(value, Tensor))
+
+
 def fuse(results: Sequence[Value]) -> list[Step]:
     """Fold each `Map` into the step before it, wherever nothing else reads what lies between them."""
     for step in needed_steps(results):
         if isinstance(step, Map):
             _recognise_gate(step)
     steps = needed_steps(results)
-    read = [*results, *(tensor for step in steps for tensor in step.tensors)]
-    readers = collections.Counter(value.root for value in read if isinstance(value, Tensor))
+    readers = count_readers(steps, results)
     for step in steps:
         if not isinstance(step, Map):
             continue

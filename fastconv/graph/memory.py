@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._geometry import divide_up
-from fastconv._pages import Arena
+from fastconv._pages import Arena, whole_lines
 from fastconv.graph.chains import Chain
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.movement import Concatenation
 from fastconv.graph.tensors import Step, Tensor, Value, memory_order, same_layout
-
-_LINE_BYTES = 64
 
 
 def _place_in_concatenations(steps: Sequence[Step]) -> None:
@@ -92,7 +89,7 @@ class Layout:
 
 
 def _padded_size(tensor: Tensor) -> int:
-    return divide_up(max(tensor.nbytes, 1), _LINE_BYTES) * _LINE_BYTES
+    return whole_lines(max(tensor.nbytes, 1))
 
 
 def _may_overwrite(step: Step, root: Tensor) -> bool:

@@ -19,7 +19,7 @@ from fastconv.graph.tensors import Call, Tensor, Value, memory_order
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 16384
-_ARENA_BYTES = 32 << 20
+_MOST_SPARE_BYTES = 32 << 20  # in a mapping for prepared weights
 _THREADED_FROM_BYTES = 1 << 18
 
 
@@ -37,10 +37,11 @@ class Plan:
         graph.check_sizes(values)
         self.inputs = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
         self.results = [values[name] for name in names]
-        fused, arena = fuse(self.results), Arena(_ARENA_BYTES)
-        for step in fused:
-            if isinstance(step, Convolve):
-                step.arena = arena
+        fused = fuse(self.results)
+        convolutions = [step for step in fused if isinstance(step, Convolve)]
+        arena = Arena(min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES))
+        for convolution in convolutions:
+            convolution.arena = arena
         self.steps = chained(fused, self.results)
         self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
         # Without these cycles, packed weights are freed with their last plan and not at some later collection.
