@@ -6,7 +6,7 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport AXES, Border, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
+from fastconv._native.tensor cimport AXES, X, Border, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
 from fastconv._parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
 from fastconv._replay cimport Step
 from fastconv.api cimport Runner
@@ -257,6 +257,8 @@ cdef class Kernel:
         work.job = self.job
         work.job.stage = RAW if for_gradient else self.stage
         work.job.input.channel_step = work.job.output.channel_step = channels_last
+        work.job.input.step[X] = self.job.plan.groups * self.job.plan.inputs
+        work.job.input.size[X] = self.job.plan.axes[X].input
         cdef Schedule plan = schedule(&work, for_gradient)
         return plan.tasks, plan.scratch_bytes
 

@@ -12,6 +12,7 @@ from fastconv._parallel cimport Worker
 
 cdef enum:
     CLASHING_BYTES = 2048  # pixels that lie a multiple of this apart crowd the same sets of the first-level cache
+    MOST_COPIED_BYTES = 2 << 20  # to part such pixels
     STRIP = 8  # neighbouring outputs in registers
     SHARED_CACHE_BYTES = 32 << 20
     LONG_STRIP = 16  # where there are 32 registers
@@ -22,6 +23,7 @@ ctypedef struct Depthwise:
     Reader reader
     Reader grid_reader  # the same, but along a row the slots that lie a spacing apart follow one another
     Reader gradient_reader
+    bint clashes
     bint in_place
     Size grid_step[AXES]
     Size window_step[AXES]
@@ -69,8 +71,10 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
         depthwise.grid_reader.spans[X] = Span(
             span.count // plan.spacing, plan.spacing, plan.spacing, 1, 1, plan.spacing
         )
-    depthwise.in_place = job.input.channel_step == 1 and (
-        job.input.step[X] * plan.spacing * sizeof(real) % CLASHING_BYTES != 0 or job.input.size[X] < LONG_STRIP
+    depthwise.clashes = job.input.step[X] * plan.spacing * sizeof(real) % CLASHING_BYTES == 0
+    depthwise.clashes &= job.input.size[X] >= LONG_STRIP
+    depthwise.in_place = job.input.channel_step == 1 and not (
+        depthwise.clashes and reader.size * sizeof(real) <= MOST_COPIED_BYTES
     )
     depthwise.fetches_input = depthwise.in_place and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
     depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2
@@ -168,7 +172,10 @@ cdef inline void run_box(
     cdef bint pairs = is_3x3 and depthwise.slide == spacing == down.pieces == down.output_slots == down.tap_slots == 1
     position[:] = [0, 0, 0, 0]
     strip.padding = NULL
-    if plan.axes[X].input >= (LONG_STRIP + MOST_SHARED_TAPS) * spacing * depthwise.reader.spans[X].spacing:
+    # Whether clashing pixels are copied depends on the threads, and a copy's zeros are all multiplied.
+    if not depthwise.clashes and plan.axes[X].input >= (
+        (LONG_STRIP + MOST_SHARED_TAPS) * spacing * depthwise.reader.spans[X].spacing
+    ):
         strip.padding = <real*>(scratch + depthwise.zeros)
     strip.tap_offsets = <Size*>(scratch + depthwise.tap_offsets)
     strip.out_step = out_step[X] * spacing

@@ -1,7 +1,7 @@
 # What pooling kernels share: the plan, the windows, and views of a task's part. Windows are clipped, never padded.
 
 from fastconv._native.simd cimport divide_up, real, whole_vectors
-from fastconv._native.tensor cimport AXES, Axis, Box, Size, Tensor, dense_steps, floor_divide, offset_of
+from fastconv._native.tensor cimport AXES, X, Axis, Box, Size, Tensor, dense_steps, floor_divide, offset_of
 
 ctypedef struct PoolPlan:
     Axis axes[AXES]
@@ -13,6 +13,7 @@ ctypedef struct PoolPlan:
     double divisor  # or 0 for the window's size
     Size box[AXES]  # outputs in a task; for a gradient, inputs
     Size channels  # in a task
+    bint loads_whole_rows  # which follow one another, and so are transposed together
     Size region  # the most input positions that a task sees
 
 ctypedef struct Pool:
@@ -55,6 +56,11 @@ cdef inline Window window_at(const PoolPlan* plan, int axis, Size output) noexce
     if first + (count - 1) * along.dilation >= along.input:
         count = divide_up(along.input - first, along.dilation)
     return Window(first, count, padded if plan.counts_padding else count)
+
+
+cdef inline void flat_steps(const PoolPlan* plan, Size* step) noexcept nogil:
+    """The steps of an index into one channel's flattened input."""
+    step[0], step[1], step[2], step[X] = 0, plan.axes[2].input * plan.axes[X].input, plan.axes[X].input, 1
 
 
 cdef Box region_of(const PoolPlan* plan, const Box* outputs) noexcept nogil:

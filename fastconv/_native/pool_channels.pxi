@@ -12,7 +12,6 @@ from fastconv._native.tensor cimport (
 from fastconv._parallel cimport Worker
 
 cdef enum:
-    MOST_WHOLE_ROW = 16  # as in _planner/pooling.py
     TOGETHER = 4  # vectors of channels that share one walk through a window
 
 cdef enum Reduction:
@@ -225,7 +224,7 @@ cdef inline void pool_box(
     cdef Pixel pixel
     cdef int axis
     position[:] = [0, 0, 0, 0]
-    flat_step[:] = [0, plan.axes[2].input * plan.axes[X].input, plan.axes[X].input, 1]
+    flat_steps(&plan, flat_step)
     for axis in range(AXES):
         pixel.cells.step[axis] = plan.axes[axis].dilation * input.step[axis]
         pixel.owned.step[axis] = plan.axes[axis].dilation * gradient.step[axis]
@@ -298,8 +297,7 @@ cdef void pool_task(const void* shared, Size index, Worker* worker) noexcept nog
     cdef View output = open_view(&pool.output, pool.origin, &box, first, channels, patch, False)
     patch += volume(pool.plan.box) * whole_vectors(pool.plan.channels)
     cdef Box loaded = region
-    if pool.plan.axes[X].input <= MOST_WHOLE_ROW:
-        # Whole rows follow one another, and so are transposed together.
+    if pool.plan.loads_whole_rows:
         loaded.start[X], loaded.count[X] = pool.corner[X], pool.input.size[X]
     cdef View input = open_view(&pool.input, pool.corner, &loaded, first, channels, patch, True)
     if pool.plan.averages:

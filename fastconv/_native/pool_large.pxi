@@ -65,7 +65,7 @@ cdef void pool_maxima(const Pool* pool, const Box* window, Size channels, const 
     cdef Size channel, place
     cdef real largest
     cdef int axis
-    flat_step[:] = [0, pool.plan.axes[2].input * pool.plan.axes[X].input, pool.plan.axes[X].input, 1]
+    flat_steps(&pool.plan, flat_step)
     for axis in range(X - 1, 0, -1):
         if input.step[axis] == flat_step[axis] == cells.count[X]:
             cells.count[X], cells.count[axis] = cells.count[X] * cells.count[axis], 1

@@ -10,11 +10,13 @@ from fastconv._native.tensor cimport AXES, X, Axis, Box, Size, next_row, offset_
 from fastconv._parallel cimport Worker
 
 
+cdef inline Size span_of(const Axis* along, Size outputs) noexcept nogil:
+    return (outputs - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
+
+
 cdef inline Size row_pitch(const Pool* pool, Size outputs) noexcept nogil:
     """Room for the padded cells that so many outputs see, and for the last vector to run over."""
-    cdef const Axis* along = &pool.plan.axes[X]
-    cdef Size span = (outputs - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
-    return whole_vectors(span * pool.input.step[X] + 2 * LANES)
+    return whole_vectors(span_of(&pool.plan.axes[X], outputs) * pool.input.step[X] + 2 * LANES)
 
 
 # One row of outputs, which is the same in every plane of a task.
@@ -191,9 +193,7 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
     band.depth_step = plan.axes[1].dilation * pool.input.step[1]
     band.height_step = plan.axes[2].dilation * pool.input.step[2]
     band.ahead = divide_up(1024, band.inputs) * band.height_step
-    band.in_place = plan.axes[1].kernel == plan.axes[2].kernel == 1 and region.count[X] == (
-        (box.count[X] - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
-    )
+    band.in_place = plan.axes[1].kernel == plan.axes[2].kernel == 1 and region.count[X] == span_of(along, box.count[X])
     band.tap_step, band.stride = along.dilation * cell, along.stride
     band.per_vector = ((LANES - cell) // (along.stride * cell) + 1) * cell
     for x in range(LANES):

@@ -41,7 +41,9 @@ def _box_within(layer: Layer, positions: float, most_in_patch: float, unfold: bo
     size = layer.size
     while True:
         box = fit_box(size, positions, multiple)
-        if positions <= 24 or patch_positions(layer, box, unfold) <= max(most_in_patch, 4 * layer.taps):
+        # Fewer than 24 positions make poor products, which is worse than a patch that outgrows the cache a little.
+        most = max(most_in_patch * (8 if positions <= 24 else 1), 4 * layer.taps)
+        if positions <= 1 or patch_positions(layer, box, unfold) <= most:
             return box
         positions = 0.7 * min(positions, math.prod(box))
 

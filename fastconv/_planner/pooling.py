@@ -24,11 +24,11 @@ class PoolChoice(NamedTuple):
     box: Sequence[int]
     channels: int
     region: int = 0
+    loads_whole_rows: bool = False
 
 
 def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
     seen = [min(axis.span(count), axis.input) for axis, count in zip(axes, box, strict=True)]
-    # As in `pool_task`, which loads short rows whole.
     return [*seen[:-1], axes[-1].input if axes[-1].input <= _MOST_WHOLE_ROW else seen[-1]]
 
 
@@ -86,7 +86,7 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int,
     box = fit_box(size, wanted)
     while math.prod(_region(axes, box)) * per_task * setting.itemsize > _MOST_PATCH_BYTES and math.prod(box) > 1:
         box = fit_box(size, math.prod(box) / 2)
-    return PoolChoice(CHANNELS, box, per_task, math.prod(_region(axes, box)))
+    return PoolChoice(CHANNELS, box, per_task, math.prod(_region(axes, box)), row.input <= _MOST_WHOLE_ROW)
 
 
 def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: Setting) -> PoolChoice:

@@ -20,7 +20,7 @@ BORDERED = [
     Layer(3, 19, 40, (5, 7), 3, 1, 1, padding_mode="reflect"),
     Layer(2, 6, 66, (4, 3), 3, 2, (5, 4), groups=2, padding_mode="circular"),
     Layer(2, 17, 33, (9,), 4, 1, "causal", 3, padding_mode="replicate"),
-    Layer(1, 5, 33, (2, 3, 4), 3, 1, 2, padding_mode="symmetric"),
+    Layer(1, 5, 33, (3, 3, 4), 3, 1, 2, padding_mode="symmetric"),
 ]
 SKIPPING = [
     Layer(2, 40, 64, (4, 6), 3, 1, 1),

@@ -111,8 +111,11 @@ def test_activations_have_the_layers_names(build):
 
 
 def test_layers_are_fused():
-    profile = trained(lambda: block(8, 8)).freeze().profile(np.moveaxis(random(1, 6, 6, 8), -1, 1))
-    assert [timing.name for timing in profile] == ["0.0 + 0.1 + 0.2", "0.3 + 0.4 + 0 + 1"]
+    network = trained(lambda: block(8, 8)).freeze()
+    network(np.moveaxis(random(1, 6, 6, 8), -1, 1))
+    (plan,) = network._plans.values()
+    names = [" + ".join(link.names) for step in plan.steps for link in getattr(step, "links", [step])]
+    assert names == ["0.0 + 0.1 + 0.2", "0.3 + 0.4 + 0 + 1"]
 
 
 @pytest.mark.parametrize("build", [resnet, custom])

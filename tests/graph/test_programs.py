@@ -297,8 +297,8 @@ def test_prepared_weights_are_capped_over_many_shapes(mappings):
     b = Builder()
     network, weight_bytes = load(b.model(b.conv(b.conv("x", 256, 256), 256, 256))), 2 * 256 * 256 * 9 * 4
     network.cache_bytes = 64 << 20
-    # Each `Convolution` keeps 12 times its weights and the latest route's, and an arena has some room to spare.
-    most = network.cache_bytes + 20 * weight_bytes + (40 << 20)
+    # These shapes need nine formats, of 26 times the weights in all, and each mapping has some room to spare.
+    most = network.cache_bytes + 40 * weight_bytes
     for size in np.random.default_rng(0).integers(2, 36, (48, 2)):
         on_threads(2, network, np.ones((1, 256, *size), np.float32))
         assert 0 < sum(map(len, mappings)) < most

@@ -33,7 +33,7 @@ CHANNELS = [
     pool("max", (1, 32, 41, 70), 3, stride=(2, 5), padding=1),
     pool("max", (1, 32, 40, 70), (2, 5)),
     pool("max", (2, 32, 30, 13), 3, stride=(1, 5), padding=(2, 1), dilation=(2, 1)),
-    pool("avg", (1, 32, 41, 70), (3, 7), stride=(2, 5), padding=1, ceil_mode=True),
+    pool("avg", (1, 32, 41, 70), (3, 5), stride=(2, 5), padding=1, ceil_mode=True),
     pool("adaptive_avg", (1, 32, 7, 15), (9, 4)),
 ]
 CASES = [
