@@ -32,7 +32,7 @@ _SIDE_BY_SIDE = 4  # NumPy vectorises across transforms, so a 1-D piece needs se
 _CYCLES_PER_LEVEL = {4: 0.48, 8: 0.66}
 _COLUMN_FACTOR = 1.6
 _CYCLES_PER_COPY = {4: 1.5, 8: 2.4}
-_CYCLES_PER_NUMPY_PRODUCT = {4: 0.8, 8: 1.6}
+_CYCLES_PER_NUMPY_PRODUCT = {4: 3.0, 8: 4.0}
 _CYCLES_PER_PIECE = 500_000  # of Python
 _CYCLES_PER_CALL = 600_000
 _FEWEST_SHARED_CYCLES = 4 * _CYCLES_PER_PIECE
@@ -90,6 +90,9 @@ def _cycles(problem: Problem, size: Shape, transformed: int) -> Tile:
     # Without others beside it, a transform is not vectorised.
     alone = 2.5 if len(size) == 1 else 1
     for_kernel = 1.5 * pairs * summed * transform * (alone if pairs < _SIDE_BY_SIDE else 1)
+    if problem.is_gradient:
+        # Its sums are added up and transformed back in float64, on one thread.
+        for_kernel = 4 * for_kernel + 8 * pairs * cells
     transform *= cells / bins * (alone if tiles * channels < 4 * _SIDE_BY_SIDE else 1)
     cycles = tiles * (channels * (transform + cells * _CYCLES_PER_COPY[itemsize]) + pairs * product)
     held = cells * itemsize * channels / problem.groups / 2

@@ -171,7 +171,9 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
         strip.order, tap = depthwise.orders[member], 0
         while tap < width:
             left = width - tap
-            if depthwise.slide == 2 and left >= 3 and not form.permuted:
+            if depthwise.slide == 2 and left >= 5 and is_wide:
+                tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, 2, form)
+            elif depthwise.slide == 2 and left >= 3 and not form.permuted:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 2, form)
             elif depthwise.slide != 1 or left == 1:
                 tap += slide_rows(depthwise, &strip, tap, depthwise.window_step[X], outputs, 1, 1, form)

@@ -48,7 +48,8 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
         for axis in range(AXES):
             direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
     direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
-    direct.staging = reserve(&total, (off_power_of_two(pixels) if by_pixels else pixels) * plan.panel, sizeof(real))
+    cdef Size staged = pixels // plan.box[X] * direct.window_step[2] if plan.joins_rows else pixels
+    direct.staging = reserve(&total, (off_power_of_two(staged) if by_pixels else staged) * plan.panel, sizeof(real))
     direct.bias = reserve(&total, plan.panel, sizeof(real))
     direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
@@ -120,6 +121,8 @@ cdef void multiply_rows(
     cdef Size chunk, first, offset, listed_depth = 0
     cdef int axis
     position[:] = [0, 0, 0, 0]
+    if job.plan.joins_rows:
+        box.count[X], box.count[2] = (box.count[2] - 1) * direct.window_step[2] + box.count[X], 1
     # Rows that follow one another in both the patch and the output make one long row.
     for axis in range(X - 1, -1, -1):
         if direct.window_step[axis] == out_step[axis] == box.count[X]:
@@ -162,7 +165,7 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef Product product = plain_product()
     cdef Staging staging
     cdef Wishes wishes
-    cdef Box following
+    cdef Box following, room
     cdef int axis
 
     if worker.holds < 0:
@@ -182,11 +185,14 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
 
     product.out_step = job.output.channel_step if by_pixels else single_step(box.count, step)
     staged = job.phases > 1 or (step[X] != 1 if by_pixels else job.output.channel_step != 1 or not product.out_step)
+    staged |= plan.joins_rows
     if staged:
+        room = box
+        room.count[X] = direct.window_step[2] if plan.joins_rows else box.count[X]
         staging.data = <real*>(worker.scratch + direct.staging)
-        staging.channel_step = off_power_of_two(volume(box.count)) if by_pixels else 1
+        staging.channel_step = off_power_of_two(volume(room.count)) if by_pixels else 1
         staging.spacing[:] = [1, 1, 1, 1]
-        dense_steps(box.count, 1 if by_pixels else plan.panel, staging.step)
+        dense_steps(room.count, 1 if by_pixels else plan.panel, staging.step)
         product.out, product.out_step = staging.data, staging.channel_step if by_pixels else plan.panel
         if job.residual:
             transfer(job, &box, &panel, &staging, True)

@@ -32,6 +32,7 @@ ctypedef struct Plan:
     Activation activation
     Method method
     bint unfold
+    bint joins_rows  # pixel vectors run on through the padding between rows, and its results are dropped
     bint skips_zeros  # there is one output position, and the weights are finite
     bint keeps  # each thread keeps all the weights that it prepares, and not only the latest part
     Size box[AXES]  # outputs in a task; for Winograd, in a box that the guard can have redone

@@ -5,6 +5,8 @@ cdef enum Border:  # as in filters/_window.py
 
 cdef enum:
     MOST_AXES = 64
+    BLOCK_BYTES = 512  # at most
+    PAGE_BYTES = 4096  # at least
 
 ctypedef struct Axis:
     Py_ssize_t size, out_size, stride, out_stride
@@ -43,6 +45,7 @@ ctypedef struct Segment:
     Py_ssize_t start, span  # of the input, borders included
     Py_ssize_t inside_start, inside_stop  # the part of the span that is not border
     bint is_in_place
+    bint has_no_border  # and could be read in place but for its end
     real* ring
     real* plane_rows
     real* middles  # between the vertical and the horizontal pass
@@ -151,7 +154,8 @@ cdef inline const real* read_row(const Segment* segment, Py_ssize_t depth, Py_ss
         fill_cells(row, segment.span * job.channels.size, job.rows.fill if index < 0 else job.planes.fill)
         return row
     cdef char* cells = segment.source + plane * job.planes.stride + index * job.rows.stride
-    if segment.is_in_place:
+    # Sums read past a row's end, which does no harm while more rows lie close behind it.
+    if segment.is_in_place or (segment.has_no_border and (job.rows.size - 1 - index) * job.rows.stride >= BLOCK_BYTES):
         return <const real*>(cells + segment.start * job.columns.stride)
     if job.has_real_rows and segment.inside_start < segment.inside_stop:
         copy_cells(
@@ -288,6 +292,9 @@ cdef void filter_segment(
     segment.start, segment.span = first - job.columns.before, stop - first + job.columns.length - 1
     segment.inside_start = min(max(-segment.start, 0), segment.span)
     segment.inside_stop = min(max(job.columns.size - segment.start, 0), segment.span)
+    segment.has_no_border = job.reads_in_place and job.rows.stride < PAGE_BYTES and (
+        segment.inside_stop - segment.inside_start == segment.span
+    )
     if job.columns.border != CONSTANT:
         for pixel in range(segment.inside_start):
             segment.origins[pixel] = border_index(&job.columns, segment.start + pixel)

@@ -88,22 +88,36 @@ def _skipping(layer: Layer, setting: Setting) -> tuple[float, int]:
     return min(found)
 
 
-def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
-    positions, depth = math.prod(layer.size), layer.inputs * layer.taps
+def _by_pixels(layer: Layer, setting: Setting, may_join: bool) -> tuple[float, bool]:
+    """The cycles of pixel vectors, and whether they should join short rows."""
+    depth, (down, along) = layer.inputs * layer.taps, layer.axes[2:]
     # Without a window or a stride, all of a plane is one row.
-    width = math.prod(layer.size[1:]) if layer.is_pointwise else layer.size[-1]
-    rows = positions / width * layer.groups
+    width = math.prod(layer.size[1:]) if layer.is_pointwise else along.output
+
+    def per_output(columns: int, outputs: int) -> float:
+        return (1.1 * product_cycles(layer.columns, setting.vectors(columns), depth) + 50) / outputs
+
+    choices = [(per_output(width, width), False)]
+    if may_join and down.stride == along.stride == 1 and width <= 4 * setting.lanes and not layer.is_pointwise:
+        rows = min(down.output, 256 // width)
+        staging = layer.columns * (2 * setting.vectors(width) + 2) / width
+        choices.append((per_output((rows - 1) * along.span(width) + width, rows * width) + staging, rows > 1))
+    cycles, joins = min(choices)
+    cycles = math.prod(layer.size) * (cycles + layer.inputs * along.stride / 4)
+    return layer.groups * (cycles + Cost.task), joins
+
+
+def _cycles(layer: Layer, setting: Setting, may_join: bool) -> dict[int, float]:
+    positions, depth = math.prod(layer.size), layer.inputs * layer.taps
     cycles = {
         CHANNEL_VECTORS: layer.groups
         * (product_cycles(positions, setting.vectors(layer.columns), depth) + 3 * positions + Cost.task),
-        PIXEL_VECTORS: rows * (1.1 * product_cycles(layer.columns, setting.vectors(width), depth) + 50)
-        + rows * width * layer.inputs * layer.axes[-1].stride / 4
-        + layer.groups * Cost.task,
+        PIXEL_VECTORS: _by_pixels(layer, setting, may_join)[0],
     }
     if vectors := _group_vectors(layer, setting):
         padded = positions / layer.size[-1] * divide_up(layer.size[-1], 8) * 8
         # These two add in different orders, so one choice serves both memory orders, of which one needs transposes.
-        cycles[PIXEL_VECTORS] += rows * width * (layer.inputs + layer.columns) / 2
+        cycles[PIXEL_VECTORS] += positions * layer.groups * (layer.inputs + layer.columns) / 2
         # Without neighbouring taps to share it, each pixel of a narrow group is loaded and permuted for one product.
         per_tap = 1.2 if layer.axes[-1].kernel == 1 < layer.inputs else 0.65
         cycles[GROUP_VECTORS] = (
@@ -112,9 +126,9 @@ def _cycles(layer: Layer, setting: Setting) -> dict[int, float]:
     return cycles
 
 
-def _cheapest(layer: Layer, setting: Setting, unfold: bool, share: float = 1) -> tuple[int, float, dict[int, float]]:
-    cycles = _cycles(layer, setting)
-    cycles[CHANNEL_VECTORS] *= share
+def _cheapest(layer: Layer, setting: Setting, unfold: bool, gradient: bool) -> tuple[int, float, dict[int, float]]:
+    cycles = _cycles(layer, setting, not (unfold or gradient))
+    cycles[CHANNEL_VECTORS] *= 1 if gradient else max(_skipping(layer, setting)[0], 0.3)
     if unfold:
         cycles.pop(GROUP_VECTORS, None)
     method = min(cycles, key=cycles.__getitem__)
@@ -130,8 +144,7 @@ def _moving(layer: Layer, setting: Setting) -> float:
 
 
 def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
-    share, skipped_axes = _skipping(layer, setting)
-    method, cycles, all_cycles = _cheapest(layer, setting, unfold, max(share, 0.3))
+    method, cycles, all_cycles = _cheapest(layer, setting, unfold, False)
     positions = math.prod(layer.size)
     if method == GROUP_VECTORS:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
@@ -169,7 +182,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 256), CACHE_BYTES / 16 / panel)
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 64))
         box = _box_within(layer, wanted, most_in_patch, unfold, 4 * setting.lanes)
-        return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold)
+        joins = _by_pixels(layer, setting, not unfold)[1] and box[2] > 1
+        return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold, joins_rows=joins)
     if positions == 1 and setting.finite:
         # Long rows of weights, because the hardware would fetch short ones that are skipped all the same.
         # Powers of two keep the formats of the weights few, whatever the threads.
@@ -205,7 +219,9 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, multiple)
     keeps = not setting.reused and weight_bytes <= KEPT_BYTES and math.prod(box) < positions
     stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
-    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps, skipped_axes=skipped_axes)
+    return Choice(
+        cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps, skipped_axes=_skipping(layer, setting)[1]
+    )
 
 
 def plan_redo(layer: Layer, setting: Setting) -> Choice:
@@ -233,7 +249,7 @@ def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: 
 
 
 def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
-    method, cycles, all_cycles = _cheapest(layer, setting, unfold)
+    method, cycles, all_cycles = _cheapest(layer, setting, unfold, True)
     weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     if method == GROUP_VECTORS:
         # Every vector is summed on its own, so the channels in a task do not change the result.

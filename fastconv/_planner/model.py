@@ -70,6 +70,7 @@ class Choice(NamedTuple):
     block: int = 1
     partitions: int = 1
     keeps: bool = False
+    joins_rows: bool = False
     skips_zeros: bool = False
     skipped_axes: int = 0
     source_box: Sequence[int] = (1, 1, 1, 1)

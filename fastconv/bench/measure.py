@@ -20,6 +20,8 @@ OURS, ONE_THREAD = "fastconv", "1 thread"
 ALGORITHMS = tuple(name for name in _planner.ALGORITHMS if name != "auto")
 # As a share of the largest output. Wide enough for the peers' own rounding, which is coarser than ours.
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
+# PyTorch adds a million terms of a gradient in float32, one after another.
+GRADIENT_ALLOWANCE = 10
 PYTORCH_SETTINGS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 PYTORCH_INSTRUCTION_SETS = {
     "avx512": ("AVX512_CORE", "avx512", "AVX512"),
@@ -116,6 +118,7 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
 def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str]:
     """Set the case up in every worker, check the values, and return who can be timed."""
     ready, ours = [], []
+    tolerance = TOLERANCES[case.precision] * (GRADIENT_ALLOWANCE if case.backward and case.family == "conv" else 1)
     for name, worker in workers.items():
         try:
             ways = worker.ask("prepare", dataclasses.replace(case, algorithm=name * (name in ALGORITHMS)))
@@ -129,7 +132,7 @@ def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str
             ours = ways[0]
             result.flops, result.bytes = case.work(ours)
         for outputs in ways:
-            if outputs is not ours and not (share := difference(ours, outputs)) <= TOLERANCES[case.precision]:
+            if outputs is not ours and not (share := difference(ours, outputs)) <= tolerance:
                 result.faults.append(f"{name} differs from fastconv by {share:.1e} of the largest output")
         ready += [name] * bool(ways)
     return ready
