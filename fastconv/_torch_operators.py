@@ -22,6 +22,7 @@ Tensors = Sequence[Tensor | None]
 Options = Sequence[Any]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_UNIT_STRIDES = (1, (1,), (1, 1), (1, 1, 1))
 _DTYPES = (torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A smaller pool is left to PyTorch, and so is a convolution of as little work.
@@ -91,7 +92,10 @@ def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
     """PyTorch's rule for one small sample, which then takes a kernel that knows no memory formats."""
     is_plain = input.shape[1] in weight.shape[:2] and min(weight.shape[-2:]) <= 3
     return (
-        input.dim() == 5 and len(input) == 1 and is_plain and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
+        input.dim() == 5
+        and input.shape[0] == 1
+        and is_plain
+        and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
     )
 
 
@@ -161,8 +165,13 @@ class Operator:
         if type(input) is not Tensor or type(last) not in _PLAIN_TYPES or torch.compiler.is_compiling():
             return False
         cells = input.numel()
-        if self.convolves:
-            cells = cells * last.numel() // (_PRODUCTS_PER_CELL * (last.size(1) or 1)) if last.dim() > 2 else 0
+        if self.convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
+            return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
+        if self.convolves and last.dim() > 2:
+            outputs, inputs = last.size(0), last.size(1) or 1
+            per_cell = last.numel() // inputs
+            # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
+            cells = cells * per_cell // (_PRODUCTS_PER_CELL * (min(inputs, 4) if per_cell == outputs else 1))
         elif cells >= FEWEST_CELLS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
             cells //= min(input.size(1), _CHANNELS_PER_CELL)
         if cells >= FEWEST_CELLS_WITH_GRADIENT:
@@ -199,7 +208,7 @@ class Operator:
     def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
-        is_interleaved = arrays[0].shape[-1] > 1 and arrays[0].strides[-1] != arrays[0].itemsize
+        is_interleaved = arrays[0].ndim > self.rank and arrays[0].strides[-self.rank - 1] <= arrays[0].strides[-1]
         if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
             keywords["out"] = self._new_result(arrays, options, memory_format)

@@ -1,17 +1,18 @@
-# Leaves out the planes and rows of a kernel that lie on zeros, which on a small map are a good part of the work.
+# Leaves out the taps that lie on zeros, which on a small map are a good part of the work. A box is cut into blocks
+# whose windows keep the same taps, and each block is a product with lists of its own.
 
 from libc.string cimport memcmp
 
 from fastconv._native.simd cimport divide_up
-from fastconv._native.tensor cimport AXES, X, Axis, Box, Size, next_row, volume
+from fastconv._native.tensor cimport AXES, X, Axis, Box, Size, offset_of, volume
 
 cdef enum:
-    MOST_LISTS = 32
+    MOST_BLOCKS = 128  # in a whole layer, as in _planner/padding.py
 
-# The taps that meet the input, along the depth and the height.
+# The taps that meet the input.
 ctypedef struct Taps:
-    Size first[X]
-    Size stop[X]
+    Size first[AXES]
+    Size stop[AXES]
 
 # Where those taps' cells and weights are, for each channel of a chunk in turn.
 ctypedef struct TapList:
@@ -20,9 +21,23 @@ ctypedef struct TapList:
     Size cells[MOST_DEPTH]
     Size weights[MOST_DEPTH]
 
-ctypedef struct TapLists:
-    Size made
-    TapList lists[MOST_LISTS]
+ctypedef struct Blocks:
+    Size count  # in the box
+    Size rows[MOST_BLOCKS]
+    const TapList* chosen[MOST_BLOCKS]
+    Size listed  # by this thread, for all its boxes
+    TapList lists[MOST_BLOCKS]
+
+# A box on its way into blocks. Each block adds its rows to the two lists of offsets.
+ctypedef struct Cutting:
+    const Job* job
+    const Box* box
+    const Size* cells  # of all taps
+    const Size* window_step
+    const Size* out_step
+    Size* row_offsets
+    Size* out_offsets
+    Blocks* blocks
 
 
 cdef inline void find_taps(const Axis* axes, int axis, Size output, bint skips, Taps* taps) noexcept nogil:
@@ -35,63 +50,82 @@ cdef inline void find_taps(const Axis* axes, int axis, Size output, bint skips, 
         taps.stop[axis] = divide_up(window.input - first, window.dilation)
 
 
-cdef inline bint are_same_taps(const Taps* left, const Taps* right) noexcept nogil:
-    return memcmp(left, right, sizeof(Taps)) == 0
-
-
-cdef Taps taps_of_row(const Plan* plan, const Box* box, const Size* position) noexcept nogil:
-    """A window of padding alone keeps its taps, because a product has to write its outputs."""
-    cdef Taps taps
-    cdef int axis
-    taps.first[0] = taps.stop[0] = 0
-    for axis in range(1, X):
-        find_taps(plan.axes, axis, box.start[axis] + position[axis], axis <= plan.skipped_axes, &taps)
-        if taps.first[axis] >= taps.stop[axis]:
-            find_taps(plan.axes, axis, 0, False, &taps)
-    return taps
-
-
-cdef const TapList* list_of(const Job* job, const Taps* taps, const Size* cells, TapLists* kept) noexcept nogil:
-    """`cells` lists all taps."""
-    cdef Size height = job.plan.axes[2].kernel, width = job.plan.axes[X].kernel, count = 0, index, channel, z, k
-    for index in range(min(kept.made, <Size>MOST_LISTS)):
-        if are_same_taps(&kept.lists[index].taps, taps):
-            return &kept.lists[index]
-    cdef TapList* found = &kept.lists[kept.made % MOST_LISTS]
-    kept.made += 1
+cdef const TapList* list_of(const Cutting* cutting, const Taps* taps) noexcept nogil:
+    cdef const Job* job = cutting.job
+    cdef Blocks* blocks = cutting.blocks
+    cdef Size height = job.plan.axes[2].kernel, width = job.plan.axes[X].kernel, count = 0, index, channel, z, y, k
+    for index in range(blocks.listed):
+        if memcmp(&blocks.lists[index].taps, taps, sizeof(Taps)) == 0:
+            return &blocks.lists[index]
+    cdef TapList* found = &blocks.lists[blocks.listed]
+    blocks.listed += 1
     for channel in range(job.plan.chunk):
         for z in range(taps.first[1], taps.stop[1]):
-            index = channel * job.taps + z * height * width
-            for k in range(index + taps.first[2] * width, index + taps.stop[2] * width):
-                found.cells[count], found.weights[count] = cells[k], k * job.plan.panel
-                count += 1
+            for y in range(taps.first[2], taps.stop[2]):
+                index = channel * job.taps + (z * height + y) * width
+                for k in range(index + taps.first[X], index + taps.stop[X]):
+                    found.cells[count], found.weights[count] = cutting.cells[k], k * job.plan.panel
+                    count += 1
     found.taps, found.per_channel = taps[0], count // job.plan.chunk
     return found
 
 
-cdef void multiply_inside(
-    const Job* job, const Box* box, const Product* whole, Size ahead_bytes, TapLists* kept,
-) noexcept nogil:
-    """Like `multiply`, with a product for each run of the box's rows whose windows keep the same taps."""
+cdef void add_block(Cutting* cutting, const Box* block, const Taps* taps) noexcept nogil:
+    cdef Size rows = volume(block.count), row
+    cdef Size first_cell = offset_of(block.start, cutting.window_step)
+    cdef Size first_output = offset_of(block.start, cutting.out_step)
+    list_pixels(block.count, cutting.window_step, cutting.row_offsets)
+    list_pixels(block.count, cutting.out_step, cutting.out_offsets)
+    for row in range(rows):
+        cutting.row_offsets[row] += first_cell
+        cutting.out_offsets[row] += first_output
+    cutting.row_offsets += rows
+    cutting.out_offsets += rows
+    cutting.blocks.rows[cutting.blocks.count] = rows
+    cutting.blocks.chosen[cutting.blocks.count] = list_of(cutting, taps)
+    cutting.blocks.count += 1
+
+
+cdef void cut_axis(Cutting* cutting, int axis, Box* block, Taps* taps) noexcept nogil:
+    """Cut one axis into runs of outputs that keep the same taps, and go on to the next for each."""
+    if axis == AXES:
+        add_block(cutting, block, taps)
+        return
+    cdef const Plan* plan = &cutting.job.plan
+    cdef Size first = cutting.box.start[axis], length = cutting.box.count[axis], start = 0, stop
+    cdef bint skips = 0 < axis <= plan.skipped_axes
+    cdef Taps others
+    while start < length:
+        find_taps(plan.axes, axis, first + start, skips, taps)
+        stop = start + 1 if skips else length
+        while stop < length:
+            find_taps(plan.axes, axis, first + stop, True, &others)
+            if others.first[axis] != taps.first[axis] or others.stop[axis] != taps.stop[axis]:
+                break
+            stop += 1
+        block.start[axis], block.count[axis] = start, stop - start
+        cut_axis(cutting, axis + 1, block, taps)
+        start = stop
+
+
+cdef inline void cut_into_blocks(Cutting cutting) noexcept nogil:
+    """The planner has seen to it that every window keeps a tap."""
+    cdef Box block
+    cdef Taps taps
+    cutting.blocks.count = 0
+    cut_axis(&cutting, 0, &block, &taps)
+
+
+cdef void multiply_blocks(const Job* job, const Blocks* blocks, const Product* whole, Size ahead_bytes) noexcept nogil:
+    """Like `multiply`, for rows that are listed block by block."""
     cdef Product product = whole[0]
-    cdef Size position[AXES]
-    cdef bint has_more = True
+    cdef Size channels = whole.depth // job.taps, ahead_per_row = ahead_bytes // whole.rows, index
     cdef const TapList* listed
-    position[:] = [0, 0, 0, 0]
-    cdef Taps taps, following = taps_of_row(&job.plan, box, position)
-    ahead_bytes //= volume(box.count)
-    while has_more:
-        taps, product.rows = following, 0
-        while has_more and are_same_taps(&taps, &following):
-            product.rows += box.count[X]
-            has_more = next_row(position, box.count)
-            following = taps_of_row(&job.plan, box, position)
-        listed = list_of(job, &taps, whole.depth_offsets, kept)
-        product.depth = whole.depth // job.taps * listed.per_channel
-        product.depth_offsets = listed.cells
-        product.vector_offsets = &listed.weights[0] if listed.per_channel < job.taps else NULL
-        multiply(&product, ahead_bytes * product.rows)
+    for index in range(blocks.count):
+        listed, product.rows = blocks.chosen[index], blocks.rows[index]
+        product.depth = channels * listed.per_channel
+        product.depth_offsets, product.vector_offsets = &listed.cells[0], &listed.weights[0]
+        multiply(&product, ahead_per_row * product.rows)
         product.row_offsets += product.rows
-        product.out += product.rows * product.out_step
-        product.addend += product.rows * product.out_step if product.addend else 0
-        product.ahead += ahead_bytes * product.rows if ahead_bytes else 0
+        product.out_offsets += product.rows
+        product.ahead += ahead_per_row * product.rows if ahead_bytes else 0

@@ -30,7 +30,7 @@ ctypedef struct Activation:
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
 #   with channels along the columns, scalars[row_offsets[row] + depth_offsets[k]] and vectors[k * vector_step + column];
 #   with `pixel_columns`, scalars[row_offsets[row] + k] and vectors[depth_offsets[k] + column].
-# `vector_offsets[k]` may stand for k * vector_step. `vectors` is read in whole vectors.
+# `vector_offsets[k]` and `out_offsets[row]` may stand for multiples of the steps. `vectors` is read in whole vectors.
 ctypedef struct Product:
     bint pixel_columns
     bint skips_zeros  # among the scalars of the only row
@@ -42,7 +42,8 @@ ctypedef struct Product:
     const Size* depth_offsets
     const real* vectors
     Size vector_step
-    const Size* vector_offsets  # optional
+    const Size* vector_offsets  # optional, with `out_offsets`
+    const Size* out_offsets
     real* out
     Size out_step
     const real* addend  # optional, laid out like `out`
@@ -71,25 +72,28 @@ cdef inline vec activate(vec value, const Activation* activation) noexcept nogil
 
 cdef inline void finish_tile(
     const Product* product, vec sums[][TILE_VECTORS], Size first_row, Size first_column,
-    int rows, int vectors, bint pixel_columns,
+    int rows, int vectors, Columns kind,
 ) noexcept nogil:
+    cdef Size offsets[TALL_ROWS]
     cdef int row, column, last = vectors - 1
     cdef int last_lanes = min(product.columns - first_column - last * LANES, LANES)
-    cdef Size step = product.out_step, start = first_row * step + first_column
+    cdef Size step = product.out_step, start = first_column + (0 if kind == LISTED_CHANNELS else first_row * step)
     cdef const real* addend = product.addend
     cdef const real* bias = product.bias
     cdef const Activation* activation = product.activation
     cdef real* out = product.out + start
+    for row in range(rows):
+        offsets[row] = product.out_offsets[first_row + row] if kind == LISTED_CHANNELS else row * step
     if addend:
         addend += start
         for row in range(rows):
             for column in range(last):
-                sums[row][column] += load(addend + row * step + column * LANES)
-            sums[row][last] += load_part(addend + row * step + last * LANES, last_lanes)
+                sums[row][column] += load(addend + offsets[row] + column * LANES)
+            sums[row][last] += load_part(addend + offsets[row] + last * LANES, last_lanes)
     if bias:
         for row in range(rows):
             for column in range(vectors):
-                if pixel_columns:
+                if kind == PIXELS:
                     sums[row][column] += splat(bias[first_row + row])
                 else:
                     sums[row][column] += load_part(
@@ -105,8 +109,8 @@ cdef inline void finish_tile(
                 sums[row][column] = clamp(sums[row][column], activation)
     for row in range(rows):
         for column in range(last):
-            store(out + row * step + column * LANES, sums[row][column])
-        store_part(out + row * step + last * LANES, sums[row][last], last_lanes)
+            store(out + offsets[row] + column * LANES, sums[row][column])
+        store_part(out + offsets[row] + last * LANES, sums[row][last], last_lanes)
 
 
 cdef inline void multiply_tile(
@@ -149,7 +153,7 @@ cdef inline void multiply_tile(
             prefetch_far(ahead + 64)
         ahead += ahead_step
     product.ahead = ahead
-    finish_tile(product, sums, first_row, first_column, rows, vectors, kind == PIXELS)
+    finish_tile(product, sums, first_row, first_column, rows, vectors, kind)
 
 
 cdef inline void multiply_strip(Product* product, Size first_column, int vectors, Columns kind) noexcept nogil:
@@ -245,7 +249,7 @@ cdef void multiply_sparse_row(Product* product) noexcept nogil:
         add_rows(product, kept + k, sums, 1)
     for column in range(vectors):
         tile[0][0] = sums[column]
-        finish_tile(product, tile, 0, column * LANES, 1, 1, False)
+        finish_tile(product, tile, 0, column * LANES, 1, 1, CHANNELS)
 
 
 cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:

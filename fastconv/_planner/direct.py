@@ -1,9 +1,11 @@
 """Plans for direct sums: vectors of output channels, of pixels along a row, or of whole narrow groups."""
 
+import functools
 import math
 from collections.abc import Sequence
 
-from fastconv._geometry import Axis, Layer, divide_up, even_split, fit_box
+from fastconv._geometry import Layer, divide_up, even_split, fit_box
+from fastconv._planner import padding
 from fastconv._planner.model import (
     CACHE_BYTES,
     CHANNEL_VECTORS,
@@ -24,7 +26,6 @@ from fastconv._planner.model import (
 )
 
 _TASK_CYCLES = 40_000  # repays what a task spends on setting up
-_CYCLES_PER_RUN = 200  # of rows whose windows keep the same taps
 _BAND_BYTES = 4096
 _MOST_GROUP_TAPS = 4096
 
@@ -65,27 +66,9 @@ def _group_vectors(layer: Layer, setting: Setting) -> int:
     return divide_up(layer.groups, per_vector) if fits else 0
 
 
-def _inside(axis: Axis) -> float:
-    """The share of the taps along an axis that meet the input, over all outputs."""
-    starts = (tap * axis.dilation - axis.before for tap in range(axis.kernel))
-    bounds = ((divide_up(-start, axis.stride), divide_up(axis.input - start, axis.stride)) for start in starts)
-    return sum(max(min(stop, axis.output) - max(first, 0), 0) for first, stop in bounds) / (axis.kernel * axis.output)
-
-
+@functools.lru_cache(maxsize=16)
 def _skipping(layer: Layer, setting: Setting) -> tuple[float, int]:
-    """What remains of the products of channel vectors, and the `skipped_axes` that leave so little."""
-    found = [(1.0, 0)]
-    if layer.border == "zeros" and layer.taps <= MOST_DEPTH:
-        vectors, depth = setting.vectors(setting.panel(layer.columns)), _chunk(layer) * layer.taps
-        share, per_row = 1.04, product_cycles(48, vectors, depth) / 48
-        for number in (1, 2):
-            axis, rows = layer.axes[number], math.prod(layer.size[number + 1 :])
-            share *= _inside(axis)
-            # The outputs at the ends have short products of their own.
-            ends = min((divide_up(axis.reach, axis.stride) + 1) / axis.output, 1)
-            alone = product_cycles(rows, vectors, int(depth * share)) + _CYCLES_PER_RUN
-            found.append((share * (1 - ends) + ends * alone / (rows * per_row), number))
-    return min(found)
+    return padding.skipping(layer, setting.vectors(setting.panel(layer.columns)), _chunk(layer))
 
 
 def _by_pixels(layer: Layer, setting: Setting, may_join: bool) -> tuple[float, bool]:
@@ -148,6 +131,9 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     positions = math.prod(layer.size)
     if method == GROUP_VECTORS:
         choice = _plan_groups(layer, setting, cycles, _share(layer, setting, 1), setting.interleaved)
+        if layer.placements[-1].output_step > 1:
+            # A stride phase's outputs may have to be stored one by one.
+            choice = choice._replace(cycles=cycles + math.prod(layer.output_shape))
         # Going down a narrow band finds the rows above still in the first-level cache.
         strip = 8 if layer.axes[-1].kernel == 3 and layer.axes[-1].stride == 1 else 16
         width = (
@@ -198,6 +184,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize
     streams, multiple = weight_bytes > CACHE_BYTES / 2, 6
     wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
+    skipped_axes = _skipping(layer, setting)[1]
+    wanted = max(wanted, padding.POSITIONS * (skipped_axes > 1))
     if setting.cold and weight_bytes <= 0.7 * CACHE_BYTES and positions >= 18 * setting.threads:
         # In a network, a thread that keeps to its positions finds its input in its own cache.
         boxes = divide_up(positions, int(wanted) * setting.threads) * setting.threads
@@ -216,12 +204,10 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         )
     else:
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 24))
-    box = _box_within(layer, wanted, most_in_patch * (4 if streams else 1), unfold, multiple)
+    box = _box_within(layer, wanted, most_in_patch * (4 if streams else 2 if skipped_axes > 1 else 1), unfold, multiple)
     keeps = not setting.reused and weight_bytes <= KEPT_BYTES and math.prod(box) < positions
     stage = RAW if keeps or (not setting.reused and math.prod(box) * 4 >= positions) else PACKED
-    return Choice(
-        cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps, skipped_axes=_skipping(layer, setting)[1]
-    )
+    return Choice(cycles, method, stage, box, panel, _chunk(layer), unfold, keeps=keeps, skipped_axes=skipped_axes)
 
 
 def plan_redo(layer: Layer, setting: Setting) -> Choice:

@@ -114,7 +114,11 @@ def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: 
 
     per_task = _channels(channels, region_for(box_for(4 * setting.lanes)), setting)
     cells = math.prod(axis.kernel for axis in axes)
-    is_wide = axes[-1].kernel >= setting.lanes or (cells >= 16 and channels * 4 <= setting.lanes) or channels == 2
+    is_wide = (
+        (axes[-1].kernel >= setting.lanes and math.prod(size[1:]) >= 256)
+        or (cells >= 16 and channels * 4 <= setting.lanes)
+        or channels == 2
+    )
     if averages and is_wide and not setting.interleaved:
         per_task = 1  # filling rows where they lie takes less time than transposing
     box = box_for(per_task)
