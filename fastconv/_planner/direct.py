@@ -27,6 +27,7 @@ from fastconv._planner.model import (
 
 _TASK_CYCLES = 40_000  # repays what a task spends on setting up
 _BAND_BYTES = 4096
+_CLASHING_BYTES = 2048  # as in _native/depthwise.pxi
 _MOST_GROUP_TAPS = 4096
 
 
@@ -134,6 +135,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         if layer.placements[-1].output_step > 1:
             # A stride phase's outputs may have to be stored one by one.
             choice = choice._replace(cycles=cycles + math.prod(layer.output_shape))
+        if _is_copied(layer, setting, choice.spacing):
+            return choice
         # Going down a narrow band finds the rows above still in the first-level cache.
         strip = 8 if layer.axes[-1].kernel == 3 and layer.axes[-1].stride == 1 else 16
         width = (
@@ -167,6 +170,8 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         tasks_per_box = layer.groups * divide_up(layer.columns, panel)
         wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 256), CACHE_BYTES / 16 / panel)
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 64))
+        if patch_positions(layer, [1, 1, 4, min(layer.size[3], 64)]) > most_in_patch:
+            most_in_patch *= 3  # or boxes of a few rows would load the same cells again and again
         box = _box_within(layer, wanted, most_in_patch, unfold, 4 * setting.lanes)
         joins = _by_pixels(layer, setting, not unfold)[1] and box[2] > 1
         return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold, joins_rows=joins)
@@ -216,6 +221,12 @@ def plan_redo(layer: Layer, setting: Setting) -> Choice:
     return Choice(0, CHANNEL_VECTORS, PACKED, box, setting.panel(layer.columns), _chunk(layer))
 
 
+def _is_copied(layer: Layer, setting: Setting, spacing: int) -> bool:
+    """Whether group vectors read a patch, as `lay_out_depthwise` decides for dense arrays."""
+    pitch = layer.groups * layer.inputs * setting.itemsize * spacing
+    return not setting.interleaved or (pitch % _CLASHING_BYTES == 0 and layer.axes[-1].input >= 16)
+
+
 def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: float, whole_pixels: bool) -> Choice:
     vectors = _group_vectors(layer, setting)
     # Small planes go several vectors at a time, which repays finding their borders.
@@ -224,10 +235,11 @@ def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: 
     per_task = even_split(vectors, most)
     per_position = cycles / math.prod(layer.size) * per_task / vectors
     wanted = min(max(_TASK_CYCLES / per_position, 256), max(most_positions * divide_up(vectors, per_task), 16), 2048)
-    most_in_patch = CACHE_BYTES / (per_task * setting.lanes * setting.itemsize) * (2 if whole_pixels else 0.25)
     # Outputs that lie a dilation apart share their pixels.
     row = layer.axes[-1]
     spacing = row.dilation if row.stride == 1 < row.kernel and row.dilation <= min(row.output / 4, 32) else 1
+    room = 2 if whole_pixels and not _is_copied(layer, setting, spacing) else 0.5 if whole_pixels else 0.25
+    most_in_patch = room * CACHE_BYTES / (per_task * setting.lanes * setting.itemsize)
     # Whole long strips, so that strips start at the same outputs for any number of threads.
     box = _box_within(layer, wanted, most_in_patch, False, 16 * spacing)
     panel = per_task * (setting.lanes // max(layer.inputs, layer.outputs)) * layer.outputs

@@ -61,7 +61,7 @@ def first(result):
 def test_results_and_gradients_on_both_sides(kind, options, rank, is_large, channels_last, forward):
     tensors = draw(kind, (LARGE if is_large else SMALL)[rank], channels_last, requires_grad=True)
     actual, expected = (getattr(library, f"{kind}{rank}d")(*tensors, **options) for library in (ours, functional))
-    assert forward.call_count == is_large
+    assert forward.call_count == (is_large or ("conv" in kind and options.get("stride", 1) != 1))
     # In one dimension a contiguous result may stand for any other.
     torch.testing.assert_close(actual, expected, check_stride=rank > 1 or first(expected).is_contiguous())
     upstream = torch.randn_like(first(expected))

@@ -25,9 +25,14 @@ BORDERED = [
 SKIPPING = [
     Layer(2, 40, 64, (4, 6), 3, 1, 1),
     Layer(1, 33, 48, (7, 6), 3, 1, (6, 1), (6, 1)),
-    Layer(1, 20, 64, (3, 6), 3, 1, (5, 1)),  # with windows of padding alone
+    Layer(9, 20, 64, (3, 3), 5, 1, 2),
+    Layer(12, 6, 40, (4, 5, 4), 5, 1, 2),  # with about the most blocks
     Layer(2, 17, 64, (2, 5, 6), 3, (1, 2, 1), 1),
-    Layer(1, 3, 64, (7, 7, 6), (7, 7, 1), 1, (3, 3, 0)),  # with more sets of taps than are kept
+    Layer(1, 3, 64, (7, 7, 6), (7, 7, 1), 1, (3, 3, 0)),
+]
+JOINING = [
+    Layer(2, 9, 2, (14, 5), (5, 3), 1, "same"),
+    Layer(1, 8, 3, (3, 11, 9), (3, 7, 1), 1, "same", padding_mode="reflect"),
 ]
 # Each with the spacing of its strips' outputs.
 DEPTHWISE = {
@@ -42,7 +47,7 @@ DEPTHWISE = {
     Layer(1, 32, 32, (3, 16), 3, 1, (4, 1), 1, 32): 1,
     Layer(1, 512, 512, (5, 18), 3, 1, 2, 2, 512): 2,  # pixels that clash in the cache are copied
 }
-LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *DEPTHWISE]
+LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *JOINING, *DEPTHWISE]
 
 
 def choice_of(layer, dtype, kind=""):
@@ -58,6 +63,8 @@ def test_the_intended_kernel_is_chosen(layer, instruction_set):
     choice = choice_of(layer, np.float32, "transposed" if layer in BORDERED else "")
     if layer in DEPTHWISE:
         assert (choice.detail, choice.spacing) == ("group vectors", DEPTHWISE[layer])
+    elif layer in JOINING:
+        assert choice.joins_rows or instruction_set != "avx512"  # narrower vectors are filled by one row
     elif layer in SKIPPING:
         assert choice.detail == "channel vectors" and choice.skipped_axes
     else:
