@@ -59,10 +59,13 @@ class Pooling:
             if window[6] == 0:
                 raise ValueError("divisor_override must not be 0")
         self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
-        self.covers = self.adaptive or all(
+        covers = all(
             axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
             for axis in axes
         )
+        # With whole vectors, adding to zeros takes less time than asking which cells an earlier window has written.
+        overlaps = self.channels >= 16 and any(axis.kernel > axis.stride for axis in axes)
+        self.clears_gradient = not self.adaptive and (overlaps or not covers)
         self.windows_on_a_cell = math.prod(
             divide_up(axis.output, axis.input) + 1
             if self.adaptive

@@ -9,7 +9,7 @@ ctypedef struct PoolPlan:
     bint adaptive
     bint averages
     bint counts_padding
-    bint covers  # the windows are not dilated, and leave no input cell out
+    bint clears_gradient  # first, as it must if the windows are dilated or leave an input cell out
     double divisor  # or 0 for the window's size
     Size box[AXES]  # outputs in a task; for a gradient, inputs
     Size channels  # in a task

@@ -204,7 +204,15 @@ cdef inline void pool_squares(
     """The commonest windows get loops that unroll."""
     pixel.cells.count[1] = pixel.owned.count[1] = 1
     pixel.cells.count[2] = pixel.cells.count[X] = pixel.owned.count[2] = pixel.owned.count[X] = side
-    pool_pixels(pool, pixel, advance, channels, reduction, backward)
+    # Constants remove a test from every cell of a gradient.
+    if backward and side == 3 and pool.plan.clears_gradient:
+        pixel.owned.written[1] = side
+        pool_pixels(pool, pixel, advance, channels, reduction, backward)
+    elif backward and side == 2 and pixel.owned.written[1] == pixel.owned.written[2] == pixel.owned.written[X] == 0:
+        pixel.owned.written[1] = pixel.owned.written[2] = pixel.owned.written[X] = 0
+        pool_pixels(pool, pixel, advance, channels, reduction, backward)
+    else:
+        pool_pixels(pool, pixel, advance, channels, reduction, backward)
 
 
 cdef inline void pool_box(
@@ -326,7 +334,7 @@ cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noe
     cdef Box region = region_of(&pool.plan, &box)
     cdef real* patch = <real*>worker.scratch
     cdef View gradient = open_view(&pool.gradient, pool.corner, &owned, first, channels, patch, False), input, output
-    if not pool.plan.covers:
+    if pool.plan.clears_gradient:
         clear(&gradient, &owned, channels)
     if volume(box.count):
         output = open_view(&pool.output, pool.origin, &box, first, channels, patch + patch_size(&pool.plan), True)
