@@ -44,7 +44,7 @@ cdef enum:
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
 # OpenMP waits for every thread, even one that another process has pushed off its core. After two such stalls in a row,
-# callers start each loop alone for a while, and share it only if it turns out to be long.
+# callers start each loop alone for a while, and share it only if a round turns out to be long.
 cdef double STALL_SECONDS = 0.0005, WARY_SECONDS = 0.1, ALONE_SECONDS = 0.001
 cdef double last_stall = 0, wary_until = 0
 
@@ -64,7 +64,10 @@ ctypedef struct Loop:
     Outcome outcome
     Counter* ended
     Counter* shares  # the first task of each thread's share that no one has taken
-    double caller_stop  # when the caller leaves off, and afterwards when it did
+    double patience  # the seconds of a round after which the caller leaves off
+    bint caller_left_off
+    double round_start  # when the caller began its last round
+    double caller_stop  # and when it ran out of tasks there
 
 ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
 ctypedef int (*ThreadNumber)() noexcept nogil
@@ -141,6 +144,16 @@ cdef inline Py_ssize_t take_task(Counter* share, Py_ssize_t first, Py_ssize_t st
             return max(seen, first)
 
 
+cdef void note_wait(double start, double stop) noexcept nogil:
+    """The caller worked from `start` to `stop`, and has waited for other threads since."""
+    global last_stall, wary_until
+    cdef double now = seconds()
+    if now - stop > max(STALL_SECONDS, 2 * (stop - start)):
+        if now - max(last_stall, wary_until) < WARY_SECONDS / 4:
+            wary_until = now + WARY_SECONDS
+        last_stall = now
+
+
 cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
     """Unlike a barrier, this does not wait for a thread that has no task. False if the loop was stopped."""
     cdef Py_ssize_t spins = 0
@@ -155,7 +168,7 @@ cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
 cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     """In each round, run one share of the tasks in order, so that neighbours meet in one cache. Then help others."""
     cdef Worker worker
-    cdef double now = seconds() if is_caller else 0, checked = now, stop = loop.caller_stop if is_caller else INFINITY
+    cdef double now = seconds() if is_caller else 0, checked = now, start = now, stop = INFINITY
     cdef const Round* round
     cdef Py_ssize_t number, index, first, last, ended, earlier = 0
     cdef int turn, share, threads = loop.threads
@@ -167,6 +180,8 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
         return
     for number in range(loop.count):
         round, worker.holds, ended = &loop.rounds[number], -1, 0
+        if is_caller:
+            start, stop = now, now + loop.patience
         for turn in range(threads):
             share = (first_share + turn) % threads
             first = earlier + (round.count * share + threads - 1) // threads
@@ -188,9 +203,12 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
         earlier += round.count
         if now >= stop or not wait_for_tasks(loop, earlier) or (round.halts and round.halts[0]):
             break
+        if is_caller and threads > 1:
+            note_wait(start, now)
+            now = seconds()
     give_back(private_key, worker.scratch)
     if is_caller:
-        loop.caller_stop = now
+        loop.caller_left_off, loop.round_start, loop.caller_stop = now >= stop, start, now
 
 
 cdef void work_on_host(void* loop) noexcept nogil:
@@ -200,25 +218,19 @@ cdef void work_on_host(void* loop) noexcept nogil:
 
 cdef void work_together(Loop* loop, int team) noexcept nogil:
     """The team may outnumber the shares: GNU OpenMP would end the threads that a smaller one leaves out."""
-    global last_stall, wary_until
-    cdef double start = seconds(), now
     cdef int member
-    if start < wary_until:
-        loop.caller_stop = start + ALONE_SECONDS
+    if seconds() < wary_until:
+        loop.patience = ALONE_SECONDS
         work(loop, 0, True)
-        if loop.caller_stop < start + ALONE_SECONDS:
+        if not loop.caller_left_off:
             return
-        start, loop.caller_stop = loop.caller_stop, INFINITY
+        loop.patience = INFINITY
     if host.parallel:
         host.parallel(work_on_host, loop, team, 0)
     else:
         for member in prange(team, num_threads=team, schedule="static", chunksize=1):
             work(loop, member, member == 0)
-    now = seconds()
-    if now - loop.caller_stop > max(STALL_SECONDS, 2 * (loop.caller_stop - start)):
-        if now - max(last_stall, wary_until) < WARY_SECONDS / 4:
-            wary_until = now + WARY_SECONDS
-        last_stall = now
+    note_wait(loop.round_start, loop.caller_stop)
 
 
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
@@ -237,7 +249,9 @@ cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes,
         return 0
     cdef int team = max(1, min(threads, <int>MOST_THREADS))
     threads = min(team, most_tasks)
-    cdef Loop loop = Loop(rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], INFINITY)
+    cdef Loop loop = Loop(
+        rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], INFINITY, False, 0, 0
+    )
     for number in range(1 + threads):
         counters[number].value = 0
     if threads == 1:
