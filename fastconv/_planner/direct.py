@@ -182,8 +182,9 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         panel = even_split(layer.columns, min(share, MOST_SPARSE_VECTORS) * setting.lanes, setting.lanes)
         return Choice(cycles, method, PACKED, layer.size, panel, _chunk(layer), unfold, skips_zeros=True)
     panel = setting.panel(layer.columns)
-    if positions < 24 and layer.groups * divide_up(layer.columns, panel) < setting.threads:
-        panel = min(panel, even_split(layer.columns, divide_up(layer.columns, setting.threads), setting.lanes))
+    # Boxes stop at about 24 positions, so narrower panels have to make up the tasks that the threads lack.
+    panels = divide_up(setting.threads, layer.groups * divide_up(positions, 24))
+    panel = min(panel, even_split(layer.columns, divide_up(layer.columns, panels), setting.lanes))
     tasks_per_box = layer.groups * divide_up(layer.columns, panel)
     # Large weights stream through the cache once per box, so they want few boxes.
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize
