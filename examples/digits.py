@@ -1,6 +1,6 @@
 """Train a small network on scikit-learn's 1,797 handwritten digits, in seconds.
 
-    pip install 'fastconv[examples]'
+    pip install ".[examples]"
     python examples/digits.py digits.png
 
 The digits are from the UCI Optical Recognition of Handwritten Digits set, by E. Alpaydin and C. Kaynak.

@@ -1,6 +1,6 @@
 """Watch three 3x3 filters learn to find horizontal lines, vertical lines and crossings.
 
-pip install 'fastconv[plot]'
+pip install matplotlib
 python examples/line_filters.py line_filters.png
 """
 

@@ -1,6 +1,6 @@
 """Train a classifier on a folder of photos, with one sub-folder for each class.
 
-    pip install 'fastconv[examples]'
+    pip install ".[examples]"
     python examples/photo_classifier.py photos/ --save pets.safetensors --plot pets.png
 
 A pretrained ResNet-18 turns each photo into 512 features, and only a new last layer is trained, so a few dozen photos

@@ -1,6 +1,6 @@
 """Run the first layers of a pretrained ResNet-18 on a photo, check them against SciPy, and draw the feature maps.
 
-    pip install 'fastconv[examples]'
+    pip install ".[examples]"
     python examples/resnet_features.py features.png
 
 The weights are timm/resnet18.a1_in1k from the Hugging Face hub (47 MB, downloaded once). The photo is scikit-image's

@@ -11,7 +11,7 @@ import numpy as np
 try:
     from PIL import ExifTags, Image, ImageOps
 except ImportError as error:
-    raise ImportError("reading and writing pictures needs Pillow: pip install 'fastconv[images]'") from error
+    raise ImportError("reading and writing pictures needs Pillow: pip install pillow") from error
 
 _FORMATS_WITH_ALPHA = ("PNG", "TIFF", "WEBP", "GIF", "AVIF", "TGA", "JPEG2000", "ICO")
 

@@ -118,7 +118,7 @@ def _located(source: str | os.PathLike[str], file: str) -> Path:
     try:
         import huggingface_hub
     except ImportError as error:
-        raise ImportError(f"{name} is no folder, and the hub needs a package: pip install 'fastconv[hub]'") from error
+        raise ImportError(f"{name} is no folder, and the hub needs a package: pip install huggingface_hub") from error
     cached = huggingface_hub.try_to_load_from_cache(name, file)
     try:
         return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file))

@@ -18,7 +18,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 except ImportError as error:
-    raise ImportError("plots need matplotlib: pip install 'fastconv[plot]'") from error
+    raise ImportError("plots need matplotlib: pip install matplotlib") from error
 
 __all__ = ["feature_maps", "filters", "history", "predictions"]
 

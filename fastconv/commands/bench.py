@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise ImportError("--plot needs matplotlib: pip install 'fastconv[plot]'")
+        raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
     is_sweep = arguments.sweep is not None
     peers = None

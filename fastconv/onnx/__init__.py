@@ -1,4 +1,4 @@
-"""Run ONNX models. This needs the ``onnx`` package: ``pip install 'fastconv[onnx]'``."""
+"""Run ONNX models. This needs the ``onnx`` package: ``pip install onnx``."""
 
 from fastconv.onnx.loading import UnsupportedModelError, load
 

@@ -60,7 +60,7 @@ def _messages() -> Any:
     package = importlib.util.find_spec("onnx")
     spec = package and importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations or [])
     if not (spec and spec.loader):
-        raise ImportError("ONNX models need the onnx package: pip install 'fastconv[onnx]'")
+        raise ImportError("ONNX models need the onnx package: pip install onnx")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
