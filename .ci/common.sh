@@ -6,13 +6,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# Every compiled module, and the edges of vectors, tiles and stride phases, in few enough cases for an emulator.
-KERNEL_TESTS=(
-    tests/conv/test_conv_known_cases.py tests/conv/test_conv_values.py tests/pool/test_pool_known_cases.py
-    tests/pool/test_pool_values.py tests/filters/test_promises.py tests/nn/test_nn_layers.py tests/graph/test_network.py
-    -k "known_cases or sizes_around or every_stride_phase or let_nan_through or among_nan or other_libraries \
-        or test_filter2d or test_batch_norm or infinite_logits or test_curves or passes_of_many_tasks"
-)
+# Set `marked` to pytest's arguments for a marker. Files without it are left out: they may import what is not installed.
+select_marked() {
+    mapfile -t marked < <(cd "$checkout" && grep -rlw --include 'test_*.py' "pytest.mark.$1" tests | sort)
+    marked+=(-m "$1")
+}
 
 # Copy the files that git tracks or would track, as they are now, to ./source.
 copy_source() {

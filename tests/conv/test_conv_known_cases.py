@@ -6,7 +6,7 @@ from harness import ALGORITHMS, DTYPES, ORDERS, arrange, assert_accurate
 
 import fastconv as fc
 
-pytestmark = pytest.mark.usefixtures("instruction_set")
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("instruction_set")]
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 every_order = pytest.mark.parametrize("order", ORDERS)
 without_winograd = pytest.mark.parametrize("algorithm", ["auto", "direct", "im2col", "fft"])

@@ -72,6 +72,7 @@ def test_the_intended_kernel_is_chosen(layer, instruction_set):
         assert layer != IN_SEVERAL_PRODUCTS or choice.source_box[2] < layer.output_shape[2]
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
 def test_values_and_gradients(layer, instruction_set):
     check_layer(layer, "direct", [*VARIANTS, *((np.float32, layout) for layout in LAYOUTS[2:])])

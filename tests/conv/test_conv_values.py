@@ -50,6 +50,8 @@ SWEEPS = {
 }
 
 
+@pytest.mark.sanitized
+@pytest.mark.kernel
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_sizes_around_the_vector_and_tile_widths(sweep, instruction_set):
     for count in AROUND_WIDTHS:
@@ -57,6 +59,7 @@ def test_sizes_around_the_vector_and_tile_widths(sweep, instruction_set):
             check_layer(SWEEPS[sweep](count), algorithm, VARIANTS[:1] if algorithm == "fft" else VARIANTS)
 
 
+@pytest.mark.sanitized
 @settings(max_examples=200)
 @given(layer=any_layers, dtype=st.sampled_from(DTYPES), layout=st.sampled_from(LAYOUTS))
 def test_any_arguments(layer, dtype, layout, instruction_set):
@@ -64,6 +67,7 @@ def test_any_arguments(layer, dtype, layout, instruction_set):
         check_layer(layer, algorithm, [(dtype, layout)])
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize(("channels", "filters", "groups"), [(2, 3, 1), (2, 2, 2), (17, 17, 17), (9, 15, 3)])
 def test_every_stride_phase_of_a_transposed_layer(channels, filters, groups, instruction_set):
     for taps, stride, dilation in itertools.product((1, 2, 3, 4, 5, 7, 9, 13), (2, 3, 4, 8), (1, 2, 3)):
@@ -105,6 +109,7 @@ def test_named_padding_at_every_stride(padding):
         check_layer(Layer(1, 2, 2, (size,), taps, stride, padding, dilation), "auto", VARIANTS[:1])
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("layer", KINDS, ids=str)
 def test_activations_follow_the_bias_and_let_nan_through(layer, instruction_set):
     input, weight, bias, _ = layer.draw()

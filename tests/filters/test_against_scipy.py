@@ -72,6 +72,7 @@ def test_signatures(ours, theirs):
         assert [parameter for parameter in mine if parameter[0] != "nan_policy"] == reference
 
 
+@pytest.mark.sanitized
 def test_ndimage_with_weights(instruction_set):
     for seed in range(300):
         random = np.random.default_rng(seed)
@@ -93,6 +94,7 @@ def test_ndimage_with_weights(instruction_set):
         compare(f"{name}1d", input, weights.ravel()[:200], random.integers(input.ndim), **options)
 
 
+@pytest.mark.sanitized
 def test_ndimage_axis_by_axis(instruction_set):
     for seed in range(150):
         random = np.random.default_rng(seed)

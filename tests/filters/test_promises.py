@@ -53,6 +53,7 @@ def test_centring_of_even_kernels():
     assert fc.filter2d([line], [kernel], border="constant").tolist() == [[10, 21, 32, 43, 54]]
 
 
+@pytest.mark.kernel
 def test_values_that_other_libraries_miss(instruction_set):
     assert ndimage.correlate([1.0, 2.0], np.ones(17)).tolist() == [25, 26]
     assert_array_equal(ndimage.uniform_filter([1, np.nan, 1, 1, 1, 1, 1]), [np.nan] * 3 + [1] * 4)
@@ -215,6 +216,7 @@ def test_a_mapped_file_is_not_copied(tmp_path, dtype, filter):
     assert peak < image.nbytes / 2
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("mode", ["symmetric", "reflect", "edge", "wrap", "constant"])
 @pytest.mark.parametrize(
     ("dtype", "result"),
@@ -230,6 +232,7 @@ def test_filter2d(instruction_set, mode, dtype, result):
         )
 
 
+@pytest.mark.kernel
 def test_filter2d_names_and_rounding(instruction_set):
     pixels = np.array([[[20, 202, 56], [100, 198, 176], [132, 66, 100]]], np.uint8).transpose(0, 2, 1)
     assert fc.filter2d(pixels, [[-0.5, 1, -0.5]])[0, 1].tolist() == [164, 60, -50]

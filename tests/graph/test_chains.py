@@ -176,6 +176,7 @@ def check_random_network(seed, force, damage=None):
     return found
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("damage", "first"), [(None, 0), ("input", 100), ("weight", 200)])
 def test_random_networks(damage, first, force, instruction_set):
     used = [chain for seed in range(first, first + 24) for chain in check_random_network(seed, force, damage)]

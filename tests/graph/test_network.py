@@ -184,6 +184,7 @@ def test_pickle():
     np.testing.assert_equal(pickle.loads(pickle.dumps(network))(input), expected)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_curves_over_their_whole_range(dtype, instruction_set):
     b = Builder()
@@ -199,6 +200,7 @@ def test_curves_over_their_whole_range(dtype, instruction_set):
         np.testing.assert_allclose(actual, wanted, rtol=4 * eps, atol=floor)
 
 
+@pytest.mark.kernel
 def test_batch_norm_of_a_large_mean():
     b, one = Builder(), np.float32([1])
     network = load(b.model(b.BatchNormalization("x", one, 0 * one, 10001.5 * one, 1.25 * one, epsilon=0.0)))
@@ -206,6 +208,8 @@ def test_batch_norm_of_a_large_mean():
     assert_close(network(np.arange(10000, 10004)[:, None]), [expected], 1e-6)
 
 
+@pytest.mark.sanitized
+@pytest.mark.kernel
 @pytest.mark.parametrize("channels", [1, 3, 21, 300])
 def test_passes_of_many_tasks(channels, instruction_set):
     b, input = Builder(), random(2, channels, 70000 // (channels * 37), 37)

@@ -29,6 +29,7 @@ def check_gradients(model, x):
         assert np.sum(gradient * direction) == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-5)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("name", CASES)
 def test_training_mode(name, instruction_set):
     check_gradients(*build(name))

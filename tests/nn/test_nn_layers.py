@@ -11,12 +11,14 @@ from nn_cases import CASES, Gain, as_tuple, assert_close, assert_same_state, bui
 from fastconv import nn
 
 
+@pytest.mark.kernel
 def test_batch_norm_of_large_values(instruction_set):
     assert not nn.BatchNorm1d(1)(np.full((100, 1), 1e7, np.float32)).any()
     output = nn.BatchNorm1d(1)(np.arange(10000, 10004, dtype=np.float32)[:, None])
     np.testing.assert_allclose(output[:, 0], [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-4)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("outlier", [0, 3e6])
 def test_batch_norm_far_from_zero(outlier, instruction_set):
     x = np.random.default_rng(0).normal(1e5, 1, (200_000, 3)).astype(np.float32)
@@ -25,6 +27,7 @@ def test_batch_norm_far_from_zero(outlier, instruction_set):
     assert_close(nn.BatchNorm1d(3)(x), (exact - exact.mean(0)) / np.sqrt(exact.var(0) + 1e-5), 1e-6)
 
 
+@pytest.mark.kernel
 def test_cross_entropy_with_infinite_logits(instruction_set):
     logits = np.array([[-np.inf, -np.inf, -np.inf], [0, 0, -np.inf]], np.float32)
     loss, gradient = nn.cross_entropy(logits, [-100, 1])

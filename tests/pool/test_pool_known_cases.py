@@ -6,6 +6,8 @@ from harness import VARIANTS, arrange, assert_accurate
 
 import fastconv as fc
 
+pytestmark = pytest.mark.kernel
+
 
 @pytest.fixture(params=VARIANTS, ids=lambda variant: f"{np.dtype(variant[0])}-{variant[1]}")
 def repeated(request, instruction_set):

@@ -58,6 +58,7 @@ def methods(monkeypatch):
     return chosen
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("case", "method"), CASES, ids=str)
 def test_values_and_gradients(case, method, instruction_set, methods):
     case.forward(np.zeros(case.shape, np.float32))

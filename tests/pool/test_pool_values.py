@@ -22,6 +22,8 @@ def test_mid_sized_calls(case, instruction_set):
     check_pool(case)
 
 
+@pytest.mark.sanitized
+@pytest.mark.kernel
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 1), (3, 2, 1), (3, 1, 1), (3, 3, 1)])
 def test_sizes_around_the_vector_widths(kind, kernel, stride, padding, instruction_set):
@@ -29,6 +31,7 @@ def test_sizes_around_the_vector_widths(kind, kernel, stride, padding, instructi
         check_pool(pool(kind, (1, count, 3, count), kernel, stride=stride, padding=padding))
 
 
+@pytest.mark.sanitized
 @settings(max_examples=200)
 @given(case=pools(), dtype=st.sampled_from(DTYPES), layout=st.sampled_from(LAYOUTS))
 def test_any_arguments(case, dtype, layout, instruction_set):
@@ -71,6 +74,7 @@ def test_an_outlier_changes_only_its_own_windows(case, value, instruction_set):
         np.testing.assert_allclose(gradient, expected_gradient, **close)
 
 
+@pytest.mark.kernel
 @every_max
 def test_indices_among_nan_and_infinities_follow_pytorch(case, instruction_set):
     """The last NaN of a window wins, and the first of any other equal values."""

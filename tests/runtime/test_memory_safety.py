@@ -88,6 +88,7 @@ def pool_beside_protected_pages(instruction_set):
             assert np.array_equal(case.forward(image, out=fenced(arrange(expected * 0, order), side)), expected)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("body", [convolve_beside_protected_pages, pool_beside_protected_pages])
 def test_arrays_that_border_on_protected_pages(body, instruction_set):
     run_isolated(body, instruction_set)

@@ -115,6 +115,7 @@ def check_order_is_immaterial(function, cases):
             assert outcome(function, *cases[index]) == expected[index], f"case {index}"
 
 
+@pytest.mark.sanitized
 @every_call
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_new_and_changed_arrays_are_read_without_python(name, dtype, instruction_set):
