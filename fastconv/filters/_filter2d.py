@@ -73,9 +73,9 @@ def filter2d(
     omits = omits_nan(nan_policy)
     pillow = sys.modules.get("PIL.Image")
     if pillow and isinstance(image, pillow.Image):
-        from fastconv._pictures import without_palette
-
-        image = image.convert("L") if image.mode == "1" else without_palette(image)
+        is_clear = image.mode == "PA" or "transparency" in image.info
+        if image.mode in ("1", "P", "PA"):
+            image = image.convert("L" if image.mode == "1" else "RGBA" if is_clear else None)
     image, weights = as_input(image, "image", omits), _weights(kernel)
     if image.dtype.kind != "f":
         check_real(image.dtype, "image")

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fastconv import _runtime, cli
-from fastconv.commands import info
+from fastconv.cli.commands import info
 
 
 def test_info_runs_as_a_module(tmp_path):
@@ -15,7 +15,7 @@ def test_info_runs_as_a_module(tmp_path):
 def test_parsing_imports_no_optional_package(tmp_path):
     script = "import sys, fastconv.cli; fastconv.cli.build_parser(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
-    assert "fastconv.commands.bench" in modules
+    assert "fastconv.cli.commands.bench" in modules
     assert not {"torch", "scipy", "PIL", "matplotlib", "onnx", "huggingface_hub", "tqdm"} & set(modules)
 
 

@@ -1,4 +1,4 @@
-"""The ``fastconv`` command: one subcommand for each module of `fastconv.commands`."""
+"""The ``fastconv`` command: one subcommand for each module of `fastconv.cli.commands`."""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from fastconv import commands
+from fastconv.cli import commands
 
 # What a user can cause and mend. Anything else is a fault of ours, and keeps its traceback.
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, OverflowError, MemoryError)

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fastconv._pictures import picture_format, read_picture
+    from fastconv.cli._pictures import picture_format, read_picture
 
     if arguments.top < 1:
         raise ValueError(f"--top must be at least 1, got {arguments.top}")
@@ -178,7 +178,7 @@ def _write_figures(path: Path, *figures: Any) -> None:
     """One picture of the figures, each above the next."""
     from PIL import Image
 
-    from fastconv._pictures import Picture, write_picture
+    from fastconv.cli._pictures import Picture, write_picture
 
     parts = []
     for figure in figures:

@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 import fastconv as fc
 from fastconv.cli import main
-from fastconv.filters._kernel_files import read_kernel
+from fastconv.cli._kernel_files import read_kernel
 
 Image = pytest.importorskip("PIL.Image")
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)

@@ -11,7 +11,7 @@ from onnx_models import Builder, onnx, reference, resnet, unet
 
 import fastconv as fc
 from fastconv.cli import main
-from fastconv.commands.classify import DEFAULT_MODEL
+from fastconv.cli.commands.classify import DEFAULT_MODEL
 
 Image = pytest.importorskip("PIL.Image")
 COLOUR = np.uint8([200, 120, 40])

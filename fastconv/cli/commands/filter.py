@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fastconv._pictures import picture_format, read_picture, write_picture
+    from fastconv.cli._pictures import picture_format, read_picture, write_picture
 
     if not 1 <= arguments.repeat <= MOST_REPEATS:
         raise ValueError(f"--repeat must be from 1 to {MOST_REPEATS}, got {arguments.repeat}")
@@ -77,8 +77,8 @@ def _chosen_filter(arguments: argparse.Namespace) -> tuple[Callable[[np.ndarray]
 
 
 def _kernel(name: str) -> np.ndarray:
+    from fastconv.cli._kernel_files import read_kernel
     from fastconv.filters._filter2d import KERNELS, named_kernel
-    from fastconv.filters._kernel_files import read_kernel
 
     kernel = named_kernel(name)
     if kernel is None and (Path(name).is_dir() or not Path(name).exists()):
