@@ -5,6 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from fastconv.onnx import load
+
 onnx = pytest.importorskip("onnx")
 helper = onnx.helper
 
@@ -60,6 +62,13 @@ class Builder:
             self.nodes, "test", declared, list(map(helper.make_empty_tensor_value_info, outputs)), self.constants
         )
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=8)
+
+
+def run_node(kind, *inputs, opset=21, **attributes):
+    """One operator's result. Its first input is the network's, and the others are constants."""
+    b, first = Builder(opset), np.asarray(inputs[0])
+    element = helper.np_dtype_to_tensor_dtype(first.dtype)
+    return load(b.model(getattr(b, kind)("x", *inputs[1:], **attributes), element=element))(first)
 
 
 def resnet(b):

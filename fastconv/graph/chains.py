@@ -59,6 +59,10 @@ class Chain(Step):
         #: For each kind of band, its cut of each axis and its route through each layer.
         self._kinds = self._plan(self._box())
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [array for link in self.links for array in link.arrays]
+
     def _box(self) -> list[int]:
         """A band that fits the cache, and of which the threads get equal shares."""
         size, threads = self._wholes[-1].layer.size, _runtime.get_num_threads()

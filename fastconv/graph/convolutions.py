@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv import _convolve, _runtime
 from fastconv._arrays import FLOAT64
+from fastconv._caches import cached_property
 from fastconv._convolution import Convolution
 from fastconv._convolve import checked_bias, plan_call
 from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
@@ -26,6 +27,12 @@ class _Borrowing(Convolution):
     """A graph owns its constants and never changes them, so they need no copy."""
 
     _copies = False
+
+    def _prepare(self, route: Route, arena: Arena | None = None) -> list[np.ndarray]:
+        """The plans keep the packed forms that they use, and count them. Only the latest is kept here."""
+        prepared = super()._prepare(route, arena)
+        self._prepared = dict(zip(route.weight_formats, prepared, strict=True))
+        return prepared
 
 
 class _Packed:
@@ -54,6 +61,12 @@ class Convolve(Step):
         self.activation = NO_ACTIVATION
         self.arena: Arena | None = None
         self.operation = "convolution" if channel_axis == 1 else "matrix product"
+        self._prepared: dict[int, np.ndarray] = {}
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        kept = [self.weight, self.packed.convolution._weight, self.scale, self.bias, *self._prepared.copy().values()]
+        return [*super().arrays, *(array for array in kept if array is not None)]
 
     def _scaled_weight(self) -> np.ndarray:
         if self.scale is None or not self.weight.size:
@@ -63,7 +76,7 @@ class Convolve(Step):
         factors = self.scale.astype(self.weight.dtype).reshape(groups, *lengths, *taps)
         return (self.weight.reshape(groups, -1, *self.weight.shape[1:]) * factors).reshape(self.weight.shape)
 
-    @functools.cached_property
+    @cached_property
     def packed(self) -> _Packed:
         weight = self.weight
         vectors = [None if vector is None else vector.tobytes() for vector in (self.scale, self.bias)]
@@ -91,7 +104,9 @@ class Convolve(Step):
 
     def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
         """A compiled call on five-axis views."""
-        return self.packed.convolution._bind(route, input, out, residual, self.arena)
+        convolution = self.packed.convolution
+        self._prepared.update({id(array): array for array in convolution._prepare(route, self.arena)})
+        return convolution._bind(route, input, out, residual, self.arena)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual = inputs

@@ -106,7 +106,9 @@ def bind_copy(out: np.ndarray, source: np.ndarray) -> list[Call]:
 def apply(function: Callable[..., Any], *values: Value, dtype: np.dtype | None = None) -> Value:
     """A NumPy function of broadcast values that takes ``out=``."""
     shape = np.broadcast_shapes(*(value.shape for value in values))
-    return Function(function, *values).emit(shape, dtype or common_dtype(*values), common_order(values, len(shape)))
+    step = Function(function, *values)
+    step.is_elementwise = True
+    return step.emit(shape, dtype or common_dtype(*values), common_order(values, len(shape)))
 
 
 def _uses_kernel(first: Value, second: Value) -> bool:

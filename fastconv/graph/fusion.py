@@ -9,7 +9,12 @@ from fastconv._arrays import FLOAT64
 from fastconv._routes import Activation
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import NO_ACTIVATION, Curve, Map
-from fastconv.graph.tensors import Step, Tensor, Value, same_layout
+from fastconv.graph.tensors import Function, Step, Tensor, Value, same_layout
+
+_ROUNDINGS = (np.floor, np.ceil, np.rint, np.mod, np.fmod)
+# Adding a number above this rounds off digits that show, and so does adding one that is then subtracted again.
+_LARGEST_FOLDED_TERM = 1024
+_CANCELLED_SHARE = 1 / 256
 
 
 def needed_steps(results: Sequence[Value]) -> list[Step]:
@@ -37,6 +42,7 @@ def fuse(results: Sequence[Value]) -> list[Step]:
             _recognise_gate(step)
     steps = needed_steps(results)
     readers = count_readers(steps, results)
+    literal = _rounding_idioms(steps)
     for step in steps:
         if not isinstance(step, Map):
             continue
@@ -44,6 +50,9 @@ def fuse(results: Sequence[Value]) -> list[Step]:
             if not (isinstance(value, Tensor) and readers[value] == 1 and same_layout(value, step.output)):
                 continue
             earlier = value.step
+            # An activation folds without a change, and so does a convolution's residual.
+            if step in literal and (step.arrays or (term is not None and isinstance(earlier, Map))):
+                continue
             if (isinstance(earlier, Convolve) and _fold_into_convolution(earlier, factor, term, step)) or (
                 isinstance(earlier, Map) and _fold_into_map(earlier, factor, term, step)
             ):
@@ -52,6 +61,47 @@ def fuse(results: Sequence[Value]) -> list[Step]:
                 earlier.names += [name for name in step.names if name not in earlier.names]
                 break
     return needed_steps(results)
+
+
+def _rounding_idioms(steps: Sequence[Step]) -> set[Step]:
+    """The arithmetic that must round as it is written, because it rounds on purpose or leads to a step that does.
+
+    Folding would reorder it, or round a product and a sum only once.
+    """
+    found: set[Step] = set()
+    for step in reversed(steps):
+        if step in found or _is_discontinuous(step) or _adds_to_round(step):
+            found.add(step)
+            if not isinstance(step, Map) or len(step.tensors) == 1:
+                sources = (tensor.root.step for tensor in step.tensors)
+                found.update(source for source in sources if source and _is_elementwise(source))
+    return found
+
+
+def _is_elementwise(step: Step) -> bool:
+    return isinstance(step, Map) or (isinstance(step, Function) and step.is_elementwise)
+
+
+def _is_discontinuous(step: Step) -> bool:
+    if not (isinstance(step, Function) and step.is_elementwise):
+        return False
+    return step.function in _ROUNDINGS or step.output.dtype.kind != "f" or step.output.dtype == np.float16
+
+
+def _adds_to_round(step: Step) -> bool:
+    """Whether a step adds a huge constant, follows a convolution that does, or takes back what was added before."""
+    if not isinstance(step, Map) or not isinstance(step.inputs[0], Tensor):
+        return False
+    earlier, term = step.inputs[0].step, step.inputs[2]
+    added = earlier.bias if isinstance(earlier, Convolve) else earlier.inputs[2] if isinstance(earlier, Map) else None
+    sizes = [np.abs(array).max(initial=0) if isinstance(array, np.ndarray) else 0 for array in (added, term)]
+    if max(sizes) > _LARGEST_FOLDED_TERM:
+        return True
+    if not (isinstance(added, np.ndarray) and isinstance(term, np.ndarray) and all(sizes)):
+        return False
+    if added.size != term.size and 1 not in (added.size, term.size):
+        return False
+    return bool(np.abs(added.ravel() + term.ravel()).max() < _CANCELLED_SHARE * sizes[0])
 
 
 def _readings(step: Map) -> Sequence[tuple[Value | None, Value | None, Value | None]]:

@@ -127,6 +127,10 @@ class Resampling(Step):
         self.axis = axis
         self.tables = np.ascontiguousarray(cells, np.intp), np.ascontiguousarray(weights, value.dtype)
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [*super().arrays, *self.tables]
+
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         order, threads = memory_order(out), _runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
         arrays = out.transpose(order), inputs[0].transpose(order)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
 from fastconv.graph.fusion import fuse
 from fastconv.graph.memory import Block, Layout
+from fastconv.graph.sizes import traced_as_declared
 from fastconv.graph.structure import Graph
 from fastconv.graph.tensors import Call, Tensor, Value, memory_order
 
@@ -33,8 +34,7 @@ class Plan:
             else Tensor.dense(array.shape, input.dtype, memory_order(array))
             for input, array in zip(graph.inputs, arrays, strict=True)
         ]
-        values = graph.traced(inputs)
-        graph.check_sizes(values)
+        values = traced_as_declared(graph, inputs)
         self.inputs = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
         self.results = [values[name] for name in names]
         fused = fuse(self.results)
@@ -53,11 +53,23 @@ class Plan:
                 f"inputs of shape {', '.join(str(array.shape) for array in arrays)} need {needed / 2**30:.1f} GiB of "
                 f"activations, and this computer has {MEMORY_BYTES / 2**30:.1f} GiB; use smaller batches or tiles"
             )
-        own = (value for name, value in values.items() if isinstance(value, np.ndarray) and name not in graph.constants)
-        self.nbytes = sum(value.nbytes for value in own) + _BYTES_PER_STEP * len(self.steps)
+        #: Besides its arrays and workspaces. The values of static inputs are in the plan's key.
+        self.nbytes = _BYTES_PER_STEP * len(self.steps) + sum(arrays[index].nbytes for index in graph.static_indices)
+        #: The `allocations` of its constants, tables and packed weights, which other plans may share.
+        self.allocations: dict[int, int] = {}
         #: Workspaces that no caller is using.
         self.idle: list[Workspace] = []
         self.last_use = 0
+
+
+def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
+    """The bytes of each piece of memory that these arrays keep alive, by its identity."""
+    found = {}
+    for array in arrays:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        found[id(array)] = array.nbytes
+    return found
 
 
 class Workspace:
@@ -73,6 +85,9 @@ class Workspace:
                 for step in plan.steps
             ]
         self.calls = _joined([call for calls in self.calls_by_step for call in calls])
+        # Weights are packed as the steps are bound.
+        constants = [result for result in plan.results if isinstance(result, np.ndarray)]
+        plan.allocations = allocations([*constants, *(array for step in plan.steps for array in step.arrays)])
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for index, target in self.inputs:

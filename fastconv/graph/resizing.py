@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64
+from fastconv._arrays import FLOAT32, FLOAT64
+from fastconv.graph.elementwise import apply, cast, is_float
 from fastconv.graph.movement import resample, take
 from fastconv.graph.tensors import Value, check_constant_size
 
@@ -69,8 +70,18 @@ class Interpolation(NamedTuple):
         return cells.clip(0, length - 1), weights / weights.sum(axis=1, keepdims=True)
 
 
+def _round_into(floats: np.ndarray, out: np.ndarray) -> None:
+    """Round to the nearest integer that `out` can hold. A cubic overshoots."""
+    lowest, highest = (0, 1) if out.dtype.kind == "b" else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+    np.copyto(out, np.rint(np.maximum(floats, lowest)), "unsafe")
+    out[floats >= highest] = highest
+
+
 def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Interpolation) -> Value:
     """Resize to `shape`. `scales` map the coordinates, and need not be the ratios of the rounded lengths."""
+    if how.mode != "nearest" and not is_float(value.dtype):
+        floats = resize(cast(value, FLOAT32 if value.dtype.itemsize == 1 else FLOAT64), shape, scales, how)
+        return apply(_round_into, floats, dtype=value.dtype)
     # Inner axes go first, which leaves the long rows for the last and largest pass.
     for axis in reversed(range(value.ndim)):
         length, count, scale = value.shape[axis], shape[axis], scales[axis]

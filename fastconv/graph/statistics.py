@@ -1,7 +1,7 @@
 """Pools, reductions, normalisations and softmax."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from fastconv._arrays import FLOAT64, is_native
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Map, apply, check_float, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
+from fastconv.graph.reductions import REDUCTIONS
 from fastconv.graph.tensors import (
     Call,
     Function,
@@ -52,27 +53,18 @@ def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
     return step.emit(plan.shape, plan.result_dtype, memory_order(input))
 
 
-def reduce(function: Callable[..., Any], value: Value, axes: Sequence[int], keep: bool = True) -> Value:
-    """Reduce by `np.mean`, `np.max` or their like."""
+def reduce(name: str, value: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    """Reduce by one of `REDUCTIONS`."""
     axes = tuple(sorted(checked_axes(axes, value.ndim)))
-    kind = {np.mean: "average", np.max: "max"}.get(function)
+    kind = {"mean": "average", "max": "max"}.get(name)
     if kind and is_float(value.dtype) and value.size and axes and axes[0] >= 2 and value.ndim <= 5:
         sizes = tuple(1 if axis in axes else None for axis in range(2, value.ndim))
         result = pool(value, kind=kind, window=(sizes,))
     else:
-        options: dict[str, Any] = {"axis": axes, "keepdims": True}
-        if function in (np.max, np.min):
-            options["initial"] = extremes(value.dtype)[function is np.min]
-        step = Function(functools.partial(function, **options), value, operation=function.__name__)
+        step = Function(functools.partial(REDUCTIONS[name], axes=axes), value, operation=name)
         shape = [1 if axis in axes else length for axis, length in enumerate(value.shape)]
         result = step.emit(shape, value.dtype, memory_order(value))
     return result if keep else reshape(result, [n for axis, n in enumerate(value.shape) if axis not in axes])
-
-
-def extremes(dtype: np.dtype) -> tuple[Any, Any]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 def _per_channel(input: Value, *vectors: np.ndarray) -> list[np.ndarray]:
@@ -99,9 +91,9 @@ def _power(value: Value, exponent: float) -> Value:
 
 def moments(input: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """The input less its mean, that mean, and one over the standard deviation."""
-    mean = reduce(np.mean, input, axes)
+    mean = reduce("mean", input, axes)
     centred = subtract(input, mean)
-    variance = elementwise.add(reduce(np.mean, multiply(centred, centred), axes), number(epsilon, input))
+    variance = elementwise.add(reduce("mean", multiply(centred, centred), axes), number(epsilon, input))
     return centred, mean, _power(variance, -0.5)
 
 
@@ -134,7 +126,22 @@ def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, b
 
 def softmax(input: Value, *, axis: int, logarithm: bool = False) -> Value:
     check_float(input.dtype)
-    shifted = subtract(input, reduce(np.max, input, [axis]))
-    exponentials = apply(np.exp, shifted)
-    total = reduce(np.sum, exponentials, [axis])
-    return subtract(shifted, apply(np.log, total)) if logarithm else apply(np.divide, exponentials, total)
+    largest = reduce("max", input, [axis])
+    shifted = subtract(input, largest)
+    if not logarithm:
+        exponentials = apply(np.exp, shifted)
+        return apply(np.divide, exponentials, reduce("sum", exponentials, [axis]))
+    step = Function(functools.partial(_other_exponentials, axis=axis), shifted, largest, operation="exp")
+    others = step.emit(shifted.shape, shifted.dtype, memory_order(shifted))
+    return subtract(shifted, apply(np.log1p, reduce("sum", others, [axis])))
+
+
+def _other_exponentials(shifted: np.ndarray, largest: np.ndarray, axis: int, out: np.ndarray) -> None:
+    """Leave out one maximum along `axis`: its exponential of 1 would swallow the small ones in their sum."""
+    np.exp(shifted, out=out)
+    is_maximum = shifted == 0
+    if np.count_nonzero(is_maximum) == np.count_nonzero(np.isfinite(largest)):
+        np.copyto(out, 0, where=is_maximum)
+    elif out.size:
+        first = is_maximum.argmax(axis, keepdims=True)
+        np.put_along_axis(out, first, np.take_along_axis(out, first, axis) - np.isfinite(largest), axis)

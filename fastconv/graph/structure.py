@@ -34,6 +34,9 @@ class Input(NamedTuple):
     dtype: np.dtype
     shape: tuple[int | None, ...] | None = None
 
+    def describe_shape(self) -> str:
+        return f"({', '.join('any' if length is None else str(length) for length in self.shape or ())})"
+
 
 def trace(nodes: Sequence[Node], values: dict[str, Any]) -> None:
     """Call `nodes` in order, and add their outputs to `values`."""
@@ -63,12 +66,24 @@ def _is_new_array(result: Value, node: Node, values: dict[str, Any]) -> bool:
 
 
 class Graph:
-    """Nodes in an order in which they can run. The graph owns `constants`, and nothing may change them."""
+    """Nodes in an order in which they can run. The graph owns `constants`, and nothing may change them.
+
+    A caller may override the constants that `optional` describes. Along `free_axes`, which go by the inputs' names,
+    other lengths than the declared ones may be passed.
+    """
 
     def __init__(
-        self, nodes: Sequence[Node], constants: dict[str, np.ndarray], inputs: Sequence[Input], outputs: Sequence[str]
+        self,
+        nodes: Sequence[Node],
+        constants: dict[str, np.ndarray],
+        inputs: Sequence[Input],
+        outputs: Sequence[str],
+        optional: Sequence[Input] = (),
+        free_axes: dict[str, set[int]] | None = None,
     ) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.inputs, self.outputs, self.optional = tuple(inputs), tuple(outputs), tuple(optional)
+        self.free_axes = free_axes or {}
+        self._unfolded = (nodes, constants) if optional else ((), {})
         known, fixed, self.nodes = {"", *constants}, [], []
         for node in nodes:
             if known.issuperset(node.inputs):
@@ -85,34 +100,22 @@ class Graph:
         for node in reversed(self.nodes):
             is_needed = not node.measures and self.static.intersection(node.outputs)
             self.static.update(filter(None, node.inputs if is_needed else node.static))
+        self.static_indices = [index for index, input in enumerate(self.inputs) if input.name in self.static]
+
+    def overriding(self, names: Sequence[str]) -> "Graph":
+        """The graph that takes these optional inputs too, after the others."""
+        nodes, constants = self._unfolded
+        inputs = [*self.inputs, *(input for input in self.optional if input.name in names)]
+        constants = {name: value for name, value in constants.items() if name not in names}
+        return Graph(nodes, constants, inputs, self.outputs, (), self.free_axes)
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """All that the graph keeps alive."""
+        return [*self.constants.values(), *self._unfolded[1].values()]
 
     def traced(self, inputs: Sequence[Value]) -> dict[str, Value]:
         """Every value, by name."""
         values = {**self.constants, **{input.name: value for input, value in zip(self.inputs, inputs, strict=True)}}
         trace(self.nodes, values)
         return values
-
-    def check_sizes(self, values: dict[str, Value]) -> None:
-        """Refuse inputs of other shapes than the declared ones if a node has sizes built in that they would break."""
-        sized = [node for node in self.nodes if node.sized and node.inputs[-1] in self.constants]
-        given = [values[input.name] for input in self.inputs]
-        declared = [
-            Tensor.dense(
-                [length or actual for length, actual in zip(input.shape, value.shape, strict=True)], value.dtype
-            )
-            if input.shape and isinstance(value, Tensor)
-            else value
-            for input, value in zip(self.inputs, given, strict=True)
-        ]
-        if not sized or all(first.shape == second.shape for first, second in zip(given, declared, strict=True)):
-            return
-        expected = self.traced(declared)
-        for node in sized:
-            now, then = ([found[node.inputs[0]].shape, found[node.outputs[0]].shape] for found in (values, expected))
-            keeps_batch = now[0][:1] == now[1][:1] and then[0][:1] == then[1][:1]
-            if now != then and not (keeps_batch and now[0][1:] == then[0][1:]):
-                raise ValueError(
-                    f"{node.kind} {node.name!r} has sizes built in for inputs of shape "
-                    f"{', '.join(str(value.shape) for value in declared)}; export the model with dynamic axes to run "
-                    f"it on {', '.join(str(value.shape) for value in given)}"
-                )

@@ -75,6 +75,11 @@ class Step:
     def tensors(self) -> list[Tensor]:
         return [value for value in self.inputs if isinstance(value, Tensor)]
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """The constants that the step keeps alive."""
+        return [value for value in self.inputs if isinstance(value, np.ndarray)]
+
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         """Functions without arguments that do the work on these very arrays."""
         raise NotImplementedError
@@ -94,6 +99,8 @@ class Step:
 
 class Function(Step):
     """A call of ``function(*inputs, out=out)``."""
+
+    is_elementwise = False
 
     def __init__(self, function: Callable[..., Any], *inputs: Value, operation: str = "") -> None:
         super().__init__(*inputs)

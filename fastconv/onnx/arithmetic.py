@@ -7,31 +7,45 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
+from fastconv._arrays import FLOAT64
 from fastconv._routes import Activation
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Curve, Map, activate, add, apply, is_float, multiply, number, scale, sigmoid
-from fastconv.graph.tensors import Value
-from fastconv.onnx.data import DTYPES, ElementType
-from fastconv.onnx.registry import Flag, operator
+from fastconv.graph.movement import reshape
+from fastconv.graph.tensors import Tensor, Value
+from fastconv.onnx.data import DTYPES, ElementType, widened
+from fastconv.onnx.registry import Dtypes, Flag, operator
 
 _BOOL = np.dtype(bool)
 
 
 @operator("Clip", moved=(11, ("min", "max")))
-def clip(input: Value, lower: np.ndarray | None = None, upper: np.ndarray | None = None) -> Value:
+def clip(input: Value, lower: Value | None = None, upper: Value | None = None, *, dtypes: Dtypes) -> Value:
+    """A bound that is left out is the dtype's largest finite number."""
     if is_float(input.dtype):
+        largest = np.finfo(dtypes[0]).max
+        lower, upper = (
+            number(-largest, input) if lower is None else lower,
+            number(largest, input) if upper is None else upper,
+        )
+    return _clamp(input, lower, upper)
+
+
+def _clamp(input: Value, lower: Value | None, upper: Value | None) -> Value:
+    if any(bound is not None and bound.size != 1 for bound in (lower, upper)):
+        raise ValueError("each bound must be one number")
+    if is_float(input.dtype) and not (isinstance(lower, Tensor) or isinstance(upper, Tensor)):
         largest = math.inf if upper is None else upper.item()
         smallest = -math.inf if lower is None else min(lower.item(), largest)
         return activate(input, activation=Activation(1, smallest, largest))
     for function, bound in ((np.maximum, lower), (np.minimum, upper)):
-        input = input if bound is None else apply(function, input, bound)
+        input = input if bound is None else apply(function, input, reshape(bound, ()))
     return input
 
 
 @operator("Relu")
 def relu(input: Value) -> Value:
-    return clip(input, number(0, input))
+    return _clamp(input, number(0, input), None)
 
 
 @operator("LeakyRelu")
@@ -41,6 +55,8 @@ def leaky_relu(input: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("PRelu")
 def prelu(input: Value, slope: Value) -> Value:
+    if not is_float(input.dtype):
+        return where(_predicate(np.less, input, number(0, input)), multiply(input, slope), input)
     if isinstance(slope, np.ndarray) and slope.size == 1:
         return leaky_relu(input, alpha=slope.item())
     return Map(input, slope, curve=Curve.PRELU).result()
@@ -48,7 +64,7 @@ def prelu(input: Value, slope: Value) -> Value:
 
 @operator("Elu")
 def elu(input: Value, *, alpha: float = 1.0) -> Value:
-    return Map(apply(np.expm1, clip(input, None, number(0, input))), number(alpha, input), relu(input)).result()
+    return Map(apply(np.expm1, _clamp(input, None, number(0, input))), number(alpha, input), relu(input)).result()
 
 
 @operator("Selu")
@@ -83,7 +99,8 @@ def mish(input: Value) -> Value:
 
 @operator("Erf")
 def erf(input: Value) -> Value:
-    return Map(input, curve=Curve.ERF).result()
+    floats = input if is_float(input.dtype) else elementwise.cast(input, FLOAT64)
+    return elementwise.cast(Map(floats, curve=Curve.ERF).result(), input.dtype)
 
 
 @operator("Gelu")
@@ -107,7 +124,13 @@ def divide(first: Value, second: Value) -> Value:
 
 
 def _raise(base: np.ndarray, exponent: np.ndarray, out: np.ndarray) -> None:
-    np.power(base, exponent, out=out, casting="unsafe")
+    if "f" in (base.dtype.kind, exponent.dtype.kind):
+        np.power(base, exponent, out=out, casting="unsafe")
+        return
+    # Rounded toward zero, a negative power is 0 unless the base is 1 or -1.
+    is_negative = exponent < 0
+    counts = np.where(is_negative, exponent & 1, exponent).astype(np.uint64)
+    out[...] = np.power(base.astype(np.uint64), counts).astype(out.dtype) * (~is_negative | (np.abs(base) == 1))
 
 
 @operator("Pow")
@@ -134,18 +157,21 @@ def where(condition: Value, yes: Value, no: Value) -> Value:
 @operator("Cast")
 def cast(input: Value, *, to: ElementType, saturate: Flag = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
-    result = elementwise.cast(input, DTYPES[to])
-    return elementwise.cast(result, FLOAT32) if result.dtype == np.float16 else result
+    return _rounded(input, DTYPES[to])
 
 
 @operator("CastLike")
-def cast_like(input: Value, like: Value, *, saturate: Flag = 1, round_mode: str = "up") -> Value:
-    return elementwise.cast(input, like.dtype)
+def cast_like(input: Value, like: Value | None, *, dtypes: Dtypes, saturate: Flag = 1, round_mode: str = "up") -> Value:
+    return _rounded(input, dtypes[1])
+
+
+def _rounded(input: Value, dtype: np.dtype) -> Value:
+    return elementwise.cast(elementwise.cast(input, dtype), widened(dtype))
 
 
 @operator("Mean")
 def mean(first: Value, *others: Value) -> Value:
-    return scale(_fold(add, first, *others), 1 / (1 + len(others)))
+    return divide(_fold(add, first, *others), number(1 + len(others), first))
 
 
 def _fold(function: Callable[[Value, Value], Value], first: Value, *others: Value) -> Value:

@@ -46,7 +46,7 @@ class Backend(base.Backend):
     def prepare(cls, model: Any, device: str = "CPU", **options: Any) -> BackendRep:
         if not cls.supports_device(device):
             raise UnsupportedModelError(f'device must be "CPU", got {device!r}')
-        return BackendRep(load(model))
+        return BackendRep(load(model, free_axes=options.get("free_axes", False)))
 
     @classmethod
     def run_node(

@@ -2,14 +2,16 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
+from fastconv._arrays import FLOAT32, FLOAT64
 from fastconv._geometry import Axis, padding_pairs, per_axis, windows
 from fastconv.graph import convolutions, elementwise, movement, statistics
 from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
-from fastconv.onnx.registry import Flag, Ints, integers, operator
+from fastconv.onnx.registry import Flag, Ints, below, integers, operator
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -31,6 +33,27 @@ def _padding(auto_pad: AutoPad, pads: Ints, axes: list[Axis]) -> tuple[tuple[int
     return tuple(zip(pads[: len(axes)], pads[len(axes) :], strict=True)) or ((0, 0),) * len(axes)
 
 
+def _window_refusals(auto_pad: AutoPad = "NOTSET", pads: Ints = (), **others: Any) -> Iterator[str]:
+    yield from below(1, "dilations", "group", "kernel_shape", "output_shape", "strides")(**others)
+    yield from below(0, "output_padding", "pads")(pads=pads, **others)
+    if auto_pad != "NOTSET" and any(pads):
+        yield f"pads={pads} together with auto_pad={auto_pad!r}"
+    counts = [len(others.get(name, ())) for name in ("dilations", "kernel_shape", "output_padding", "strides")]
+    ranks = {*counts, len(pads) / 2} - {0}
+    if len(ranks) > 1:
+        yield "attributes for different numbers of axes"
+    elif max(ranks, default=0) > 3:
+        yield "more than 3 spatial axes"
+
+
+def _pool_refusals(kernel_shape: Ints, pads: Ints = (), dilations: Ints = (), **others: Any) -> Iterator[str]:
+    yield from _window_refusals(kernel_shape=kernel_shape, pads=pads, dilations=dilations, **others)
+    steps = dilations or [1] * len(kernel_shape)
+    reaches = [(length - 1) * step + 1 for length, step in zip(kernel_shape, steps, strict=False)]
+    if any(pad >= reach for pad, reach in zip(pads, reaches * 2, strict=False)):
+        yield f"pads={pads}, as wide as the window,"
+
+
 def _kernel(weight: np.ndarray, kernel_shape: Ints) -> Ints:
     if kernel_shape not in ((), weight.shape[2:]):
         raise ValueError(f"kernel_shape={kernel_shape} contradicts weights of shape {weight.shape}")
@@ -41,7 +64,7 @@ def _kernel(weight: np.ndarray, kernel_shape: Ints) -> Ints:
 # fmt: off
 
 
-@operator("Conv")
+@operator("Conv", refusals=_window_refusals)
 def conv(
     input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
@@ -52,7 +75,7 @@ def conv(
     )
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", refusals=_window_refusals)
 def conv_transpose(
     input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (), output_shape: Ints = (),
@@ -75,7 +98,7 @@ def conv_transpose(
     )
 
 
-@operator("MaxPool")
+@operator("MaxPool", refusals=_pool_refusals)
 def max_pool(
     input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0, dilations: Ints = (),
     pads: Ints = (), storage_order: Flag = 0, strides: Ints = (),
@@ -84,7 +107,7 @@ def max_pool(
     return _pool("max", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, True)
 
 
-@operator("AveragePool")
+@operator("AveragePool", refusals=_pool_refusals)
 def average_pool(
     input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0,
     count_include_pad: Flag = 0, dilations: Ints = (), pads: Ints = (), strides: Ints = (),
@@ -107,7 +130,9 @@ def batch_normalization(
     epsilon: float = 1e-5, momentum: float = 0.9, training_mode: Literal[0] = 0,
 ) -> Value:
     """`momentum` concerns only training, which is refused."""
-    return statistics.batch_norm(input, scale, bias, mean, variance, epsilon=epsilon)
+    batch = movement.reshape(input, (input.size, 1)) if input.ndim == 1 else input
+    result = statistics.batch_norm(batch, scale, bias, mean, variance, epsilon=epsilon)
+    return movement.reshape(result, input.shape) if input.ndim == 1 else result
 
 
 @operator("Gemm")
@@ -120,8 +145,17 @@ def gemm(
     axes = range(left.ndim)
     left = transpose(left, (*axes[:-2], *axes[:-3:-1])) if transA else left
     right = transpose(right, (1, 0)) if transB else right
-    product = elementwise.scale(convolutions.matrix_product(left, right), alpha)
-    return product if term is None or beta == 0 else elementwise.add(product, elementwise.scale(term, beta))
+    product = convolutions.matrix_product(left, right)
+    dtype = product.dtype
+    summands = [(product, alpha)] if term is None or beta == 0 else [(product, alpha), (term, beta)]
+    # Integers meet a fractional factor in float64, and only their sum is rounded toward zero.
+    if elementwise.is_float(dtype):
+        parts = [elementwise.scale(value, factor) for value, factor in summands]
+    elif all(factor.is_integer() and abs(factor) < 2**63 for _, factor in summands):
+        parts = [elementwise.multiply(value, np.array(int(factor)).astype(dtype)) for value, factor in summands]
+    else:
+        parts = [elementwise.scale(elementwise.cast(value, FLOAT64), factor) for value, factor in summands]
+    return elementwise.cast(functools.reduce(elementwise.add, parts), dtype)
 
 
 @operator("LayerNormalization", since=17, outputs=3)
@@ -130,10 +164,11 @@ def layer_normalization(
     stash_type: Literal[1] = 1,
 ) -> tuple[Value, Value, Value]:
     centred, mean, factor = statistics.moments(input, range(checked_axis(axis, input.ndim), input.ndim), epsilon)
-    return elementwise.Map(elementwise.multiply(centred, factor), scale, bias).result(), mean, factor
+    result = elementwise.Map(elementwise.multiply(centred, factor), scale, bias).result()
+    return result, elementwise.cast(mean, FLOAT32), elementwise.cast(factor, FLOAT32)
 
 
-@operator("GroupNormalization", since=21)
+@operator("GroupNormalization", since=21, refusals=below(1, "num_groups"))
 def group_normalization(
     input: Value, scale: np.ndarray, bias: np.ndarray, *, num_groups: int, epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
@@ -151,12 +186,12 @@ def matmul(left: Value, right: Value) -> Value:
 
 @operator("GlobalAveragePool")
 def global_average_pool(input: Value) -> Value:
-    return statistics.reduce(np.mean, input, range(2, input.ndim))
+    return statistics.reduce("mean", input, range(2, input.ndim))
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(input: Value) -> Value:
-    return statistics.reduce(np.max, input, range(2, input.ndim))
+    return statistics.reduce("max", input, range(2, input.ndim))
 
 
 @operator("InstanceNormalization")
@@ -164,7 +199,7 @@ def instance_normalization(input: Value, scale: np.ndarray, bias: np.ndarray, *,
     return statistics.instance_norm(input, scale, bias, epsilon=epsilon)
 
 
-@operator("LRN")
+@operator("LRN", refusals=below(1, "size"))
 def lrn(input: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return statistics.local_response_norm(input, size=size, alpha=alpha, beta=beta, bias=bias)
 
@@ -180,22 +215,22 @@ def _softmax(logarithm: bool, input: Value, *, axis: int = -1) -> Value:
 
 
 def _reduce(
-    function: Any, input: Value, axes: np.ndarray | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+    name: str, input: Value, axes: np.ndarray | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
 ) -> Value:
     listed = integers(axes)
     if not listed and noop_with_empty_axes:
         return input
-    return statistics.reduce(function, input, listed or range(input.ndim), bool(keepdims))
+    return statistics.reduce(name, input, listed or range(input.ndim), bool(keepdims))
 
 
 @operator("ReduceL2", moved=(18, ("axes",)))
 def reduce_l2(
     input: Value, axes: np.ndarray | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
 ) -> Value:
-    elementwise.check_float(input.dtype)
-    squares = elementwise.multiply(input, input)
-    total = _reduce(np.sum, squares, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
-    return elementwise.apply(np.sqrt, total)
+    floats = input if elementwise.is_float(input.dtype) else elementwise.cast(input, FLOAT64)
+    squares = elementwise.multiply(floats, floats)
+    total = _reduce("sum", squares, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+    return elementwise.cast(elementwise.apply(np.sqrt, total), input.dtype)
 
 
 @operator("ArgMax")
@@ -210,5 +245,6 @@ def argmax(input: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index
 for _name, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
     operator(_name)(functools.partial(_flat_softmax, _logarithm))
     operator(_name, since=13)(functools.partial(_softmax, _logarithm))
-for _name, _function in (("Mean", np.mean), ("Max", np.max), ("Min", np.min), ("Prod", np.prod), ("Sum", np.sum)):
-    operator(f"Reduce{_name}", moved=(13 if _name == "Sum" else 18, ("axes",)))(functools.partial(_reduce, _function))
+for _name in ("Mean", "Max", "Min", "Prod", "Sum"):
+    _moved = (13 if _name == "Sum" else 18, ("axes",))
+    operator(f"Reduce{_name}", moved=_moved)(functools.partial(_reduce, _name.lower()))

@@ -3,8 +3,9 @@
 import functools
 import importlib.machinery
 import importlib.util
+import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,25 +15,30 @@ from fastconv.graph import Network, elementwise
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import arithmetic, layers, registry, shapes  # noqa: F401 (they register their operators)
 from fastconv.onnx.data import DTYPES, read_tensor, widened
+from fastconv.onnx.nodes import in_running_order, output_dtypes
 
 OPSETS = range(9, 30)
 MOST_FILE_BYTES = (1 << 31) - 1
 MOST_NODES = 100_000
 _DOMAINS = ("", "ai.onnx")
 _ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 6: "floats", 7: "ints"}
+Axes = bool | int | Sequence[int]
 
 
 class UnsupportedModelError(ValueError):
     """A model uses operators, attributes or types that fastconv does not have. The message names them all."""
 
 
-def load(path: Any) -> Network:
+def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Network:
     """Load an ONNX model for inference.
 
     Parameters
     ----------
     path : str, path, bytes or onnx.ModelProto
         The model's file, its content, or the model itself. Only a file can have external data, in its own folder.
+    free_axes : bool, int, sequence of int, or a dict of these by the inputs' names
+        The axes of the inputs that may have other lengths than the model declares; True frees all. An exporter may
+        have built a declared length into pools, paddings and slices, and another length then gives a wrong result.
 
     Returns
     -------
@@ -48,7 +54,7 @@ def load(path: Any) -> Network:
     """
     file = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     try:
-        return Network(_Translation(_parsed(file or path), file).graph())
+        return Network(_Translation(_parsed(file or path), file).graph(free_axes))
     except ValueError as error:
         kind = UnsupportedModelError if isinstance(error, UnsupportedModelError) else ValueError
         raise kind(f"cannot load {file or 'the ONNX model'}: {error}") from error
@@ -89,8 +95,15 @@ class _Translation:
     def __init__(self, model: Any, path: str | None) -> None:
         self.source, self.path = model.graph, path
         versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
-        if not versions or not self.source.output:
-            raise ValueError("it is not an ONNX model, or it is cut short: it has no outputs or no opset")
+        if not self.source.output:
+            raise ValueError("it is not an ONNX model, or it is cut short: it has no outputs")
+        if not versions:
+            domains = sorted(entry.domain for entry in model.opset_import)
+            kinds = ", ".join(sorted({node.op_type for node in self.source.node}))
+            raise UnsupportedModelError(
+                f"fastconv does not support {kinds or 'a model'} without an opset of ONNX's default domain; "
+                + (f"it has only {', '.join(domains)}" if domains else "it has no opset, or it is cut short")
+            )
         if len(self.source.node) > MOST_NODES:
             raise ValueError(f"its {len(self.source.node)} nodes are past the limit of {MOST_NODES}")
         self.opset = max(versions)
@@ -101,23 +114,26 @@ class _Translation:
             )
         self.unsupported: set[str] = {"sparse initializers"} if self.source.sparse_initializer else set()
         self.constants: dict[str, np.ndarray] = {}
+        #: Those that the model gives its values, which may be float16.
+        self.dtypes: dict[str, np.dtype] = {}
         self.used = {name for node in self.source.node for name in node.input}
         self.used.update(output.name for output in self.source.output)
 
-    def graph(self) -> Graph:
+    def graph(self, free_axes: Axes | Mapping[str, Axes]) -> Graph:
         source = self.source
         self.constants.update((tensor.name, self.tensor(tensor)) for tensor in source.initializer)
         inputs = [self.input(value) for value in source.input if value.name not in self.constants]
-        nodes = [node for proto in source.node for node in self.node(proto)]
+        optional = [self.input(value) for value in source.input if value.name in self.constants]
+        self.dtypes.update((tensor.name, self.dtype(tensor.data_type)) for tensor in source.initializer)
+        nodes = [node for proto in in_running_order(source.node) for node in self.node(proto)]
         if self.unsupported:
             raise UnsupportedModelError(f"fastconv does not support {'; '.join(sorted(self.unsupported))}")
         outputs = [value.name for value in source.output]
         _check_order(nodes, [*self.constants, *(input.name for input in inputs)], outputs)
-        for value in source.output:
-            if DTYPES.get(value.type.tensor_type.elem_type) == np.float16:
-                names = [value.name]
-                nodes.append(Node(value.name, "Cast", elementwise.cast, names, names, {"dtype": np.dtype(np.float16)}))
-        graph = Graph(nodes, self.constants, inputs, outputs)
+        for name in dict.fromkeys(outputs):
+            if self.dtypes.get(name) == np.float16:
+                nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": self.dtypes[name]}))
+        graph = Graph(nodes, self.constants, inputs, outputs, optional, _free_axes(free_axes, inputs, optional))
         for node in graph.nodes:
             if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):
                 ratio, training = (graph.constants.get(name) for name in [*node.inputs, "", ""][1:3])
@@ -135,12 +151,15 @@ class _Translation:
         return read_tensor(tensor, self.path) if tensor.data_type in DTYPES else np.empty(0, dtype)
 
     def input(self, value: Any) -> Input:
+        if value.name in self.constants and not value.type.tensor_type.elem_type:
+            return Input(value.name, self.constants[value.name].dtype)
         if not value.type.HasField("tensor_type"):
             self.unsupported.add(f"inputs that are not tensors, as {value.name!r} is")
             return Input(value.name, FLOAT32)
         declared = value.type.tensor_type
         shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim)
-        return Input(value.name, widened(self.dtype(declared.elem_type)), shape if declared.HasField("shape") else None)
+        dtype = self.dtypes[value.name] = self.dtype(declared.elem_type)
+        return Input(value.name, widened(dtype), shape if declared.HasField("shape") else None)
 
     def attribute(self, proto: Any) -> Any:
         """None stands for a kind of attribute that no supported operator takes."""
@@ -169,17 +188,23 @@ class _Translation:
         for index, output in list(enumerate(outputs))[operator.outputs or len(outputs) :]:
             if output and output in self.used:
                 self.unsupported.add(f"output {index + 1} of {kind}")
+        if kind == "BatchNormalization" and any(outputs[1:]):
+            self.unsupported.add(f"{kind} in training mode, which its further outputs ask for")
         for moved in operator.moved[1] if self.opset < operator.moved[0] else ():
             value = attributes.pop(moved) if isinstance(attributes.get(moved), float | tuple) else None
             inputs.append("" if value is None else f"{outputs[0]}: {moved}")
             if value is not None:
                 self.constants[inputs[-1]] = np.array(value, np.int64 if isinstance(value, tuple) else FLOAT32)
         positional, keywords = registry.parameters(operator.function)
-        for key, value in attributes.items():
-            if key not in keywords:
-                self.unsupported.add(f"the attribute {key} of {kind}")
-            elif value is None or not registry.allows(keywords[key].annotation, value):
-                self.unsupported.add(f"{key}={value!r} in {kind}")
+        unknown = [
+            f"{key}={value!r} in {kind}" if key in keywords else f"the attribute {key} of {kind}"
+            for key, value in attributes.items()
+            if key not in keywords or value is None or not registry.allows(keywords[key].annotation, value)
+        ]
+        self.unsupported.update(unknown)
+        dtypes = tuple(self.dtypes.get(input, FLOAT32) for input in inputs)
+        if "dtypes" in keywords:
+            attributes["dtypes"] = dtypes
         missing = [key for key, found in keywords.items() if found.default is found.empty and key not in attributes]
         if missing:
             raise ValueError(f"{kind} {name!r} lacks the attribute {missing[0]}")
@@ -188,12 +213,36 @@ class _Translation:
         required = sum(parameter.default is parameter.empty for parameter in positional)
         if not required <= len(inputs) <= len(positional) or not all(inputs[:required]):
             raise ValueError(f"{kind} {name!r} needs {required} inputs and takes {len(positional)}, got {inputs}")
+        if operator.refusals and not unknown:
+            self.unsupported.update(f"{refusal} in {kind}" for refusal in operator.refusals(**attributes))
+        self.dtypes.update(zip(outputs, output_dtypes(proto, dtypes, self.opset), strict=False))
+        if kind == "CastLike":
+            inputs[1] = ""  # only its dtype matters, so a constant's cast is a constant
         static = [input for input, parameter in zip(inputs, positional, strict=False) if registry.is_static(parameter)]
         sized = operator.size_input == len(inputs) - 1
         measures = kind in ("Shape", "Size")
         yield Node(
             name, kind, operator.function, inputs, outputs[: operator.outputs], attributes, static, measures, sized
         )
+
+
+def _free_axes(
+    wanted: Axes | Mapping[str, Axes], inputs: Sequence[Input], optional: Sequence[Input]
+) -> dict[str, set[int]]:
+    declared = {input.name: input.shape for input in (*inputs, *optional)}
+    by_name = wanted if isinstance(wanted, Mapping) else {input.name: wanted for input in inputs}
+    found = {}
+    for name, axes in by_name.items():
+        if name not in declared:
+            raise ValueError(f"free_axes names {name!r}, but the inputs are {[input.name for input in inputs]}")
+        rank = len(declared[name] or ())
+        listed: Any = range(rank * axes) if isinstance(axes, bool) else axes if np.iterable(axes) else [axes]
+        if not all(isinstance(axis, numbers.Integral) for axis in listed):
+            raise TypeError(f"free_axes must be True, axes, or a dict of these by the inputs' names; got {wanted!r}")
+        if declared[name] is not None and not all(-rank <= axis < rank for axis in listed):
+            raise ValueError(f"free_axes={axes} does not fit {name!r}, which has {rank} axes")
+        found[name] = {axis % rank for axis in listed if rank}
+    return found
 
 
 def _check_order(nodes: list[Node], given: list[str], outputs: list[str]) -> None:

@@ -2,18 +2,20 @@
 
 An operator's positional parameters are its inputs. One that is annotated `np.ndarray` must be known while tracing; a
 `Value` need not be. Its keyword-only parameters are its attributes, and a `Literal` lists the values that work.
+One that is named `dtypes` is no attribute: it gets the dtypes that the model gives the inputs, which may be float16.
 """
 
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
+Dtypes = tuple[np.dtype, ...]
 Flag = Literal[0, 1]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,6 +31,8 @@ class Operator(NamedTuple):
     moved: tuple[int, tuple[str, ...]]
     #: The input that gives the result's size outright, if any.
     size_input: int | None
+    #: Called with the attributes at load, it yields those that cannot work whatever the input.
+    refusals: Callable[..., Iterable[str]] | None
 
 
 OPERATORS: dict[str, list[Operator]] = {}
@@ -40,11 +44,12 @@ def operator(
     outputs: int | None = 1,
     moved: tuple[int, tuple[str, ...]] = (0, ()),
     size_input: int | None = None,
+    refusals: Callable[..., Iterable[str]] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register a function, after those for earlier opsets."""
 
     def register(function: _Function) -> _Function:
-        OPERATORS.setdefault(name, []).append(Operator(function, since, outputs, moved, size_input))
+        OPERATORS.setdefault(name, []).append(Operator(function, since, outputs, moved, size_input, refusals))
         return function
 
     return register
@@ -73,6 +78,15 @@ def allows(annotation: Any, value: Any) -> bool:
     if origin is tuple:
         return isinstance(value, tuple) and all(isinstance(item, arguments[0]) for item in value)
     return any(allows(option, value) for option in arguments) if arguments else isinstance(value, annotation)
+
+
+def below(least: int, *names: str) -> Callable[..., Iterable[str]]:
+    """The `refusals` of attributes that must hold no number below `least`."""
+
+    def refusals(**attributes: Any) -> Iterable[str]:
+        return [f"{name}={attributes[name]}" for name in names if np.any(np.less(attributes.get(name, least), least))]
+
+    return refusals
 
 
 def integers(array: np.ndarray | None) -> list[int]:

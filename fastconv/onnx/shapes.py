@@ -10,7 +10,7 @@ from fastconv._arrays import FLOAT32
 from fastconv._geometry import divide_up
 from fastconv.graph import movement, resizing
 from fastconv.graph.tensors import Value, broadcast, check_constant_size, checked_axes, checked_axis, cut, transpose
-from fastconv.onnx.registry import Flag, Floats, Ints, integers, operator
+from fastconv.onnx.registry import Flag, Floats, Ints, below, integers, operator
 
 _BORDERS = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 Coordinates = Literal[
@@ -42,9 +42,10 @@ def constant_of_shape(shape: np.ndarray, *, value: np.ndarray | None = None) -> 
 
 @operator("Range")
 def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: Literal[1] = 1) -> Value:
-    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    span, step = limit.item() - start.item(), delta.item()
+    count = max(math.ceil(span / step) if start.dtype.kind == "f" else -(-span // step), 0)
     check_constant_size([count], np.dtype(np.int64))
-    return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)
+    return (start.item() + np.arange(count) * step).astype(start.dtype)
 
 
 @operator("Shape")
@@ -62,7 +63,12 @@ def identity(input: Value) -> Value:
     return input
 
 
-@operator("Dropout", outputs=2, moved=(12, ("ratio",)))
+@operator("Dropout", outputs=2)
+def dropout_with_numeric_mask(input: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return input, np.broadcast_to(input.dtype.type(1), input.shape)
+
+
+@operator("Dropout", since=10, outputs=2, moved=(12, ("ratio",)))
 def dropout(
     input: Value, ratio: np.ndarray | None = None, training_mode: np.ndarray | None = None, *, seed: int = 0
 ) -> tuple[Value, Value]:
@@ -115,7 +121,7 @@ def tile(input: Value, repeats: np.ndarray) -> Value:
     return movement.reshape(broadcast(spread, [*itertools.chain(*pairs)]), [count * cells for count, cells in pairs])
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", refusals=below(1, "blocksize"))
 def depth_to_space(input: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     batch, channels, height, width = input.shape
     depth = channels // blocksize**2

@@ -121,27 +121,14 @@ def test_bad_inputs():
     with pytest.raises(ValueError, match=r"4 axes, as in shape \(any, 3, 32, 32\)"):
         network(random(3, 32, 32))
     with pytest.raises(ValueError, match=r"Conv0.*32 channels"):
-        network(random(1, 32, 32, 3))
+        load(model, free_axes=True)(random(1, 32, 32, 3))
     with pytest.raises(TypeError, match="imaginary"):
         network(np.ones((1, 3, 32, 32), complex))
     for arguments, named in [((), {}), ((1, 2), {}), ((), {"y": 1}), ((1,), {"x": 1})]:
         with pytest.raises(TypeError, match=r"takes the inputs \['x'\]"):
             network(*arguments, **named)
     with pytest.raises(MemoryError, match="GiB of activations"):
-        network(np.broadcast_to(np.float32(0), (1 << 20, 3, 1024, 1024)))
-
-
-def test_declared_sizes_may_change_unless_they_are_built_in():
-    b = Builder()
-    free = b.model(b.Reshape(b.GlobalAveragePool("x"), [-1, 3]), shape=[1, 3, 4, 4])
-    input = random(2, 3, 6, 4)
-    assert_close(load(free)(input), [input.mean(axis=(2, 3))])
-    for layer, arguments in [("Reshape", ([1, -1],)), ("Reshape", ([-1, 48],)), ("Resize", ("", "", [1, 3, 8, 8]))]:
-        b = Builder()
-        network = load(b.model(getattr(b, layer)("x", *arguments), shape=[1, 3, 4, 4]))
-        assert len(network(random(1, 3, 4, 4))) == 1
-        with pytest.raises(ValueError, match=r"sizes built in for inputs of shape \(1, 3, 4, 4\)"):
-            network(input)
+        network(np.broadcast_to(np.float32(0), (1 << 30, 3, 32, 32)))
 
 
 def test_inputs_that_are_weights_or_sizes_are_never_stale():

@@ -12,6 +12,7 @@ onnx = pytest.importorskip("onnx")
 
 from onnx import numpy_helper  # noqa: E402
 from onnx.backend.test.case import node as node_cases  # noqa: E402
+from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from fastconv.onnx import UnsupportedModelError, backend  # noqa: E402
 from fastconv.onnx.loading import OPSETS  # noqa: E402
@@ -25,6 +26,9 @@ EXCLUDED = [
     ("the indices of a max pool", "maxpool_with_argmax", "output 2 of MaxPool"),
     ("cropping inside Resize", "tf_crop_and_resize", "tf_crop_and_resize"),
 ]
+# These spell LogSoftmax out as Log(ReduceSum(Exp)), whose sum rounds to 1, yet expect the operator's own result.
+# ONNX's reference evaluator and ONNX Runtime both give 0 for them, so they are compared with the evaluator.
+ROUNDED_AWAY = "logsoftmax_small_log_probability_float(32|64).*expanded"
 
 
 def collect():
@@ -69,13 +73,14 @@ def test_node(case):
         with pytest.raises(ValueError, match=refusal):
             backend.run_model(*prepared(case, count))
         return
+    outputs = case.data_sets[0][1]
+    if re.search(ROUNDED_AWAY, case.name):
+        outputs = ReferenceEvaluator(case.model).run(None, {"x": case.data_sets[0][0][0]})
     for variables in {count, min(count, 1), 0}:
         results = backend.run_model(*prepared(case, variables))
-        for actual, expected in zip(results, map(as_array, case.data_sets[0][1]), strict=True):
+        for actual, expected in zip(results, map(as_array, outputs), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            # Convolutions promise accuracy relative to their largest output, not to each.
-            largest = np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
-            np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=max(case.atol, 1e-6 * largest))
+            np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=case.atol)
 
 
 def test_backend_interface():

@@ -1,0 +1,59 @@
+"""What follows from a model's nodes before any shape is known: their order, and the dtypes of their outputs."""
+
+import collections
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._arrays import FLOAT32
+from fastconv.onnx.data import DTYPES
+
+_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+_RESULTS = {
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], _BOOL),
+    **dict.fromkeys(["ArgMax", "Shape", "Size"], _INT64),
+}
+
+
+def in_running_order(protos: Sequence[Any]) -> list[Any]:
+    """Each node after those that it reads, and otherwise as listed. Some converters append the input's Cast last."""
+    writers = {name: index for index, proto in reversed(list(enumerate(protos))) for name in proto.output if name}
+    readers: dict[int, list[int]] = collections.defaultdict(list)
+    awaited = []
+    for index, proto in enumerate(protos):
+        sources = {writers[name] for name in proto.input if name in writers}
+        awaited.append(len(sources))
+        for source in sources:
+            readers[source].append(index)
+    ready, ordered = [index for index, count in enumerate(awaited) if not count], []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(protos[index])
+        for reader in readers[index]:
+            awaited[reader] -= 1
+            if not awaited[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(protos):
+        stuck = next(proto for proto, count in zip(protos, awaited, strict=True) if count)
+        raise ValueError(f"its nodes form a cycle, for which {stuck.op_type} {stuck.name or stuck.output} waits")
+    return ordered
+
+
+def output_dtypes(proto: Any, inputs: Sequence[np.dtype], opset: int) -> list[np.dtype]:
+    """The dtypes that ONNX gives a node's outputs. Unlike those that the graph computes in, they may be float16."""
+    kind, attributes = proto.op_type, {attribute.name: attribute for attribute in proto.attribute}
+    if kind == "Cast":
+        return [DTYPES.get(attributes["to"].i, FLOAT32)]
+    if kind in ("Constant", "ConstantOfShape"):
+        if "value" in attributes:
+            return [DTYPES.get(attributes["value"].t.data_type, FLOAT32)]
+        return [_INT64 if attributes.keys() & {"value_int", "value_ints"} else FLOAT32]
+    if kind in ("CastLike", "Where"):
+        return [inputs[1]]
+    if kind == "Dropout" and opset >= 10:
+        return [inputs[0], _BOOL]
+    if kind == "LayerNormalization":
+        return [inputs[0], FLOAT32, FLOAT32]
+    return [_RESULTS.get(kind, inputs[0])] * len(proto.output)
