@@ -3,8 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastconv._binding import unpinned as _unpinned
+
 try:
-    importlib.import_module("fastconv._parallel")
+    with _unpinned():  # this loads OpenMP
+        importlib.import_module("fastconv._parallel")
 except ModuleNotFoundError as error:
     raise ImportError(
         f"fastconv was imported from the source folder {__path__[0]}, which is not built. "

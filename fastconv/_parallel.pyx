@@ -5,8 +5,13 @@ from cython.parallel cimport prange
 from libc.math cimport INFINITY
 from libc.stdlib cimport free
 from libc.string cimport memset
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport usleep
+
+import os as _os
+import re as _re
 
 
 cdef extern from "simd.h" nogil:
@@ -29,6 +34,15 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_key_create(pthread_key_t* key, void (*destructor)(void*) noexcept nogil)
     void* pthread_getspecific(pthread_key_t key)
     int pthread_setspecific(pthread_key_t key, const void* value)
+    ctypedef unsigned long pthread_t
+    ctypedef struct pthread_attr_t:
+        pass
+    int pthread_attr_init(pthread_attr_t* attributes)
+    int pthread_attr_destroy(pthread_attr_t* attributes)
+    int pthread_attr_getstacksize(pthread_attr_t* attributes, size_t* size)
+    int pthread_attr_setstack(pthread_attr_t* attributes, void* stack, size_t size)
+    int pthread_create(pthread_t* thread, pthread_attr_t* attributes, void* (*body)(void*) noexcept nogil, void* value)
+    int pthread_join(pthread_t thread, void** result)
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -81,9 +95,32 @@ ctypedef struct Host:
 
 cdef Host host
 cdef pthread_key_t private_key, shared_key
+cdef pthread_key_t workers_key  # how many workers OpenMP keeps for this thread
 cdef bint poisoning = False
-if pthread_key_create(&private_key, free) or pthread_key_create(&shared_key, free):
+if (
+    pthread_key_create(&private_key, free)
+    or pthread_key_create(&shared_key, free)
+    or pthread_key_create(&workers_key, NULL)
+):
     raise MemoryError("no thread-local storage is left for fastconv")
+
+
+cdef size_t worker_stack_bytes() except 0:
+    """At least what OpenMP gives each worker, in whole megabytes."""
+    cdef pthread_attr_t attributes
+    cdef size_t default = 0
+    pthread_attr_init(&attributes)
+    pthread_attr_getstacksize(&attributes, &default)
+    pthread_attr_destroy(&attributes)
+    size = default
+    for name in ("OMP_STACKSIZE", "GOMP_STACKSIZE", "KMP_STACKSIZE"):
+        found = _re.fullmatch(r"\s*(\d+)\s*([bkmg]?)\s*", _os.environ.get(name, "").lower())
+        if found:
+            size = max(size, min(int(found[1]) << 10 * "bkmg".index(found[2] or "k"), 1 << 48))
+    return ((size >> 20) + 1) << 20
+
+
+cdef size_t stack_bytes = worker_stack_bytes()
 
 
 cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
@@ -216,6 +253,46 @@ cdef void work_on_host(void* loop) noexcept nogil:
     work(<Loop*>loop, number, number == 0)
 
 
+cdef void* wait_until_set(void* flag) noexcept nogil:
+    while not load_acquire(<Py_ssize_t*>flag):
+        usleep(50)
+    return NULL
+
+
+cdef bint can_start_threads(int count) noexcept nogil:
+    """Try it, with one thread and its stack to spare for whatever else OpenMP allocates."""
+    cdef pthread_t threads[MOST_THREADS]
+    cdef pthread_attr_t attributes
+    cdef Py_ssize_t may_end = 0
+    cdef int index, started = 0
+    # The stacks are our own, because the C library would keep its stacks mapped afterwards.
+    cdef size_t size = (count + 1) * stack_bytes
+    cdef void* stacks = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+    if stacks == MAP_FAILED:
+        return False
+    pthread_attr_init(&attributes)
+    while started <= count:
+        pthread_attr_setstack(&attributes, <char*>stacks + started * stack_bytes, stack_bytes)
+        if pthread_create(&threads[started], &attributes, wait_until_set, &may_end):
+            break
+        started += 1
+    add_release(&may_end, 1)
+    for index in range(started):
+        pthread_join(threads[index], NULL)
+    pthread_attr_destroy(&attributes)
+    munmap(stacks, size)
+    return started > count
+
+
+cdef int possible_team(int team) noexcept nogil:
+    """OpenMP ends the process if it cannot start a thread, so a team grows only where the limits have room."""
+    cdef int workers = <size_t>pthread_getspecific(workers_key)
+    if team - 1 == workers or (team - 1 > workers and not can_start_threads(team - 1 - workers)):
+        return workers + 1
+    pthread_setspecific(workers_key, <void*><size_t>(team - 1))
+    return team
+
+
 cdef void work_together(Loop* loop, int team) noexcept nogil:
     """The team may outnumber the shares: GNU OpenMP would end the threads that a smaller one leaves out."""
     cdef int member
@@ -225,7 +302,10 @@ cdef void work_together(Loop* loop, int team) noexcept nogil:
         if not loop.caller_left_off:
             return
         loop.patience = INFINITY
-    if host.parallel:
+    team = possible_team(team)
+    if team == 1:
+        work(loop, 0, True)
+    elif host.parallel:
         host.parallel(work_on_host, loop, team, 0)
     else:
         for member in prange(team, num_threads=team, schedule="static", chunksize=1):
@@ -288,6 +368,7 @@ def allowed_processors():
 def release_threads():
     """End this thread's OpenMP workers. The next parallel loop starts new ones."""
     with nogil:
+        pthread_setspecific(workers_key, NULL)
         release_openmp_threads()
         if host.pause:
             host.pause(SOFT_PAUSE)
@@ -297,6 +378,7 @@ def use_host(size_t parallel, size_t thread_number, size_t pause):
     """Run on the runtime whose GOMP_parallel, omp_get_thread_num and omp_pause_resource_all have these addresses."""
     host.thread_number, host.pause = <ThreadNumber>thread_number, <Pause>pause
     host.parallel = <Parallel>parallel
+    pthread_setspecific(workers_key, NULL)
 
 
 def poison_scratch(bint enabled):

@@ -1,6 +1,7 @@
 """Which compiled kernels run, and on how many threads."""
 
 import contextlib
+import errno
 import functools
 import importlib
 import operator
@@ -13,6 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastconv import _parallel
+from fastconv._binding import unpinned
+from fastconv._forking import before_fork
 from fastconv._geometry import hashable
 from fastconv._replay import Replays
 
@@ -31,8 +34,7 @@ class _ThisThread(threading.local):
 
 _this_thread = _ThisThread()
 
-# GNU OpenMP would wait in the child for workers that only the parent has.
-os.register_at_fork(before=_parallel.release_threads)
+os.register_at_fork(before=before_fork)
 
 
 def instruction_sets() -> list[str]:
@@ -94,19 +96,30 @@ def planned(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
     return lookup
 
 
+def _imported(name: str) -> Any:
+    """Import in the middle of a call, where a lack of memory must be a `MemoryError`."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        # The dynamic loader has no error number, only these words.
+        if not any(words in str(error) for words in (os.strerror(errno.ENOMEM), "failed to map", "cannot map")):
+            raise
+        raise MemoryError(f"cannot load {name}: {error}") from error
+
+
 @per_instruction_set
 def kernels(dtype: np.dtype, module: str = "_kernels") -> Any:
     """A compiled module, as built for float32 or float64 and the instruction set in use."""
-    return importlib.import_module(f"fastconv._targets.{_instruction_set}_{np.dtype(dtype).name}.{module}")
+    return _imported(f"fastconv._targets.{_instruction_set}_{np.dtype(dtype).name}.{module}")
 
 
 @functools.cache
-def _default_threads() -> int:
+def _default_threads(processors: int) -> int:
+    """For a thread that may run on so many processors. Another may be allowed more, now or later."""
     if os.environ.get("OMP_NUM_THREADS"):
-        return min(_OPENMP_LIMIT_AT_IMPORT, MOST_THREADS)
-    import loky
-
-    return min(loky.cpu_count(only_physical_cores=True), MOST_THREADS)
+        return min(_OPENMP_LIMIT_AT_IMPORT, processors, MOST_THREADS)
+    with unpinned():
+        return min(_imported("loky").cpu_count(only_physical_cores=True), processors, MOST_THREADS)
 
 
 def replays() -> Replays:
@@ -132,7 +145,7 @@ def get_num_threads() -> int:
     """
     count = _this_thread.threads or _chosen_threads
     if not count:
-        count = min(_default_threads(), _parallel.allowed_processors())
+        count = _default_threads(_parallel.allowed_processors())
     limit = _parallel.openmp_limit()
     if limit != _OPENMP_LIMIT_AT_IMPORT or not _parallel.has_openmp():
         return min(count, limit)
