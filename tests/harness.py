@@ -22,12 +22,15 @@ LAYOUTS = (*ORDERS, "fortran", "sliced", "reversed", "cropped")
 VARIANTS = tuple(itertools.product(DTYPES, ORDERS))
 TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 
+# The tests' layers that are refused for their size: kernels, and (kernel, channels, dilation).
+TOO_LONG_FOR_WINOGRAD = {(257,), (400,), (513,), (1024,), (1500,), (4096,), (8192,), (47, 47), (63, 63)}
+TOO_DILATED_FOR_THE_FFT = {((3, 3), 256, 36), ((3,), 64, 65_536)}
+
 # NumPy does the FFT's work, alike on every instruction set, so costly tests run it on the best one only.
-every_kernel = pytest.mark.parametrize(
-    ("algorithm", "instruction_set"),
-    [(name, target) for name in ALGORITHMS for target in _runtime.instruction_sets()[: 1 if name == "fft" else None]],
-    indirect=["instruction_set"],
-)
+KERNELS = [
+    (name, target) for name in ALGORITHMS for target in _runtime.instruction_sets()[: 1 if name == "fft" else None]
+]
+every_kernel = pytest.mark.parametrize(("algorithm", "instruction_set"), KERNELS, indirect=["instruction_set"])
 
 
 # After each of the reference's small products, BLAS threads would spin on the cores that the next call needs.
@@ -165,20 +168,33 @@ class Layer:
             gradients = getattr(reference, f"{self.name}_backward")(grad_output, input, weight, **self.options)
         return self.expected_output(input, weight, bias), *gradients
 
-    def must_run(self, algorithm):
-        unit_stride = set(reference.per_axis(self.stride, 1)) == {1}
-        if algorithm == "winograd":
-            return unit_stride and self.groups == 1 and self.taps in ((3, 3), (5, 5), (3,), (3, 3, 3))
-        # The FFT transforms a dilated kernel with its holes, and refuses tiles of more than a few megabytes.
-        return algorithm != "fft" or (unit_stride and max(reference.per_axis(self.dilation, 1)) < 32)
+    def refusal(self, algorithm):
+        """The words with which a forced algorithm may refuse this layer, or None if it must run it."""
+        strides, dilations = (reference.per_axis(value, len(self.size)) for value in (self.stride, self.dilation))
+        if algorithm == "fft" and max(strides) > 1:
+            return f"a stride of {max(strides)}"
+        if algorithm == "fft" and (self.taps, self.channels, max(dilations)) in TOO_DILATED_FOR_THE_FFT:
+            return "this dilation"
+        if algorithm != "winograd":
+            return None
+        if max(self.taps) == 1:
+            return "a kernel of one tap"
+        # A tile needs two taps in one phase of the stride. An axis shorter than the stride may lack that phase.
+        lengths = self.output_shape[2:] if self.transposed else self.size
+        has_tile = any(
+            taps > stride // math.gcd(stride, dilation) and length >= stride
+            for taps, stride, dilation, length in zip(self.taps, strides, dilations, lengths, strict=True)
+        )
+        return "no tile keeps" if not has_tile or self.taps in TOO_LONG_FOR_WINOGRAD else None
 
     @contextlib.contextmanager
     def allowing_refusal(self, algorithm):
-        """Leave the block early if the algorithm refuses a shape that it may refuse."""
+        """Leave the block early on the refusal that is expected of this algorithm, and on no other."""
         try:
             yield
         except ValueError as error:
-            if self.must_run(algorithm) or not str(error).startswith(f'algorithm="{algorithm}" cannot'):
+            words = self.refusal(algorithm)
+            if not words or not str(error).startswith(f'algorithm="{algorithm}" cannot') or words not in str(error):
                 raise
 
     def assert_results(self, actual, expected, label=""):

@@ -153,11 +153,7 @@ def test_shape_helpers_refuse_what_is_no_shape(shape):
     ],
     ids=["big-endian", "unaligned"],
 )
-def test_an_awkward_out_is_filled_or_refused(wrap):
+def test_an_awkward_out_is_filled(wrap):
     out = wrap(np.zeros(INPUT.shape))
-    try:
-        fc.conv2d(INPUT, WEIGHT, padding=1, out=out)
-    except (ValueError, TypeError) as error:
-        assert "out" in str(error) and not out.any()
-    else:
-        np.testing.assert_allclose(out, fc.conv2d(INPUT, WEIGHT, padding=1))
+    assert fc.conv2d(INPUT, WEIGHT, padding=1, out=out) is out
+    np.testing.assert_allclose(out, fc.conv2d(INPUT, WEIGHT, padding=1))

@@ -64,7 +64,7 @@ def test_the_intended_kernel_is_chosen(layer, instruction_set):
     if layer in DEPTHWISE:
         assert (choice.detail, choice.spacing) == ("group vectors", DEPTHWISE[layer])
     elif layer in JOINING:
-        assert choice.joins_rows or instruction_set != "avx512"  # narrower vectors are filled by one row
+        assert choice.joins_rows
     elif layer in SKIPPING:
         assert choice.detail == "channel vectors" and choice.skipped_axes
     else:

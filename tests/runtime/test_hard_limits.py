@@ -111,7 +111,7 @@ def plan_a_network():
 
 
 def fork_all_through(name):
-    """Another thread stops for a fork whenever it enters a new file of ours or a new package. Each child does its job."""
+    """A thread stops for a fork whenever it enters a new file of ours or a new package. Each child does its job."""
     job, requests, seen = globals()[name], queue.SimpleQueue(), set()
 
     def stop_somewhere_new(frame, event, _):

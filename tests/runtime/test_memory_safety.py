@@ -161,7 +161,7 @@ def test_an_array_of_billions_of_elements(rank):
 
 
 def pass_extreme_sizes():
-    """Each call either gives the right answer or refuses, and none may crash, hang or wrap around."""
+    """Within the limit on arguments a call gives the right answer. Past it, it may refuse, but not wrap around."""
     input, weight = np.arange(1.0, 26).reshape(1, 1, 5, 5), np.ones((1, 1, 1, 1))
     corner = input[..., :1, :1]
 
@@ -170,7 +170,9 @@ def pass_extreme_sizes():
         try:
             result = function(*arguments, **options)
         except (ValueError, MemoryError):
-            return
+            if expected is None or huge >= 2**31 or options.get("algorithm") in ("winograd", "fft"):
+                return
+            raise
         assert expected is not None, "the result cannot exist"
         assert_accurate(result[0] if isinstance(result, tuple) else result, expected)
 

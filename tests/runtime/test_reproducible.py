@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import VARIANTS, Layer, arrange, arrange_all, every_kernel, pool
+from harness import KERNELS, VARIANTS, Layer, arrange, arrange_all, pool
 
 import fastconv as fc
 
@@ -36,13 +36,16 @@ def assert_same_bits(compute, label):
         assert all(same), f"{label}: results that are the same on {count} threads: {same}"
 
 
-@every_kernel
-@pytest.mark.parametrize("layer", LAYERS, ids=str)
+@pytest.mark.parametrize(
+    ("layer", "algorithm", "instruction_set"),
+    [(layer, *kernel) for layer in LAYERS for kernel in KERNELS if not layer.refusal(kernel[0])],
+    ids=str,
+    indirect=["instruction_set"],
+)
 def test_convolution_and_its_gradients(layer, algorithm, instruction_set):
     for dtype, order in VARIANTS[:3]:
         arrays = arrange_all(layer.draw(), order, dtype)
-        with layer.allowing_refusal(algorithm):
-            assert_same_bits(lambda arrays=arrays: layer.results(*arrays, algorithm=algorithm), f"{dtype} {order}")
+        assert_same_bits(lambda arrays=arrays: layer.results(*arrays, algorithm=algorithm), f"{dtype} {order}")
 
 
 @pytest.mark.parametrize("algorithm", ["winograd", "fft"])
@@ -65,11 +68,15 @@ def test_pooling_and_its_gradients(case, instruction_set):
         assert_same_bits(lambda x=input, g=upstream: (case.forward(x), case.backward(g, x)), f"{dtype} {order}")
 
 
-@pytest.mark.parametrize("layer", [layer for layer in LAYERS if not layer.transposed], ids=str)
-def test_the_plan_depends_on_shapes_alone(layer):
-    algorithms = set()
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_weights_that_are_packed_for_any_number_of_threads(layer, instruction_set):
+    input, weight, bias, _ = arrange_all(layer.draw(), "channels_first", np.float32)
+    outcomes, tasks = set(), []
     for count in (1, 2, 64):
         with fc.threads(count):
-            conv = fc.Convolution(np.ones(layer.weight_shape, np.float32), **layer.options)
-            algorithms.add(conv.explain(layer.input_shape).algorithm)
-    assert len(algorithms) == 1
+            conv = fc.Convolution(weight, bias, transposed=layer.transposed, **layer.options)
+            explanation = conv.explain(layer.input_shape)
+            outcomes.add((explanation.algorithm, conv(input).tobytes()))
+            tasks.append(explanation.tasks)
+    assert len(outcomes) == 1
+    assert tasks[-1] > 1, "this layer is too small to share, so no test of it could fail"
