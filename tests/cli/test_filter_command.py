@@ -36,7 +36,7 @@ def test_edges_repeats_and_blurs():
 
 
 @pytest.mark.parametrize(
-    ("mode", "shown"), [("1", "L"), ("L", "L"), ("LA", "LA"), ("P", "RGB"), ("RGBA", "RGBA"), ("CMYK", "RGB")]
+    ("mode", "shown"), [("1", "1"), ("L", "L"), ("LA", "LA"), ("P", "RGB"), ("RGBA", "RGBA"), ("CMYK", "RGB")]
 )
 def test_colour_models(mode, shown):
     image = Image.fromarray(PIXELS).convert(mode)

@@ -28,7 +28,7 @@ class _Format(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("picture", type=Path, help="any picture that Pillow reads")
+    parser.add_argument("picture", type=Path, help="a file of any format that `fastconv filter` reads")
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a ResNet's hub name or folder, or an .onnx file (default: %(default)s)"
     )
