@@ -400,6 +400,7 @@ def test_the_size_limit_lies_above_real_photos(refused):
         (noise((5, 7, 3)), {"photometric": "cielab"}, "out.tif", "CIELAB"),
         (noise((2, 16, 16)), {"volumetric": True, "tile": (16, 16)}, "in.tif", "volume"),
         (noise((5, 7)), {"extratags": [(37724, "B", 8, bytes(8))]}, "in.tif", "layers"),
+        (noise((5, 7), "f4"), {"compression": "lerc"}, "in.tif", "LERC"),
         (np.int64([[2**53 + 1]]), {}, "in.tif", "2**53"),
         (np.complex64([[1j]]), {}, "in.tif", "complex64"),
         (np.float16([[60000, 0]]), {}, "in.tif --kernel edges", "range of floats"),

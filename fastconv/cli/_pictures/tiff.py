@@ -131,6 +131,9 @@ def _check(page: Any) -> None:
         raise ValueError(f"signed samples of {page.bitspersample} bits are not supported")
     if page.predictor != 1 and page.bitspersample % 8:
         raise ValueError(f"a predictor on samples of {page.bitspersample} bits is not supported")
+    if page.compression == COMPRESSION.LERC and (page.dtype.kind == "f" or EXTRASAMPLE.UNASSALPHA in page.extrasamples):
+        # LERC keeps NaN and transparency in a mask, which tifffile does not read.
+        raise ValueError("LERC compression of floats or alpha is not supported; save it with Deflate")
     if page.imagedepth > 1:
         raise ValueError("a volume in one page (the tag ImageDepth) is not supported")
     ends = (offset + count for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True))
