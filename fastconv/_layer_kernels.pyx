@@ -98,7 +98,7 @@ def cross_entropy(
     double[::1] losses,
     int threads,
 ):
-    """Write the gradient, and as many parts of the loss as `losses` holds. Either `labels` or `shares` is None."""
+    """Write the gradient times `scale`, and the summed loss in parts. Either `labels` or `shares` is None."""
     cdef Entropy job = Entropy(
         &logits[0, 0], NULL, NULL, &weights[0], &gradient[0, 0], &losses[0], logits.shape[0], logits.shape[1],
         losses.shape[0], smoothing, scale,

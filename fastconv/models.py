@@ -15,6 +15,7 @@ import numpy as np
 from fastconv import nn
 from fastconv._geometry import whole_number
 from fastconv.nn._context import setting
+from fastconv.nn._modes import evaluating_until_trained
 
 __all__ = [
     "IMAGENET_MEAN",
@@ -169,7 +170,7 @@ def _classifier(
     if num_classes not in (None, classes):
         owner, _, name = head.rpartition(".")
         model[owner].layers[name] = nn.Linear(model[head].in_features, num_classes)  # type: ignore[arg-type]
-    return model.eval()
+    return evaluating_until_trained(model)
 
 
 def alexnet(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from fastconv._arrays import as_array
 from fastconv._geometry import divide_up, whole_number
 from fastconv.graph import Network
-from fastconv.nn import History, Layer, Softmax
-from fastconv.nn.weighted import Conv
+from fastconv.nn import History, Layer, Sequential, Sigmoid, Softmax
+from fastconv.nn.weighted import Conv, Weighted
 
 try:
     from matplotlib.figure import Figure
@@ -158,7 +158,7 @@ def feature_maps(
     columns = min(whole_number(count, "count", 1), max(map(len, chosen)))
     figure, grid = _grid(len(names), columns, 1.3, 1.5, 1.0)
     for row, name, maps in zip(grid, names, chosen, strict=True):
-        channels = np.argsort(-maps.reshape(len(maps), -1).std(1), kind="stable")
+        channels = np.argsort(-maps.reshape(len(maps), -1).std(1, np.float64), kind="stable")
         for axes, channel in zip(row, channels, strict=False):
             _draw_map(axes, maps[channel], cmap="magma")
             axes.set_title(f"channel {channel}", size=8)
@@ -204,6 +204,23 @@ def _picture(image: ArrayLike) -> np.ndarray:
     return values if values.dtype == np.uint8 else _stretched(values)
 
 
+def _last_layer(model: Any) -> Any:
+    while isinstance(model, Sequential) and model._is_built_in and len(model):
+        model = model[-1]
+    return model
+
+
+def _probabilities(scores: np.ndarray, source: Any) -> np.ndarray:
+    """A model's last layer says what its outputs are, if it can. Otherwise their values do."""
+    last, is_single = _last_layer(source), scores.shape[1] == 1
+    if isinstance(last, Sigmoid | Softmax | Weighted) and last._is_built_in:
+        are_logits = isinstance(last, Weighted)
+    else:
+        adds_up = is_single or np.allclose(scores.sum(1, np.float64), 1, atol=1e-3)
+        are_logits = scores.min() < 0 or scores.max() > 1 or not adds_up
+    return (Sigmoid() if is_single else Softmax()).predict(scores) if are_logits else scores
+
+
 def predictions(
     source: Layer | Network | ArrayLike,
     images: Any = None,
@@ -217,17 +234,19 @@ def predictions(
     Parameters
     ----------
     source : Layer, Network, or array_like of shape (samples, classes) or (classes,)
-        A model, or its outputs. Unless they are probabilities already, their softmax is drawn.
+        A model, or its outputs. Unless they are probabilities already, their softmax is drawn, or the sigmoid of
+        a single output. Values from 0 to 1 pass for probabilities, unless the model's last layer shows otherwise.
     images : array_like or list, optional
         A model's batch. With outputs, a picture for each sample, with channels first or last.
     classes : sequence of str, optional
         The name of each class.
     """
+    outputs = source
     if isinstance(source, Layer | Network):
         if images is None:
             raise TypeError("the predictions of a model need a batch of images")
-        source = source.predict(images) if isinstance(source, Layer) else source(images)
-    scores = as_array(source, "the outputs")
+        outputs = source.predict(images) if isinstance(source, Layer) else source(images)
+    scores = as_array(outputs, "the outputs")
     if scores.ndim == 1:
         scores, images = scores[None], images if images is None or len(images) == 1 else [images]
     if scores.ndim != 2 or not scores.size:
@@ -236,8 +255,7 @@ def predictions(
         raise ValueError(f"classes must have a name for each of the {scores.shape[1]} outputs, got {len(classes)}")
     if images is not None and len(images) != len(scores):
         raise ValueError(f"images must have a picture for each of the {len(scores)} samples, got {len(images)}")
-    if scores.min() < 0 or not np.allclose(scores.sum(1), 1, atol=1e-3):
-        scores = Softmax().predict(scores)
+    scores = _probabilities(scores, source)
     k, widths = min(whole_number(k, "k", 1), scores.shape[1]), [1] if images is None else [1, 1.2]
     figure, grid = _grid(len(scores), len(widths), 2.8, max(1.5, 0.28 * k), 1.0, width_ratios=widths)
     for index, (row, shares) in enumerate(zip(grid, scores, strict=True)):

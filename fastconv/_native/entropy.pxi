@@ -20,10 +20,20 @@ ctypedef struct Entropy:
     double scale
 
 
+cdef double pairwise_sum(const double* terms, Size count) noexcept nogil:
+    cdef double total = 0
+    cdef Size index
+    if count > 128:
+        return pairwise_sum(terms, count // 2) + pairwise_sum(terms + count // 2, count - count // 2)
+    for index in range(count):
+        total += terms[index]
+    return total
+
+
 cdef double row_entropy(const Entropy* job, Size row, double* powers) noexcept nogil:
     cdef const real* logits = job.logits + row * job.classes
     cdef real* gradient = job.gradient + row * job.classes
-    cdef double largest = -INFINITY, total = 0, mass = 0, loss = 0, share, log_total
+    cdef double largest = -INFINITY, total, mass, share, log_total
     cdef double* shares = powers + job.classes
     cdef Size index
     if job.labels and job.labels[row] < 0:
@@ -34,19 +44,18 @@ cdef double row_entropy(const Entropy* job, Size row, double* powers) noexcept n
         largest = max(largest, <double>logits[index])
     for index in range(job.classes):
         powers[index] = exp(logits[index] - largest)
-        total += powers[index]
+    total = pairwise_sum(powers, job.classes)
     log_total = log(total)
     for index in range(job.classes):
         share = (index == job.labels[row]) if job.labels else job.shares[row * job.classes + index]
         shares[index] = (share * (1 - job.smoothing) + job.smoothing / job.classes) * job.weights[index]
-        mass += shares[index]
-        # A class that is ruled out by a logit of -inf costs nothing unless the target asks for it.
-        if shares[index] != 0:
-            loss += shares[index] * (log_total + (largest - logits[index]))
-    mass /= total
+    mass = pairwise_sum(shares, job.classes) / total
     for index in range(job.classes):
         gradient[index] = (powers[index] * mass - shares[index]) * job.scale
-    return loss
+        # A class that is ruled out by a logit of -inf costs nothing unless the target asks for it.
+        if shares[index] != 0:
+            shares[index] *= log_total + (largest - logits[index])
+    return pairwise_sum(shares, job.classes)
 
 
 cdef void entropy_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -55,4 +64,4 @@ cdef void entropy_task(const void* shared, Size index, Worker* worker) noexcept 
     cdef Size row
     for row in range(job.rows * index // job.tasks, job.rows * (index + 1) // job.tasks):
         loss += row_entropy(job, row, <double*>worker.scratch)
-    job.losses[index] = loss * job.scale
+    job.losses[index] = loss

@@ -8,6 +8,7 @@ from fastconv._parallel cimport Worker
 
 cdef enum:
     MOVED_IN_A_TASK = 16384
+    TERMS_IN_A_PART = 32
 
 ctypedef struct Move:
     Tensor source
@@ -70,19 +71,41 @@ cdef void drop_task(const void* shared, Size task, Worker* worker) noexcept nogi
         )
 
 
+cdef inline vec sum_terms(const Resample* job, const real* values, Size start, Size stop, int lanes) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef Size term
+    for term in range(start, stop):
+        total += splat(job.weights[term]) * load_part(values + job.sources[term] * job.length, lanes)
+    return total
+
+
+cdef void sum_pairwise(
+    const Resample* job, const real* values, Size start, Size stop, int lanes, real* out,
+) noexcept nogil:
+    """The gradient of a large magnification has many terms."""
+    cdef real second[LANES]
+    if stop - start <= TERMS_IN_A_PART:
+        store_part(out, sum_terms(job, values, start, stop, lanes), lanes)
+    else:
+        sum_pairwise(job, values, start, (start + stop) // 2, lanes, out)
+        sum_pairwise(job, values, (start + stop) // 2, stop, lanes, second)
+        store_part(out, load_part(out, lanes) + load_part(second, lanes), lanes)
+
+
 cdef void resample_task(const void* shared, Size task, Worker* worker) noexcept nogil:
     cdef Resample job = (<const Resample*>shared)[0]
-    cdef Size first = job.lines * task // job.tasks, position = first % job.outputs, line, column, term
+    cdef Size first = job.lines * task // job.tasks, position = first % job.outputs, line, column, start, stop
     cdef const real* values = job.values + first // job.outputs * job.inputs * job.length
-    cdef vec total
+    cdef real* out
     cdef int lanes
     for line in range(first, job.lines * (task + 1) // job.tasks):
-        column = 0
+        column, start, stop = 0, job.starts[position], job.starts[position + 1]
         while column < job.length:
-            lanes, total = min(job.length - column, LANES), splat(0)
-            for term in range(job.starts[position], job.starts[position + 1]):
-                total += splat(job.weights[term]) * load_part(values + job.sources[term] * job.length + column, lanes)
-            store_part(job.out + line * job.length + column, total, lanes)
+            lanes, out = min(job.length - column, LANES), job.out + line * job.length + column
+            if stop - start <= TERMS_IN_A_PART:
+                store_part(out, sum_terms(&job, values + column, start, stop, lanes), lanes)
+            else:
+                sum_pairwise(<const Resample*>shared, values + column, start, stop, lanes, out)
             column += LANES
         position += 1
         if position == job.outputs:

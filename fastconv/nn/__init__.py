@@ -4,10 +4,11 @@ from fastconv.nn._context import manual_seed
 from fastconv.nn.activations import LeakyReLU, ReLU, ReLU6, Sigmoid, Softmax, Tanh
 from fastconv.nn.containers import Concat, Heads, Residual, Sequential
 from fastconv.nn.files import load, load_optimizer, read_weights, save
-from fastconv.nn.layer import Layer, Parameter
+from fastconv.nn.layer import Layer
 from fastconv.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from fastconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, Standardize
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, Optimizer
+from fastconv.nn.parameter import Parameter
 from fastconv.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

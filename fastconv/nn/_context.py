@@ -64,6 +64,9 @@ class _Context(threading.local):
     observer: Callable[[Any, Any, Any], None] | None = None  # sees each layer, its input and its output, unfused
     journal: list[tuple[Any, str, np.ndarray]] | None = None  # the layer, name and old values of changed buffers
     generator: np.random.Generator | None = None
+    tape: Any = None  # records a `forward` that has no `backward`
+    squashed: list[Any] | None = None  # each `Softmax` and `Sigmoid` that ran, for a loss that takes logits
+    scored: list[Any] | None = None  # each loss of logits that was found
     budget: int | None = None  # while a model is built to be loaded: how many more numbers its arrays may hold
 
 
@@ -90,7 +93,8 @@ def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 def manual_seed(seed: int) -> None:
     """Seed the initial weights of layers made from now on, and dropout and shuffling outside a seeded `fit`."""
-    _generators[:] = [np.random.default_rng(seed)]
+    if context.budget is None:  # `save` and `load` run users' constructors, which must not disturb training.
+        _generators[:] = [np.random.default_rng(seed)]
 
 
 def generator() -> np.random.Generator:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fastconv import _runtime
 from fastconv._arrays import FLOAT32, FLOAT64, working_dtype
+from fastconv._caches import capped_cache
 from fastconv._geometry import Shape, divide_up, fit_box
 from fastconv._routes import Activation
 from fastconv.nn._context import allocate
@@ -22,6 +23,7 @@ IDENTITY = Activation()
 _NUMBERS_IN_A_TASK = 1 << 15
 _MOST_TASKS = 128
 _SHORTEST_ROW = 256
+_TERMS_IN_A_PART = 32
 
 
 class Operation(enum.IntEnum):
@@ -142,6 +144,19 @@ def sweep(
     return out if totals is None else np.add.reduce(totals)
 
 
+def long_sum(values: np.ndarray, axis: int) -> np.ndarray:
+    """Sum along an axis, which is kept. NumPy sums pairwise only along memory, so other axes are summed in parts."""
+    if values.shape[axis] <= _TERMS_IN_A_PART or values.strides[axis] == values.itemsize:
+        return values.sum(axis, keepdims=True)
+    lines = np.moveaxis(values, axis, 0)
+    while len(lines) > _TERMS_IN_A_PART:
+        whole = len(lines) - len(lines) % _TERMS_IN_A_PART
+        parts = lines[:whole].reshape(-1, _TERMS_IN_A_PART, *lines.shape[1:]).sum(1)
+        parts[0] += lines[whole:].sum(0)
+        lines = parts
+    return np.expand_dims(lines.sum(0), axis)
+
+
 def mapped(
     operation: Operation, values: np.ndarray, other: np.ndarray | None = None, activation: Activation = IDENTITY
 ) -> np.ndarray:
@@ -151,7 +166,7 @@ def mapped(
     return sweep(operation, values, other, new_dense(values.shape, values.dtype), activation)
 
 
-@functools.lru_cache(maxsize=256)
+@capped_cache()
 def _window_offsets(shape: Shape, kernel: Shape) -> tuple[np.ndarray, np.ndarray]:
     steps = np.array([math.prod(shape[axis + 1 :]) * shape[0] for axis in range(1, len(shape))], np.intp)
     counts = (1, *(length // size for length, size in zip(shape[2:], kernel[1:], strict=True)))

@@ -1,12 +1,17 @@
 """Activation functions. As nothing is ever overwritten, `inplace` is accepted and has no effect."""
 
+import dataclasses
+
 import numpy as np
 
 from fastconv._geometry import whole_number
 from fastconv._routes import Activation
 from fastconv.nn._arguments import number
-from fastconv.nn._passes import Operation, dense, mapped, new_dense, sweep
-from fastconv.nn.layer import Applied, Layer, Parameter, learns
+from fastconv.nn._context import context
+from fastconv.nn._passes import Operation, dense, long_sum, mapped, new_dense, sweep
+from fastconv.nn._running import Applied, Backward
+from fastconv.nn.layer import Layer
+from fastconv.nn.parameter import Parameter, learns
 
 
 class Rectifier(Layer):
@@ -64,6 +69,29 @@ def sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
         return np.reciprocal(np.add(out, 1, out=out), out=out)
 
 
+@dataclasses.dataclass
+class Squashed:
+    """A pass through a `Softmax` or a `Sigmoid`. A loss that applies the same function itself can take its input."""
+
+    function: str
+    logits: np.ndarray
+    output: np.ndarray
+    gradient: np.ndarray | None = None  #: of the logits, from such a loss
+
+
+def _offering_logits(function: str, logits: np.ndarray, output: np.ndarray, backward: Backward | None) -> Applied:
+    if context.squashed is None:
+        return output, backward
+    squashed = Squashed(function, logits, output)
+    context.squashed.append(squashed)
+
+    def with_loss(gradient: np.ndarray) -> np.ndarray:
+        result = backward(gradient)  # type: ignore[misc]
+        return result if squashed.gradient is None else mapped(Operation.ADD, result, squashed.gradient)
+
+    return output, backward and with_loss
+
+
 def _squashed(output: np.ndarray, lower: float, needed: bool) -> Applied:
     """The slope of an S-curve from `lower` to 1 is the product of its distances from the two."""
     bounds = Activation(lower=lower, upper=1)
@@ -83,11 +111,11 @@ class Sigmoid(Layer):
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         x = dense(x)
-        return _squashed(sigmoid(x, new_dense(x.shape, x.dtype)), 0, needed)
+        return _offering_logits("sigmoid", x, *_squashed(sigmoid(x, new_dense(x.shape, x.dtype)), 0, needed))
 
 
 class Softmax(Layer):
-    """Turn scores into probabilities along an axis. Leave it out of a model that `cross_entropy` trains."""
+    """Turn scores into probabilities along an axis. At a model's end, `fit` gives `cross_entropy` its input."""
 
     def __init__(self, dim: int = 1) -> None:
         self.dim = whole_number(dim, "dim", -64)
@@ -99,11 +127,11 @@ class Softmax(Layer):
         output = new_dense(x.shape, x.dtype)
         with np.errstate(all="ignore"):
             np.exp(np.subtract(x, x.max(self.dim, keepdims=True), out=output), out=output)
-            output /= output.sum(self.dim, keepdims=True)
+            output /= long_sum(output, self.dim)
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             result = np.multiply(gradient, output, out=new_dense(output.shape, output.dtype))
-            np.subtract(gradient, result.sum(self.dim, keepdims=True), out=result)
+            np.subtract(gradient, long_sum(result, self.dim), out=result)
             return np.multiply(result, output, out=result)
 
-        return output, backward if needed else None
+        return _offering_logits(f"softmax {self.dim % x.ndim}", x, output, backward if needed else None)

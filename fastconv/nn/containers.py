@@ -8,60 +8,111 @@ from typing import Any
 import numpy as np
 
 from fastconv._routes import Activation
+from fastconv.nn._attributes import members
 from fastconv.nn._fusion import next_steps, take
 from fastconv.nn._passes import IDENTITY, Operation, copy, float_dtype, mapped, new_dense
+from fastconv.nn._running import Applied, Backward, run
 from fastconv.nn.activations import Rectifier
-from fastconv.nn.layer import Applied, Backward, Layer, run
+from fastconv.nn.layer import Layer, check_layer, note_replacement, refuse_repeats
 
 #: How many containers may stand inside one another.
 MOST_DEPTH = 64
-
-
-def _advice(stranger: Any) -> str:
-    if isinstance(stranger, type):
-        return f"; call it, as in {stranger.__name__}()"
-    if type(stranger).__module__.startswith("torch."):
-        return "; that is PyTorch's, so take it from fastconv.nn"
-    return "; unpack a list with *" if isinstance(stranger, list | tuple) else ""
+_SHORTCUT = ("shortcut", "downsample")
 
 
 class Container(Layer):
     """Holds layers. Those given by position are named "0", "1" and so on, and those given by keyword keep that name."""
 
+    layers: dict[str, Layer]
+
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         if len(layers) == 1 and isinstance(layers[0], dict):  # PyTorch's way to name layers
             named, layers = dict(**layers[0], **named), ()
-        self.layers = {str(index): layer for index, layer in enumerate(layers)}
+        vars(self)["layers"] = {str(index): layer for index, layer in enumerate(layers)}
         for name, layer in named.items():
-            if not name or "." in name or name in self.layers:
-                raise ValueError(f"a layer's name must be new, not empty, and free of dots, got {name!r}")
+            self._check_new_name(name)
             self.layers[name] = layer
-        for name, layer in self.children().items():
-            if not isinstance(layer, Layer):
-                raise TypeError(f"{name} in {type(self).__name__} must be a layer, got {layer!r:.80}{_advice(layer)}")
+        for name, layer in self.layers.items():
+            check_layer(layer, name, self)
+        self._check_structure()
+
+    def _check_new_name(self, name: str) -> None:
+        if not name or "." in name or name in self.children():
+            raise ValueError(f"a layer's name must be new, not empty, and free of dots, got {name!r}")
+
+    def _check_structure(self) -> None:
         self._depth: int = 1 + max((getattr(layer, "_depth", 0) for layer in self.children().values()), default=0)
         if self._depth > MOST_DEPTH:
             raise ValueError(f"containers may be nested at most {MOST_DEPTH} deep")
-        self._refuse_repeats()
-
-    def _refuse_repeats(self) -> None:
-        first: dict[int, str] = {}
-        for name, layer in self.named_layers():
-            is_repeat = first.setdefault(id(layer), name) != name
-            if is_repeat and (layer._state() or layer.children() or not layer._is_built_in):
-                raise ValueError(f"layers {first[id(layer)]} and {name} are the same object; make one for each place")
+        refuse_repeats(self.named_layers())
 
     def children(self) -> dict[str, Layer]:
-        return {**self.layers, **super().children()}
+        others = {name: value for name, value in vars(self).items() if name != "layers"}
+        return {**self.layers, **members(others, Layer)}
 
-    def __getitem__(self, key: int | str) -> Any:
+    def _put(self, name: str, layer: Layer | None) -> None:
+        if name not in self.layers and name in self.children():
+            return super()._put(name, layer)
+        old = self.layers.get(name)
+        if layer is None:
+            del self.layers[name]
+        else:
+            if old is None:
+                self._check_new_name(name)
+            self._check_newcomer(name, layer)
+            self.layers[name] = layer
+        return note_replacement(old, layer)
+
+    def _check_newcomer(self, name: str, layer: Layer) -> None:
+        """Check the layers as they would be with this one in its place."""
+        if any(inner is self for _, inner in layer.named_layers()):
+            raise ValueError(f"{name} cannot be a layer that holds this {type(self).__name__} itself")
+        trial = Container.__new__(Container)
+        vars(trial)["layers"] = {**self.children(), name: layer}
+        trial._check_structure()
+        self._depth = trial._depth
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["layers"][name]
+        except KeyError:
+            return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        layers = vars(self).get("layers")
+        # A subclass with a `forward` of its own may keep layers beside those that the container runs.
+        is_added = isinstance(value, Layer) and self._is_built_in and name not in vars(self)
+        if layers is not None and (name in layers or (is_added and not hasattr(type(self), name))):
+            self[name] = value
+        elif name == "layers" or (layers is not None and self._is_built_in and members({name: value}, Layer)):
+            raise AttributeError(f"{type(self).__name__} would not run {name}; assign one layer at a time, by its name")
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self.layers:
+            del self[name]
+        else:
+            super().__delattr__(name)
+
+    def _name(self, key: Any) -> str:
+        if isinstance(key, slice):
+            raise TypeError(f"the layers of a {type(self).__name__} are taken and replaced one at a time, got {key}")
+        return key if isinstance(key, str) else list(self.layers)[key]
+
+    def __getitem__(self, key: Any) -> Any:
         """A layer by its position, or by a name such as "layer1.0.conv1"."""
-        if not isinstance(key, str):
-            return list(self.layers.values())[key]
-        for name, layer in self.named_layers():
-            if name == key:
-                return layer
-        raise KeyError(f"no layer is named {key!r}; the outermost are {', '.join(self.children())}")
+        name = self._name(key)
+        return self.layers[name] if name in self.layers else super().__getitem__(name)
+
+    def __setitem__(self, key: Any, layer: Layer) -> None:
+        """Replace a layer. A new name adds one at the end."""
+        super().__setitem__(self._name(key), layer)
+
+    def __delitem__(self, key: Any) -> None:
+        """Remove a layer, or a slice of them. The others keep their names."""
+        for name in list(self.layers)[key] if isinstance(key, slice) else [self._name(key)]:
+            super().__delitem__(name)
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers.values())
@@ -122,9 +173,11 @@ class Sequential(Container):
     (5, 10)
     """
 
-    def __getitem__(self, key: int | str | slice) -> Any:
+    def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return Sequential(**dict(list(self.layers.items())[key]))
+            part = Sequential(**dict(list(self.layers.items())[key]))
+            part._training, part._request = self._training, self._request
+            return part
         return super().__getitem__(key)
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
@@ -140,13 +193,47 @@ class Residual(Container):
         Applied to the input before it is added. Its name is "downsample", as in PyTorch's ResNets.
     """
 
+    shortcut: Layer | None
+
     def __init__(self, /, *layers: Layer, shortcut: Layer | None = None, **named: Layer) -> None:
-        if "downsample" in named:
-            raise ValueError('the name "downsample" is that of the shortcut; pass it as shortcut=')
         if not isinstance(shortcut, Layer | None):
             raise TypeError(f"shortcut must be a layer, got {shortcut!r:.80}")
-        self.shortcut = shortcut
+        vars(self)["shortcut"] = shortcut
         super().__init__(*layers, **named)
+
+    def _check_new_name(self, name: str) -> None:
+        if name in _SHORTCUT:
+            raise ValueError(f'the name "{name}" is that of the shortcut; pass it as shortcut=')
+        super()._check_new_name(name)
+
+    @property
+    def downsample(self) -> Layer | None:
+        return self.shortcut
+
+    def _name(self, key: Any) -> str:
+        return "downsample" if key == "shortcut" else super()._name(key)
+
+    def _put(self, name: str, layer: Layer | None) -> None:
+        if name not in _SHORTCUT:
+            return super()._put(name, layer)
+        if layer is not None:
+            check_layer(layer, name, self)
+            self._check_newcomer("downsample", layer)
+        note_replacement(self.shortcut, layer)
+        vars(self)["shortcut"] = layer
+        return None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHORTCUT and "layers" in vars(self):
+            self._put(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _SHORTCUT:
+            self._put(name, None)
+        else:
+            super().__delattr__(name)
 
     def children(self) -> dict[str, Layer]:
         return {"downsample" if name == "shortcut" else name: child for name, child in super().children().items()}

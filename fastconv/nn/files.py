@@ -13,45 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._geometry import hashable, whole_number
-from fastconv.nn._context import setting
-from fastconv.nn.containers import MOST_DEPTH, Container, Residual
-from fastconv.nn.layer import Layer
+from fastconv._arrays import FLOAT32, FLOAT64, check_real
+from fastconv._geometry import whole_number
+from fastconv.nn._descriptions import MOST_LAYERS, build, describe
+from fastconv.nn.layer import Layer, joined
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, LearningRate, Optimizer
 
 FORMAT = 1
-#: The limits of a file. Its tensors may be as large as the memory allows.
+#: A file's tensors may be as large as the memory allows.
 MOST_HEADER_BYTES = 16 << 20
-MOST_LAYERS = 20_000
 
 PathLike = str | os.PathLike[str]
 _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
 # No layer's name is empty, so no key of a model starts with a dot.
 _MOMENTS = ".optimizer."
-
-
-def _describe(layer: Any) -> dict[str, Any]:
-    description: dict[str, Any] = {"type": type(layer).__name__}
-    if isinstance(layer, Container):
-        extras = [name for name in vars(layer) if name not in ("layers", "shortcut", "history") and name[0] != "_"]
-        if extras and not layer._is_built_in:
-            raise TypeError(
-                f"{type(layer).__name__} cannot be saved with its attribute {extras[0]}; derive it from Layer"
-            )
-        description["layers"] = [[name, _describe(child)] for name, child in layer.layers.items()]
-        if isinstance(layer, Residual) and layer.shortcut is not None:
-            description["shortcut"] = _describe(layer.shortcut)
-    else:
-        try:
-            description["arguments"] = json.loads(json.dumps(layer.arguments(), default=np.generic.item))
-        except (AttributeError, TypeError) as error:
-            raise TypeError(
-                f"{type(layer).__name__} cannot be saved: it must keep each argument of its constructor in an "
-                f"attribute of the same name, as numbers, strings or lists of them ({error})"
-            ) from error
-    if not layer._training:
-        description["training"] = False
-    return description
 
 
 def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -70,6 +45,10 @@ def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, A
         "steps": optimizer.steps,
         "updates": dict(zip(keys, optimizer._updates, strict=True)),
     }
+    try:
+        type(optimizer)(optimizer.params, **{**arguments, "lr": optimizer.lr})
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"the optimiser cannot be saved: {error}") from error
     moments = zip(keys, optimizer._moments, strict=True)
     return description, {f"{_MOMENTS}{key}.{order}": array for key, each in moments for order, array in enumerate(each)}
 
@@ -79,15 +58,21 @@ def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.n
         raise TypeError(f"the model comes first and the path second, got {type(model).__name__} as the model")
     if sum(1 for _ in model.named_layers()) > MOST_LAYERS:
         raise ValueError(f"a model file holds at most {MOST_LAYERS} layers")
-    tensors = {key: np.asarray(array, order="C") for key, array in model._state().items()}
-    frozen = [name for name, parameter in model.named_parameters().items() if not parameter.requires_grad]
-    described = {"architecture": _describe(model), "frozen": frozen}
+    state = {key: np.asarray(array) for key, array in model._state().items()}
+    for key, array in state.items():
+        check_real(array.dtype, key)
+    tensors = {key: np.asarray(array, array.dtype.newbyteorder("="), order="C") for key, array in state.items()}
+    described = describe(model)
     if optimizer is not None:
         described["optimizer"], moments = _describe_optimizer(optimizer, model)
         tensors.update(moments)
     metadata = {name: json.dumps(value, default=np.generic.item) for name, value in described.items()}
     if len(json.dumps(metadata)) + sum(len(json.dumps(key)) + 150 for key in tensors) > MOST_HEADER_BYTES:
         raise ValueError(f"a model file's description takes at most {MOST_HEADER_BYTES >> 20} MiB")
+    try:
+        build(metadata, _without_moments(tensors), [type(layer) for _, layer in model.named_layers()])
+    except Exception as error:  # A user's constructor may raise anything.
+        raise ValueError(f"the model cannot be saved, since its file would not load: {error}") from error
     return tensors, {"fastconv_format": str(FORMAT), **metadata}
 
 
@@ -190,26 +175,9 @@ def _model_file(path: PathLike) -> Iterator[tuple[dict[str, np.ndarray], dict[st
         raise ValueError(f"cannot load {name}: {error!s:.500}") from error
 
 
-def _build(description: Any, kinds: dict[str, Any], depth: int, built: list[Layer]) -> Layer:
-    if depth > MOST_DEPTH or len(built) >= MOST_LAYERS:
-        raise ValueError(f"a model file holds at most {MOST_LAYERS} layers, nested at most {MOST_DEPTH} deep")
-    if description["type"] not in kinds:
-        raise ValueError(f"it has a layer of type {description['type']!r}; pass the class in custom_layers")
-    kind = kinds[description["type"]]
-    if issubclass(kind, Container):
-        children = {name: _build(child, kinds, depth + 1, built) for name, child in description["layers"]}
-        # A subclass may have a constructor of its own that makes the layers, which are here already.
-        layer = kind.__new__(kind)
-        if issubclass(kind, Residual):
-            shortcut = description.get("shortcut")
-            layer.shortcut = shortcut and _build(shortcut, kinds, depth + 1, built)
-        Container.__init__(layer, **children)
-    else:
-        layer = kind(**{name: hashable(value) for name, value in description["arguments"].items()})
-        layer.train(description.get("training", True))
-    layer._training = bool(description.get("training", True))
-    built.append(layer)
-    return layer
+def _retyped(array: np.ndarray, saved: np.ndarray | None) -> np.ndarray:
+    """An array for the saved values, in their precision."""
+    return array if saved is None or saved.dtype not in (FLOAT32, FLOAT64) else np.empty_like(saved)
 
 
 def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
@@ -225,22 +193,16 @@ def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
     ValueError
         If the file is cut short, damaged, of another kind, or from a newer fastconv.
     """
-    from fastconv import nn
-
-    exported = [getattr(nn, name) for name in nn.__all__]
-    kinds = {kind.__name__: kind for kind in [*exported, *custom_layers] if inspect.isclass(kind)}
-    kinds = {name: kind for name, kind in kinds.items() if issubclass(kind, Layer) and kind is not Layer}
+    custom_layers = list(custom_layers)
     with _model_file(path) as (tensors, metadata):
         state = _without_moments(tensors)
-        # The file's real size bounds the memory that its description can claim.
-        with setting(budget=sum(array.size for array in state.values())):
-            model = _build(json.loads(metadata["architecture"]), kinds, 0, [])
-        if any(state[key].dtype == np.float64 for key in state.keys() & (model.named_parameters() or state)):
-            model = model.astype(np.float64)
-        model.load_state_dict(state)
-        parameters = model.named_parameters()
-        for name in json.loads(metadata["frozen"]):
-            parameters[name].requires_grad = False
+        model = build(metadata, state, custom_layers)
+        for name, layer in model.named_layers():
+            for key, parameter in layer._own_parameters().items():
+                parameter._data = _retyped(parameter._data, state.get(joined(name, key)))
+            for key in layer.buffer_names:
+                object.__setattr__(layer, key, _retyped(getattr(layer, key), state.get(joined(name, key))))
+        model.load_state_dict(state, strict=False)
     return model
 
 
@@ -268,7 +230,8 @@ def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | None = None)
         optimizer.steps = whole_number(description["steps"], "steps", 0)
         for index, (key, count) in enumerate(updates.items()):
             optimizer._updates[index], values = whole_number(count, "updates", 0), parameters[key].data
-            for order in range(optimizer._moment_count() if count else 0):
+            # Momentum that was switched on since the last step has no moment yet.
+            for order in range(optimizer._moment_count() if f"{_MOMENTS}{key}.0" in tensors else 0):
                 moment = tensors[f"{_MOMENTS}{key}.{order}"]
                 if moment.shape != (values.size,):
                     raise ValueError(f"its moments of {key} do not fit the model's {values.size} values")

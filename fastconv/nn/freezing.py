@@ -87,7 +87,7 @@ def _residual(body: Value, skip: Value) -> Value:
 def _conv(x: Value, layer: Conv) -> Value:
     check_input(x, layer.rank, layer.in_channels)  # type: ignore[arg-type]
     options = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups", "padding_mode")}
-    options.update(transposed=layer.transposed, output_padding=getattr(layer, "output_padding", 0))
+    options.update(transposed=layer.transposed, output_padding=(layer._output_padding() or [0])[0])
     return convolutions.convolution(x, layer.weight.data, layer.bias.data if layer.bias else None, **options)
 
 
@@ -124,13 +124,12 @@ def _flatten(x: Value, layer: Flatten) -> Value:
 
 def _upsample(x: Value, layer: Upsample) -> Value:
     method = "nearest" if layer.mode == "nearest" else "corners" if layer.align_corners else "centres"
-    for axis, (before, after, step) in reversed(list(enumerate(layer._axes(x.shape[2:]), 2))):
-        if before != after:
-            # The layer's own sparse matrix, with its rows padded to one length by weights of zero.
-            starts, cells, weights = _sparse_rows(before, after, step, method, False, x.dtype)
-            entries, stops = starts[:-1, None] + np.arange(np.diff(starts).max()), starts[1:, None]
-            inside = np.minimum(entries, stops - 1)
-            x = movement.resample(x, axis, cells[inside], weights[inside] * (entries < stops))
+    for axis, before, after, step in reversed(layer._axes(x.shape[2:])):
+        # The layer's own sparse matrix, with its rows padded to one length by weights of zero.
+        starts, cells, weights = _sparse_rows(before, after, step, method, False, x.dtype)
+        entries, stops = starts[:-1, None] + np.arange(np.diff(starts).max()), starts[1:, None]
+        inside = np.minimum(entries, stops - 1)
+        x = movement.resample(x, axis + 2, cells[inside], weights[inside] * (entries < stops))
     return x
 
 

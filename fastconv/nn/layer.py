@@ -2,107 +2,45 @@
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real
 from fastconv._geometry import whole_number
+from fastconv.nn import _attributes, _modes
 from fastconv.nn._context import Pool, context, interrupts_deferred, setting
-from fastconv.nn._passes import IDENTITY, Operation, sweep
+from fastconv.nn._running import (
+    Applied,
+    Backward,
+    apply_users,
+    blamed,
+    checked_batch,
+    checked_gradient,
+    deriving,
+    recorded,
+    run,
+    shapes_of,
+)
+from fastconv.nn.parameter import Parameter, checked_dtype, fitting
 
 if TYPE_CHECKING:
     from fastconv.nn.summary import Summary
 
-#: Turns the gradient of a layer's output into that of its input, and adds to its parameters' gradients.
-Backward = Callable[[Any], Any]
-#: A layer's output, and its backward step unless nothing needs one.
-Applied = tuple[Any, Backward | None]
 
-
-class Parameter:
-    """An array that an optimiser updates.
-
-    Attributes
-    ----------
-    data : ndarray
-        The values. Assigning to it copies into it.
-    grad : ndarray or None
-        The sum of the gradients since the optimiser's last step.
-    requires_grad : bool
-        Set it to False to keep the values as they are, and to skip the work for their gradient.
-    """
-
-    def __init__(self, data: ArrayLike, requires_grad: bool = True, dtype: DTypeLike = np.float32) -> None:
-        data = as_array(data, "data")
-        check_real(data.dtype, "data")
-        self._data = np.array(data, _float_dtype(dtype), order="C")
-        self.grad: np.ndarray | None = None
-        self.requires_grad = requires_grad
-
-    @property
-    def data(self) -> np.ndarray:
-        return self._data
-
-    @data.setter
-    def data(self, values: ArrayLike) -> None:
-        self._data[...] = _fitting(values, self._data, "data")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._data.shape
-
-    def accumulate(self, gradient: ArrayLike) -> None:
-        """Add to `grad`. The array that `grad` held before is left as it was."""
-        if self.requires_grad:
-            values = np.asarray(_fitting(gradient, self._data, "the gradient"), self._data.dtype, order="C")
-            if self.grad is not None:
-                old = np.ascontiguousarray(self.grad, values.dtype)
-                values = sweep(Operation.ADD, values, old, np.empty_like(values), IDENTITY)
-            self.grad = values
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._data, dtype, copy=copy)
-
-    def __repr__(self) -> str:
-        return f"Parameter(shape={self.shape}, dtype={self._data.dtype})"
-
-
-def _float_dtype(dtype: DTypeLike) -> np.dtype:
-    if np.dtype(dtype) not in (FLOAT32, FLOAT64):
-        raise TypeError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
-    return np.dtype(dtype)
-
-
-def _fitting(values: Any, array: np.ndarray, name: str) -> np.ndarray:
-    values = as_array(values, name)
-    check_real(values.dtype, name)
-    if values.shape != array.shape:
-        raise ValueError(f"{name} must have shape {array.shape}, got shape {values.shape}")
-    return values
-
-
-def learns(parameter: Parameter | None) -> bool:
-    """Whether the running pass has to find this parameter's gradient."""
-    return parameter is not None and parameter.requires_grad and not context.predicting
-
-
-def checked_batch(x: Any, name: str = "input") -> np.ndarray:
-    x = as_array(x, name)
-    check_real(x.dtype, name)
-    if not x.ndim or not x.size:
-        raise ValueError(f"{name} must be a batch of at least one sample, got shape {x.shape}")
-    return x
+_ABSENT = object()
+_INTERNAL = frozenset(["_latest_call", "_pending", "_pool", "_request", "_trained_since", "_training"])
+_COMMON = ("buffer_names", "history", "requires_grad", "training")
 
 
 class Layer:
     """A step of a network, or a whole network.
 
-    To write a layer, define `forward` and `backward`. Attributes that are a `Parameter`, a layer or a list of layers
-    are found by themselves. Arrays that are named in `buffer_names` are saved along with the parameters.
+    To write a layer, define `forward` and `backward`. Parameters and layers are found in its attributes, and in their
+    lists and dicts. Arrays that are named in `buffer_names` are saved with the parameters.
 
     Examples
     --------
@@ -123,23 +61,98 @@ class Layer:
 
     buffer_names: Sequence[str] = ()
     history: Any = None  #: of the latest `fit`, even one that was stopped
+    _declared: frozenset[str] = frozenset()  # the attributes that a built-in constructor makes
     _is_built_in = True  # runs through `_apply`, and so keeps nothing of a pass on itself
+    _is_derived = False  # has a user's `forward` and no `backward`
+    _arrays: Sequence[str] = ()  # the parameters and buffers that a built-in constructor makes
+    _fixed: Sequence[str] = ()  # attributes of a built-in layer that cannot change
     _training = True
+    _request: _modes.Request | None = None
+    _trained_since: object = None
+    _latest_call: object = None  # of a user's `forward`
     _pool: Pool | None = None
     _pending: tuple[Backward | None, Any] | None = None
 
     def __init_subclass__(cls) -> None:
+        if cls.__call__ is not Layer.__call__:
+            raise TypeError(f"{cls.__name__} defines __call__, which a model would not run; define forward instead")
         cls._is_built_in = cls.forward is Layer.forward and cls.backward is Layer.backward
+        cls._is_derived = cls.forward is not Layer.forward and cls.backward is Layer.backward
+        if cls._is_derived and not hasattr(cls.forward, "derives_backward"):
+            cls.forward = deriving(cls.forward)  # type: ignore[method-assign]
+        if _attributes.is_built_in(cls):
+            arguments = inspect.signature(cls).parameters.keys() - {"layers", "named"}
+            cls._declared = frozenset([*arguments, *cls._arrays, *cls._fixed])
+            _attributes.SETTINGS.update(cls._declared)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old = vars(self).get(name, _ABSENT)
+        if old is value or name in _INTERNAL:
+            vars(self)[name] = value
+            return
+        if name in ("forward", "backward") and type(self).backward is Layer.backward:
+            raise AttributeError(f"{name} of one {type(self).__name__} cannot be replaced; define it in a subclass")
+        if name in self._declared:
+            if old is not _ABSENT and _attributes.reassign(self, name, value):
+                return
+        elif _attributes.is_built_in(type(self)) and name[0] != "_" and name not in _COMMON:
+            _attributes.refuse_misplaced(self, name)
         if isinstance(old, Parameter) and value is not None and not isinstance(value, Parameter):
             old.data = value
+            return
+        if isinstance(value, Layer) or isinstance(old, Layer):
+            note_replacement(old, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._declared:
+            raise AttributeError(f"{name} of {type(self).__name__} cannot be deleted")
+        super().__delattr__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A layer inside this one, by a name such as "layer1.0.conv1"."""
+        if not isinstance(key, str):
+            raise TypeError(f"the layers of a {type(self).__name__} are found by name, got {key!r}")
+        for name, layer in self.named_layers():
+            if name == key:
+                return layer
+        raise KeyError(f"no layer is named {key!r}; the outermost are {', '.join(self.children())}")
+
+    def __setitem__(self, key: Any, layer: "Layer") -> None:
+        """Replace a layer inside this one."""
+        owner, name = self._owner(key)
+        check_layer(layer, name, owner)
+        owner._put(name, layer)
+
+    def __delitem__(self, key: Any) -> None:
+        self[key]
+        owner, name = self._owner(key)
+        owner._put(name, None)
+
+    def _owner(self, key: Any) -> tuple["Layer", str]:
+        """The innermost layer on a path, short of its end, and the rest of the path."""
+        if not isinstance(key, str) or not key:
+            raise TypeError(f"a layer of a {type(self).__name__} is replaced by its name, got {key!r}")
+        for name, child in self.children().items():
+            if key.startswith(f"{name}."):
+                return child._owner(key[len(name) + 1 :])
+        if "." in key:
+            self[key]
+        return self, key
+
+    def _put(self, name: str, layer: "Layer | None") -> None:
+        """Replace a layer directly inside this one, or with None remove it."""
+        old, (attribute, *keys) = self[name], name.split(".")
+        if keys:
+            vars(self)[attribute] = _attributes.with_item(vars(self)[attribute], keys, layer)
+        elif layer is None:
+            delattr(self, name)
         else:
-            super().__setattr__(name, value)
+            setattr(self, name, layer)
+        note_replacement(old, layer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_pool", "_pending")}
+        return {key: value for key, value in vars(self).items() if key not in ("_pool", "_pending", "_trained_since")}
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         """Run a built-in layer. `needed` says whether its backward step must return the input's gradient."""
@@ -174,10 +187,12 @@ class Layer:
 
     def forward(self, x: ArrayLike) -> Any:
         """Return the output for a batch of shape (batch, channels, *spatial), and keep what `backward` needs."""
+        if context.tape is not None:
+            return recorded(self, x, self._apply)
         batch = checked_batch(x)
-        output, backward = self._in_pass(batch, lambda: _blamed(self, self._apply, batch, not context.predicting))
+        output, backward = self._in_pass(batch, lambda: blamed(self, self._apply, batch, not context.predicting))
         if not context.predicting:
-            self._pending = backward, _shapes(output)
+            self._pending = backward, shapes_of(output)
         return output
 
     def backward(self, gradient: Any) -> np.ndarray:
@@ -190,7 +205,11 @@ class Layer:
         return self._in_pass(None, lambda: backward(gradient))
 
     def __call__(self, x: ArrayLike) -> Any:
-        return self.forward(x if self._is_built_in else checked_batch(x))
+        if context.tape is None:
+            return self.forward(x if self._is_built_in else checked_batch(x))
+        if type(self).backward is Layer.backward:
+            return self.forward(x)
+        return recorded(self, x, functools.partial(apply_users, self))
 
     def predict(self, x: ArrayLike, batch_size: int = 64) -> Any:
         """Return the outputs in evaluation mode, a batch at a time. The model and its mode stay as they are.
@@ -199,7 +218,7 @@ class Layer:
         """
         samples, batch_size = checked_batch(x), whole_number(batch_size, "batch_size", 1)
         outputs: list[np.ndarray] = []
-        with setting(predicting=True):
+        with setting(predicting=True, tape=None):
             for start in range(0, len(samples), batch_size):
                 batch = samples[start : start + batch_size]
                 output = self._in_pass(batch, lambda batch=batch: run(self, batch, False))[0]  # type: ignore[misc]
@@ -235,25 +254,32 @@ class Layer:
         """Whether dropout drops and batch norm uses the batch's statistics. Always False inside `predict`."""
         return self._training and not context.predicting
 
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.train(mode)
+
     def train(self, mode: bool = True) -> Self:
         """Put this layer and all inside it in training mode, as they are at first."""
-        for _, layer in self.named_layers():
-            layer._training = bool(mode)
+        _modes.request(self, bool(mode))
         return self
 
     def eval(self) -> Self:
-        """Put this layer and all inside it in evaluation mode."""
+        """Put this layer and all inside it in evaluation mode. It stays so while a model around it is trained."""
         return self.train(False)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether any parameter in this layer is trained. Setting it sets that of each."""
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        for parameter in self.parameters():
+            parameter.requires_grad = bool(wanted)
 
     def children(self) -> dict[str, "Layer"]:
         """The layers directly inside this one, by name."""
-        found = {}
-        for name, value in vars(self).items():
-            if isinstance(value, Layer):
-                found[name] = value
-            elif isinstance(value, list | tuple):
-                found.update({f"{name}.{index}": item for index, item in enumerate(value) if isinstance(item, Layer)})
-        return found
+        return _attributes.members(vars(self), Layer)
 
     def named_layers(self, name: str = "") -> Iterator[tuple[str, "Layer"]]:
         """This layer, whose name is "", and all inside it, with names such as "layer1.0.conv1"."""
@@ -262,7 +288,7 @@ class Layer:
             yield from child.named_layers(joined(name, key))
 
     def _own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+        return _attributes.members(vars(self), Parameter)
 
     def named_parameters(self) -> dict[str, Parameter]:
         """All parameters, by their keys in `state_dict`."""
@@ -284,7 +310,7 @@ class Layer:
     def _state(self) -> dict[str, np.ndarray]:
         state = {}
         for name, layer in self.named_layers():
-            state.update({joined(name, key): value.data for key, value in layer._own_parameters().items()})
+            state.update({joined(name, key): value._data for key, value in layer._own_parameters().items()})
             state.update({joined(name, key): getattr(layer, key) for key in layer.buffer_names})
         return state
 
@@ -307,7 +333,7 @@ class Layer:
         if strict and (missing or unexpected):
             faults = [_listed(*pair) for pair in (("missing", missing), ("unexpected", unexpected)) if pair[1]]
             raise ValueError(f"the weights do not fit the model: {'; '.join(faults)}")
-        pairs = [(array, _fitting(state[key], array, key)) for key, array in own.items() if key in state]
+        pairs = [(array, fitting(state[key], array, key)) for key, array in own.items() if key in state]
         with interrupts_deferred():
             for array, values in pairs:
                 array[...] = values
@@ -315,13 +341,13 @@ class Layer:
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Return a copy of the model that computes in float32 or float64."""
-        dtype, model = _float_dtype(dtype), copy.deepcopy(self)
+        dtype, model = checked_dtype(dtype), copy.deepcopy(self)
         for parameter in model.parameters():
             parameter._data, parameter.grad = parameter.data.astype(dtype), None
         for _, layer in model.named_layers():
             for name in layer.buffer_names:
                 if getattr(layer, name).dtype.kind == "f":
-                    setattr(layer, name, getattr(layer, name).astype(dtype))
+                    object.__setattr__(layer, name, getattr(layer, name).astype(dtype))
         return model
 
     def _remember_buffers(self) -> None:
@@ -331,10 +357,7 @@ class Layer:
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, read from the attributes of the same names."""
-        found = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-        if isinstance(found.get("bias", False), Parameter | None):
-            found["bias"] = found["bias"] is not None
-        return found
+        return _attributes.arguments_of(self, type(self))
 
     def _label(self) -> str:
         """The call that makes this layer, without the arguments that are at their defaults."""
@@ -353,6 +376,35 @@ class Layer:
         return f"{type(self).__name__}({lines.replace(chr(10), chr(10) + '  ')}\n)"
 
 
+def check_layer(value: Any, name: str, owner: Layer) -> None:
+    if isinstance(value, Layer):
+        return
+    advice = "; unpack a list with *" if isinstance(value, list | tuple) else ""
+    if isinstance(value, type):
+        advice = f"; call it, as in {value.__name__}()"
+    elif type(value).__module__.startswith("torch."):
+        advice = "; that is PyTorch's, so take it from fastconv.nn"
+    elif value is None:
+        advice = "; remove a layer with del, or put nn.Identity() in its place"
+    raise TypeError(f"{name} in {type(owner).__name__} must be a layer, got {value!r:.80}{advice}")
+
+
+def refuse_repeats(layers: Iterable[tuple[str, Layer]]) -> None:
+    first: dict[int, str] = {}
+    for name, layer in layers:
+        is_repeat = first.setdefault(id(layer), name) != name
+        if is_repeat and (layer._state() or layer.children() or not layer._is_built_in):
+            raise ValueError(f"layers {first[id(layer)]} and {name} are the same object; make one for each place")
+
+
+def note_replacement(old: Any, new: Layer | None) -> None:
+    """Let a training step notice new modes, and an optimiser that still has the old layer's parameters."""
+    for layer, is_removed in ((old, True), (new, False)):
+        for parameter in layer.parameters() if isinstance(layer, Layer) else ():
+            parameter._was_removed = is_removed
+    _modes.note_change()
+
+
 def joined(name: str, key: str) -> str:
     return f"{name}.{key}" if name else key
 
@@ -360,53 +412,3 @@ def joined(name: str, key: str) -> str:
 def _listed(kind: str, keys: list[str]) -> str:
     more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
     return f"{kind} {', '.join(map(str, keys[:5]))}{more}"
-
-
-def _shapes(output: Any) -> Any:
-    return [part.shape for part in output] if isinstance(output, tuple) else output.shape
-
-
-def checked_gradient(gradient: Any, shapes: Any) -> Any:
-    """Check a gradient against the shape of an output, or against a list of those of several."""
-    if isinstance(shapes, list):
-        if not isinstance(gradient, tuple | list) or len(gradient) != len(shapes):
-            raise ValueError(f"the model has {len(shapes)} outputs, so the gradient must be a tuple of as many arrays")
-        return tuple(map(checked_gradient, gradient, shapes))
-    gradient = as_array(gradient, "the gradient")
-    if gradient.shape != shapes:
-        raise ValueError(f"the gradient must have shape {shapes}, got shape {gradient.shape}")
-    check_real(gradient.dtype, "the gradient")
-    return gradient
-
-
-def _blamed(layer: Layer, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    try:
-        return function(*arguments, **options)
-    except Exception as error:
-        vars(error).setdefault("layer", layer)
-        raise
-
-
-def _apply_users(layer: Layer, x: np.ndarray, needed: bool) -> Applied:
-    layer._remember_buffers()
-    output, shape = layer.forward(x), x.shape
-    output = tuple(map(checked_batch, output)) if isinstance(output, tuple) else checked_batch(output, "its output")
-    if not needed and not any(map(learns, layer.parameters())):
-        return output, None
-
-    def backward(gradient: Any) -> Any:
-        result = layer.backward(gradient)
-        return checked_gradient(result, shape) if needed else None
-
-    return output, lambda gradient: _blamed(layer, backward, gradient)
-
-
-def run(layer: Layer, x: np.ndarray, needed: bool, **options: Any) -> Applied:
-    """Run a layer of any kind inside a pass. `options` are those that a fused built-in layer takes."""
-    if layer._is_built_in:
-        applied = _blamed(layer, layer._apply, x, needed, **options)
-    else:
-        applied = _blamed(layer, _apply_users, layer, x, needed)
-    if context.observer:
-        context.observer(layer, x, applied[0])
-    return applied

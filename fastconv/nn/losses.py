@@ -1,7 +1,7 @@
 """Losses. Each takes a model's output and a target, and returns the mean loss and its gradient for the output."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,12 +10,32 @@ from fastconv import _runtime
 from fastconv._arrays import as_array, check_real
 from fastconv._geometry import Shape, divide_up
 from fastconv.nn._arguments import number
+from fastconv.nn._context import context
 from fastconv.nn._passes import channels_last, dense, kernels, new_dense
+from fastconv.nn._running import checked_batch
 from fastconv.nn.activations import sigmoid
-from fastconv.nn.layer import checked_batch
 
 Loss = Callable[[Any, Any], tuple[float, Any]]
 _LOGITS_IN_A_TASK = 2048
+
+
+class Scored(NamedTuple):
+    """What training needs to know of a loss of logits, which may have been called inside a user's function."""
+
+    function: str  #: that the loss applies to the logits, as in `Squashed`
+    logits: Any
+    mean: float
+    gradient: np.ndarray
+    total: float  #: the mean's numerator
+    weight: float  #: and its denominator
+    labels: np.ndarray | None = None  #: flat, with -1 for the ignored ones
+    shares: np.ndarray | None = None  #: in place of labels, a row for each
+
+
+def _reported(scored: Scored) -> tuple[float, np.ndarray]:
+    if context.scored is not None:
+        context.scored.append(scored)
+    return scored.mean, scored.gradient
 
 
 def _without_unit_axes(shape: Shape) -> list[int]:
@@ -78,7 +98,7 @@ def cross_entropy(
     >>> round(loss, 4), gradient
     (0.6931, array([[ 0.5, -0.5]]))
     """
-    logits, target = dense(checked_batch(logits, "logits")), _checked_target(target)
+    given, logits, target = logits, dense(checked_batch(logits, "logits")), _checked_target(target)
     if logits.ndim < 2 or logits.shape[1] < 2:
         raise ValueError(
             f"logits must have shape (batch, classes, ...) with at least 2 classes, got shape {logits.shape}; "
@@ -95,7 +115,7 @@ def cross_entropy(
             raise ValueError(f"a target of the logits' shape must hold probabilities, got {shares.min()}")
     elif _without_unit_axes(target.shape) == _without_unit_axes(per_pixel):
         labels = _checked_labels(target, classes, ignore_index)
-        total = float(np.add.reduce(weights[labels], dtype=np.float64, where=labels >= 0))
+        total = float(np.sum(np.bincount(labels + 1, minlength=classes + 1)[1:] * weights))
     else:
         raise ValueError(
             f"target must have shape {per_pixel} for labels or {logits.shape} for probabilities, got {target.shape}"
@@ -105,7 +125,8 @@ def cross_entropy(
         *(rows, labels, shares, weights, number(label_smoothing, "label_smoothing", 0, 1), 1 / total if total else 0),
         *(channels_last(gradient).reshape(rows.shape), losses, _runtime.threads_for(30 * rows.size)),
     )
-    return float(losses.sum()), gradient
+    loss = float(losses.sum())
+    return _reported(Scored("softmax 1", given, loss / total if total else 0.0, gradient, loss, total, labels, shares))
 
 
 def _paired(output: ArrayLike, target: ArrayLike, probabilities: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -154,4 +175,5 @@ def binary_cross_entropy_with_logits(logits: ArrayLike, target: ArrayLike) -> tu
     terms += np.multiply(gradient, output, out=gradient)
     np.subtract(sigmoid(output, gradient), target, out=gradient)
     gradient /= output.size
-    return float(terms.mean()), gradient
+    loss = float(terms.mean())
+    return _reported(Scored("sigmoid", logits, loss, gradient, loss * output.size, output.size))

@@ -7,7 +7,9 @@ from fastconv._routes import Activation
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
 from fastconv.nn._passes import IDENTITY, Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows
-from fastconv.nn.layer import Applied, Layer, Parameter, learns, run
+from fastconv.nn._running import Applied, run
+from fastconv.nn.layer import Layer
+from fastconv.nn.parameter import initial_parameter, learns
 from fastconv.nn.pooling import MaxPool
 from fastconv.nn.weighted import Weighted
 
@@ -50,6 +52,7 @@ class BatchNorm(Layer):
     """
 
     rank: int
+    _arrays = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class BatchNorm(Layer):
         self.num_features, self.eps = whole_number(num_features, "num_features", 1), number(eps, "eps", 0)
         self.momentum = None if momentum is None else number(momentum, "momentum", 0, 1)
         self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
-        self.weight, self.bias = (Parameter(initial([num_features], value)) if affine else None for value in (1, 0))
+        self.weight, self.bias = (initial_parameter([num_features], value) if affine else None for value in (1, 0))
         if track_running_stats:
             self.running_mean, self.running_var = initial([num_features], 0), initial([num_features], 1)
             self.num_batches_tracked = np.zeros((), np.int64)

@@ -13,7 +13,8 @@ from fastconv._geometry import whole_number
 from fastconv.nn._arguments import number
 from fastconv.nn._context import interrupts_deferred
 from fastconv.nn._passes import kernels
-from fastconv.nn.layer import Parameter, checked_gradient
+from fastconv.nn._running import checked_gradient
+from fastconv.nn.parameter import Parameter
 
 #: A number, or a function from the number of steps taken so far to a number.
 LearningRate = float | Callable[[int], float]

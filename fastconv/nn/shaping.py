@@ -1,6 +1,5 @@
 """Layers that rearrange or thin out their input."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from fastconv import _runtime
+from fastconv._caches import capped_cache
 from fastconv._geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import allocate, generator
 from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, kernels, new_dense
-from fastconv.nn.layer import Applied, Layer
+from fastconv.nn._running import Applied
+from fastconv.nn.layer import Layer
 
 _RANKS = {"nearest": 0, "linear": 1, "bilinear": 2, "trilinear": 3}
+# Up to this height plus width, PyTorch's nearest mode ignores the factor of an axis that keeps or doubles its length.
+_SMALL_IMAGE = 128
 
 
 class Identity(Layer):
@@ -60,7 +63,7 @@ class Dropout(Layer):
         return drop(x), drop if needed else None
 
 
-@functools.lru_cache(maxsize=256)
+@capped_cache(32 << 20)
 def _sparse_rows(
     inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,8 +119,8 @@ class Upsample(Layer):
         if align_corners and mode == "nearest":
             raise ValueError('align_corners needs a linear mode, got mode="nearest"')
 
-    def _axes(self, size: Shape) -> list[tuple[int, int, float]]:
-        """Each axis's cells before and after, and the distance between the new cells."""
+    def _axes(self, size: Shape) -> list[tuple[int, int, int, float]]:
+        """For each spatial axis that changes: its number, its lengths before and after, and the new cells' distance."""
         if self.size is None:
             factors = each_axis(self.scale_factor, "scale_factor", len(size))
             wanted = [math.floor(length * factor) for length, factor in zip(size, factors, strict=True)]
@@ -126,27 +129,30 @@ class Upsample(Layer):
             factors = [after / before for before, after in zip(size, wanted, strict=True)]
         if 0 in wanted:
             raise ValueError(f"nothing is left of an input of size {size}")
-        return [
-            (before, after, (before - 1) / max(after - 1, 1) if self.align_corners else 1 / factor)
-            for before, after, factor in zip(size, wanted, factors, strict=True)
-        ]
+        is_nearest, axes = self.mode == "nearest", []
+        for axis, (before, after, factor) in enumerate(zip(size, wanted, factors, strict=True)):
+            if is_nearest and len(size) == 2 and sum(wanted) <= _SMALL_IMAGE and after in (before, 2 * before):
+                factor = after / before
+            if before != after or (is_nearest and factor != 1):
+                step = (before - 1) / max(after - 1, 1) if self.align_corners else 1 / factor
+                axes.append((axis, before, after, step))
+        return axes
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         check_input(x, _RANKS[self.mode] or min(max(x.ndim - 2, 1), 3))
-        axes = list(enumerate(self._axes(x.shape[2:]), 1))
+        axes = self._axes(x.shape[2:])
         method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
 
         def resample(values: np.ndarray, adjoint: bool = True) -> np.ndarray:
             values = channels_last(dense(values))
             # The last axis has the shortest lines, so its turn comes while the array is small.
-            for axis, (before, after, step) in axes if adjoint else reversed(axes):
-                if before != after:
-                    outer, inner, dtype = values.shape[:axis], values.shape[axis + 1 :], values.dtype
-                    result = allocate((*outer, before if adjoint else after, *inner), dtype)
-                    lines = [array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result)]
-                    matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
-                    kernels(dtype).resample(*lines, *matrix, _runtime.threads_for(values.size + result.size))
-                    values = result
+            for axis, before, after, step in axes if adjoint else reversed(axes):
+                outer, inner, dtype = values.shape[: axis + 1], values.shape[axis + 2 :], values.dtype
+                result = allocate((*outer, before if adjoint else after, *inner), dtype)
+                lines = [array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result)]
+                matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
+                kernels(dtype).resample(*lines, *matrix, _runtime.threads_for(values.size + result.size))
+                values = result
             return channels_first(values)
 
         return resample(x, False), resample if needed else None

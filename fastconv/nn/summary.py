@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from fastconv._geometry import Shape, checked_shape, divide_up
 from fastconv.nn._context import setting
+from fastconv.nn._running import checked_batch, run
 from fastconv.nn.activations import Softmax
 from fastconv.nn.containers import Concat, Container, Heads, Residual
-from fastconv.nn.layer import Layer, checked_batch, joined, run
+from fastconv.nn.layer import Layer, joined
 from fastconv.nn.pooling import AdaptiveAvgPool, SlidingPool
 from fastconv.nn.shaping import Flatten, Upsample
 from fastconv.nn.weighted import Conv, Linear
@@ -68,7 +69,7 @@ def observe(model: Layer, x: ArrayLike) -> dict[str, Seen]:
         if names[id(layer)]:
             seen[names[id(layer)].popleft()] = Seen(input.shape, output)
 
-    with setting(predicting=True, observer=observer):
+    with setting(predicting=True, tape=None, observer=observer):
         model._in_pass(batch, lambda: run(model, batch, False))
     return seen
 
@@ -82,6 +83,8 @@ class _View(NamedTuple):
 
 def _windows(layer: Layer, before: Shape, after: Shape) -> list[tuple[int, Fraction]] | None:
     """For each axis, how many of the layer's own input cells an output reaches over, and its stride."""
+    if not layer._is_built_in:
+        return None
     scales = [Fraction(*pair) for pair in zip(before[2:], after[2:], strict=False)]
     if isinstance(layer, Conv | SlidingPool):
         axes = zip(layer.kernel_size, getattr(layer, "dilation", [1] * layer.rank), layer.stride, strict=True)
@@ -97,7 +100,7 @@ def _windows(layer: Layer, before: Shape, after: Shape) -> list[tuple[int, Fract
     if isinstance(layer, Upsample):
         return [(1 if layer.mode == "nearest" else 2, scale) for scale in scales]
     mixes = isinstance(layer, Flatten | Linear) or (isinstance(layer, Softmax) and layer.dim % len(before) > 1)
-    return None if mixes or not layer._is_built_in else [(1, Fraction(1))] * len(scales)
+    return None if mixes else [(1, Fraction(1))] * len(scales)
 
 
 def _flops(layer: Layer, before: Shape, after: Shape) -> int:

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 
 from fastconv._arrays import as_array
 from fastconv._geometry import whole_number
-from fastconv.nn._context import generator, interrupts_deferred, setting
+from fastconv.nn._context import context, generator, interrupts_deferred, setting
+from fastconv.nn._modes import note_change, start_training
+from fastconv.nn._running import checked_batch, checked_gradient, run
 from fastconv.nn.files import check_savable, save
-from fastconv.nn.layer import Layer, checked_batch, checked_gradient, run
-from fastconv.nn.losses import Loss, cross_entropy
+from fastconv.nn.layer import Layer
+from fastconv.nn.losses import Loss, Scored, cross_entropy
 from fastconv.nn.optimizers import Adam, Optimizer
 
 Losses = Loss | Sequence[Loss]
@@ -52,16 +54,72 @@ def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any,
     return list(zip(losses, outputs, target if isinstance(output, tuple) else (target,), strict=True))
 
 
-def _loss_and_gradient(output: Any, target: Any, loss: Losses) -> tuple[float, Any]:
-    total, gradients = 0.0, []
-    for function, part, wanted in _per_output(output, target, loss):
-        result = function(part, wanted)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"loss must return a pair (loss, gradient for the output), got {type(result).__name__}")
-        value, gradient = result
-        total += float(value)
-        gradients.append(checked_gradient(gradient, part.shape))
-    return total, tuple(gradients) if isinstance(output, tuple) else gradients[0]
+class _Term(NamedTuple):
+    """One output's loss on one batch. The mean over many batches is the sum of `total` over that of `weight`."""
+
+    mean: float
+    total: float
+    weight: float
+    scored: Scored | None
+
+
+def _call_loss(function: Loss, output: np.ndarray, target: Any) -> tuple[_Term, np.ndarray]:
+    context.scored = reports = []  # type: ignore[var-annotated]
+    try:
+        result = function(output, target)
+    finally:
+        context.scored = None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"loss must return a pair (loss, gradient for the output), got {type(result).__name__}")
+    mean, gradient = float(result[0]), checked_gradient(result[1], output.shape)
+    scored = next((each for each in reports if each.logits is output), None)
+    if scored and scored.mean == mean:
+        return _Term(mean, scored.total, scored.weight, scored), gradient
+    return _Term(mean, mean * len(output), len(output), scored), gradient
+
+
+def _loss_term(function: Loss, output: np.ndarray, target: Any, squashed: list[Any]) -> tuple[_Term, np.ndarray]:
+    """A loss that would squash the output of a `Softmax` or a `Sigmoid` again gets that layer's input instead."""
+    term, gradient = _call_loss(function, output, target)
+    for each in squashed if term.scored and term.scored.gradient is gradient else ():
+        is_output = each.output is output or (
+            (each.output.shape[:2], each.output.size) == (output.shape[:2], output.size)
+            and np.array_equal(each.output.reshape(output.shape), output)
+        )
+        if is_output and each.function == term.scored.function:  # type: ignore[union-attr]
+            term, gradient = _call_loss(function, each.logits.reshape(output.shape), target)
+            gradient = gradient.reshape(each.logits.shape)
+            each.gradient = gradient if each.gradient is None else each.gradient + gradient
+            return term, np.zeros_like(output)
+    return term, gradient
+
+
+def _run_with_loss(model: Layer, x: np.ndarray, target: Any, loss: Losses) -> tuple[list[_Term], Any, Any]:
+    """Inside a pass: each output's loss, the gradient, and the backward step."""
+    context.squashed = squashed = []  # type: ignore[var-annotated]
+    try:
+        output, backward = run(model, x, False)
+    finally:
+        context.squashed = None
+    terms, gradients = zip(*[_loss_term(*each, squashed) for each in _per_output(output, target, loss)], strict=True)
+    return list(terms), gradients if isinstance(output, tuple) else gradients[0], backward
+
+
+class _MeanLoss:
+    """The loss of many batches, as if they were one."""
+
+    def __init__(self) -> None:
+        self.sums: dict[int, tuple[float, float]] = {}
+
+    def add(self, terms: list[_Term]) -> None:
+        for index, term in enumerate(terms):
+            total, weight = self.sums.get(index, (0.0, 0.0))
+            self.sums[index] = total + term.total, weight + term.weight
+
+    def value(self) -> float:
+        if not self.sums:
+            raise ValueError("the iterable of batches is empty")
+        return sum(total / weight if weight else 0.0 for total, weight in self.sums.values())
 
 
 def _check_model(model: Any) -> None:
@@ -92,15 +150,30 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, lo
         If the loss or a gradient is not finite.
     """
     _check_model(model)
-    steps, batch = _checked_optimizer(optimizer).steps, checked_batch(x)
+    return sum(term.mean for term in _step(model, _checked_optimizer(optimizer), checked_batch(x), target, loss))
+
+
+def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
+    """Refuse an optimiser that has the parameters of a layer that was replaced, and not those of the new one."""
+    if any(parameter._was_removed and parameter.grad is None for parameter in optimizer.params):
+        known, named = set(optimizer.params), model.named_parameters()
+        left_out = [name for name, parameter in named.items() if parameter.grad is not None and parameter not in known]
+        if left_out and any(parameter._was_removed for parameter in known.difference(named.values())):
+            raise ValueError(
+                f"the optimiser was made before a layer was replaced, so it would not train {left_out[-1]}; "
+                "make a new one"
+            )
+
+
+def _step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: Any, loss: Losses) -> list[_Term]:
+    steps = optimizer.steps
     journal: list[tuple[Layer, str, np.ndarray]] = []
-    if not model.training:
-        model.train()
+    start_training(model)
     optimizer.zero_grad()
 
-    def differentiate() -> float:
-        output, backward = run(model, batch, False)
-        value, gradient = _loss_and_gradient(output, target, loss)
+    def differentiate() -> list[_Term]:
+        terms, gradient, backward = _run_with_loss(model, batch, target, loss)
+        value = sum(term.mean for term in terms)
         if not math.isfinite(value):
             raise FloatingPointError(
                 f"the loss is {value} at step {steps}; the model is as it was before that step. "
@@ -109,11 +182,12 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, lo
         if backward is None:
             raise ValueError("the model has no parameter to train")
         backward(gradient)
-        return value
+        return terms
 
     try:
         with setting(journal=journal):
-            value = model._in_pass(batch, differentiate)
+            terms = model._in_pass(batch, differentiate)
+        _refuse_stale(optimizer, model)
         optimizer.step()
     except BaseException:
         with interrupts_deferred():
@@ -121,7 +195,7 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, lo
             for layer, name, values in reversed(journal) if optimizer.steps == steps else ():
                 getattr(layer, name)[...] = values
         raise
-    return value
+    return terms
 
 
 class _Samples:
@@ -172,31 +246,24 @@ def _pair(batch: Any) -> tuple[np.ndarray, Any]:
     return checked_batch(batch[0], "x"), batch[1]
 
 
-def _mean(total: float, samples: int) -> float:
-    if not samples:
-        raise ValueError("the iterable of batches is empty")
-    return total / samples
-
-
-def _right_labels(output: Any, target: Any, loss: Losses) -> tuple[int, int]:
+def _right_labels(terms: list[_Term]) -> tuple[int, int]:
     """How many labels are right, and how many there are."""
-    for function, logits, wanted in _per_output(output, target, loss):
-        options = function.keywords if isinstance(function, functools.partial) else {}
-        if getattr(function, "func", function) is cross_entropy:
-            guesses, wanted = logits.argmax(1), np.asarray(wanted)
-            labels = wanted.argmax(1) if wanted.shape == logits.shape else wanted.reshape(guesses.shape)
-            counted = labels != options.get("ignore_index", -100)
-            return int(np.sum((guesses == labels) & counted)), int(np.sum(counted))
+    for scored in (term.scored for term in terms):
+        if scored and scored.function != "sigmoid":
+            labels = scored.shares.argmax(1) if scored.labels is None else scored.labels  # type: ignore[union-attr]
+            return int(np.sum(np.argmax(scored.logits, 1).reshape(-1) == labels)), int(np.sum(labels >= 0))
     return 0, 0
 
 
 def _score(model: Layer, source: Any, loss: Losses) -> Score:
-    total, samples, counts = 0.0, 0, np.zeros(2, np.int64)
+    mean, counts = _MeanLoss(), np.zeros(2, np.int64)
     for x, target in map(_pair, _batches(source, False)[0]):
-        output = model.predict(x, len(x))
-        total, samples = total + _loss_and_gradient(output, target, loss)[0] * len(x), samples + len(x)
-        counts += _right_labels(output, target, loss)
-    return Score(_mean(total, samples), float(counts[0] / counts[1]) if counts[1] else None)
+        with setting(predicting=True):
+            terms = model._in_pass(x, functools.partial(_run_with_loss, model, x, target, loss))[0]
+        mean.add(terms)
+        counts += _right_labels(terms)
+        del terms  # Its arrays can then serve the next batch.
+    return Score(mean.value(), float(counts[0] / counts[1]) if counts[1] else None)
 
 
 def evaluate(model: Layer, x: Any, y: Any = None, *, batch_size: int = 64, loss: Losses = cross_entropy) -> Score:
@@ -274,7 +341,8 @@ def fit(
     if isinstance(held_out, _Samples):
         _score(model, [next(held_out.batches(None))], loss)  # A wrong shape should not cost an epoch.
     history, first_step = History(), optimizer.steps
-    model.history = history
+    vars(model)["history"] = history
+    note_change()  # A list of layers may have changed unseen.
     try:
         for epoch in range(epochs):
             # Seeding each epoch by its first step makes a resumed run go on as an unbroken one would.
@@ -298,14 +366,15 @@ def fit(
 def _train_epoch(
     model: Layer, optimizer: Optimizer, batches: Iterable[Any], loss: Losses, history: History, bar: Any
 ) -> None:
-    total, samples = 0.0, 0
+    mean = _MeanLoss()
     for x, target in map(_pair, batches):
-        value = train_step(model, optimizer, x, target, loss)
-        history.step_loss.append(value)
-        total, samples = total + value * len(x), samples + len(x)
-        bar.set_postfix_str(f"loss {total / samples:.4g}", refresh=False)
+        terms = _step(model, optimizer, x, target, loss)
+        history.step_loss.append(sum(term.mean for term in terms))
+        mean.add(terms)
+        del terms  # Its arrays can then serve the next batch.
+        bar.set_postfix_str(f"loss {mean.value():.4g}", refresh=False)
         bar.update()
-    history.loss.append(_mean(total, samples))
+    history.loss.append(mean.value())
     history.steps.append(len(history.step_loss))
 
 

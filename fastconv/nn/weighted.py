@@ -11,19 +11,23 @@ from fastconv._geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_num
 from fastconv._pooling import channel_sums
 from fastconv._routes import Activation, route_for
 from fastconv.nn._arguments import check_input, checked_padding, sizes
-from fastconv.nn._context import allocate, initial
+from fastconv.nn._context import allocate
 from fastconv.nn._passes import IDENTITY, channels_first, channels_last, dense, in_c_order
-from fastconv.nn.layer import Applied, Layer, Parameter, learns
+from fastconv.nn._running import Applied
+from fastconv.nn.layer import Layer
+from fastconv.nn.parameter import initial_parameter, learns
 
 
 class Weighted(Layer):
     """A layer with a weight and perhaps a bias, which can apply an activation as it stores its output."""
 
+    _arrays = ("weight", "bias")
+
     def _create(self, shape: Shape, outputs: int, bias: bool) -> None:
         # PyTorch's default: uniform within one over the root of the fan-in.
         bound = 1 / math.sqrt(math.prod(shape[1:]))
-        self.weight = Parameter(initial(shape, bound=bound))
-        self.bias = Parameter(initial([outputs], bound=bound)) if bias else None
+        self.weight = initial_parameter(shape, bound=bound)
+        self.bias = initial_parameter([outputs], bound=bound) if bias else None
 
     def _convolve(
         self, x: np.ndarray, window: tuple[Any, ...], needed: bool, activation: Activation, sums_bias: bool
@@ -129,6 +133,7 @@ class ConvTranspose(Conv):
     """A transposed convolution, in 1d, 2d or 3d. `fastconv.conv_transpose2d` describes the arguments."""
 
     transposed = True
+    _fixed = ("padding_mode",)
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Small models that cover every layer, container and fused run, each with the shape of an input."""
 
 import numpy as np
+import pytest
 
 from fastconv import nn
 
@@ -129,6 +130,28 @@ def assert_close(actual, expected, tolerance, floor=1e-30):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * max(np.abs(expected).max(), floor)
+
+
+def check_gradients(model, x, step=1e-6):
+    """Compare with finite differences."""
+
+    def objective():
+        nn.manual_seed(3)
+        output = model(x)
+        pairs = zip(as_tuple(output), as_tuple(random_like(output)), strict=True)
+        return output, sum(np.sum(part * weights) for part, weights in pairs)
+
+    input_gradient = model.backward(random_like(objective()[0]))
+    random = np.random.default_rng(4)
+    for values, gradient in [(x, input_gradient), *((each.data, each.grad) for each in model.parameters())]:
+        direction, start = random.normal(size=values.shape), values.copy()
+        values[...] = start + step * direction
+        above = objective()[1]
+        values[...] = start - step * direction
+        below = objective()[1]
+        values[...] = start
+        assert gradient.shape == values.shape
+        assert np.sum(gradient * direction) == pytest.approx((above - below) / (2 * step), rel=1e-5, abs=1e-5)
 
 
 def small_classifier(seed=0, dropout=0.2):

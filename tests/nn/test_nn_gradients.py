@@ -2,31 +2,9 @@
 
 import numpy as np
 import pytest
-from nn_cases import CASES, as_tuple, build, random_like
+from nn_cases import CASES, build, check_gradients, random_like
 
 from fastconv import nn
-
-STEP = 1e-6
-
-
-def check_gradients(model, x):
-    def objective():
-        nn.manual_seed(3)
-        output = model(x)
-        pairs = zip(as_tuple(output), as_tuple(random_like(output)), strict=True)
-        return output, sum(np.sum(part * weights) for part, weights in pairs)
-
-    input_gradient = model.backward(random_like(objective()[0]))
-    random = np.random.default_rng(4)
-    for values, gradient in [(x, input_gradient), *((each.data, each.grad) for each in model.parameters())]:
-        direction, start = random.normal(size=values.shape), values.copy()
-        values[...] = start + STEP * direction
-        above = objective()[1]
-        values[...] = start - STEP * direction
-        below = objective()[1]
-        values[...] = start
-        assert gradient.shape == values.shape
-        assert np.sum(gradient * direction) == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-5)
 
 
 @pytest.mark.sanitized

@@ -214,3 +214,8 @@ def test_summary():
     assert summary[-1] == ("6", "Linear", (5, 2), 258, 5 * 2 * 256, None)
     assert str(summary).splitlines()[-1].split() == ["Total", "354", "48,640"]
     assert small_classifier().activations(stripes(2)[0])["3"].shape == (2, 8, 4, 4)
+
+
+def test_nearest_upsampling_that_keeps_the_length():
+    layer, x = nn.Upsample(scale_factor=1.2), np.float32([[[0, 1, 2, 3]]])
+    assert layer(x).tolist() == layer.freeze()(x).tolist() == [[[0, 0, 1, 2]]]

@@ -69,3 +69,15 @@ def test_a_frozen_model_and_layers_by_number():
     assert [bar.get_width() for bar in frozen] == pytest.approx([bar.get_width() for bar in plain], abs=1e-5)
     with pytest.raises(TypeError, match="what fit returns"):
         plot.history(model)
+
+
+def test_a_single_logit_and_independent_classes():
+    def shares(*arguments):
+        return [bar.get_width() for bar in plot.predictions(*arguments).axes[-1].patches]
+
+    assert shares([-5]) == shares([[-5.0]]) == pytest.approx([0.00669], rel=1e-3)
+    assert shares([0.25]) == [0.25]
+    for outputs, ending in [(1, []), (1, [nn.Sigmoid()]), (3, [nn.Sigmoid()])]:
+        model = nn.Sequential(nn.Flatten(), nn.Linear(64, outputs), *ending)
+        model[1].weight, model[1].bias = np.zeros((outputs, 64)), np.full(outputs, 0.5)
+        assert shares(model, X[:1]) == pytest.approx([0.62246] * outputs, rel=1e-4)

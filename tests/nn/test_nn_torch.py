@@ -141,3 +141,16 @@ def test_other_losses(name):
     output, target = np.random.default_rng(0).uniform(0.01, 0.99, (2, 4, 3, 5, 6))
     output = output if name == "binary_cross_entropy" else 400 * output - 200
     compare_loss(getattr(nn, name), getattr(F, name), output, target)
+
+
+@pytest.mark.parametrize("factor", [0.7, 1.01, 1.2, 1.5, 2.2, 3.3])
+@pytest.mark.parametrize("size", [(4,), (50,), (3, 4), (150, 4), (2, 3, 4)])
+@pytest.mark.parametrize("is_nearest", [True, False])
+def test_upsampling_by_a_fraction(is_nearest, size, factor):
+    mode = "nearest" if is_nearest else ("linear", "bilinear", "trilinear")[len(size) - 1]
+    layer, x = nn.Upsample(scale_factor=factor, mode=mode), np.random.default_rng(0).random((1, 2, *size), np.float32)
+    expected = twin(layer)(torch.tensor(x)).numpy()
+    assert_close(layer.freeze()(x), expected, 2e-5)
+    output = layer(x)
+    assert_close(output, expected, 2e-5)
+    assert np.sum(layer.backward(output) * x) == pytest.approx(np.sum(output * output), rel=1e-5)

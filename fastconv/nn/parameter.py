@@ -1,0 +1,88 @@
+"""The arrays that training changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real
+from fastconv.nn._context import context, initial
+from fastconv.nn._passes import IDENTITY, Operation, sweep
+
+
+class Parameter:
+    """An array that an optimiser updates.
+
+    Attributes
+    ----------
+    data : ndarray
+        The values. Assigning to it copies into it.
+    grad : ndarray or None
+        The sum of the gradients since the optimiser's last step.
+    requires_grad : bool
+        Set it to False to keep the values as they are, and to skip the work for their gradient.
+    """
+
+    # With slots, a misspelt attribute is an error.
+    __slots__ = ("__weakref__", "_data", "_was_removed", "grad", "requires_grad")
+
+    def __init__(self, data: ArrayLike, requires_grad: bool = True, dtype: DTypeLike = np.float32) -> None:
+        data = as_array(data, "data")
+        check_real(data.dtype, "data")
+        self._data = np.array(data, checked_dtype(dtype), order="C")
+        self.grad: np.ndarray | None = None
+        self.requires_grad, self._was_removed = requires_grad, False
+
+    @property
+    def data(self) -> np.ndarray:
+        return self._data if context.tape is None or not self.requires_grad else context.tape.parameter(self)
+
+    @data.setter
+    def data(self, values: ArrayLike) -> None:
+        self.data[...] = fitting(values, self._data, "data")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data.shape
+
+    def accumulate(self, gradient: ArrayLike) -> None:
+        """Add to `grad`. The array that `grad` held before is left as it was."""
+        if self.requires_grad:
+            values = np.asarray(fitting(gradient, self._data, "the gradient"), self._data.dtype, order="C")
+            if self.grad is not None:
+                old = np.ascontiguousarray(self.grad, values.dtype)
+                values = sweep(Operation.ADD, values, old, np.empty_like(values), IDENTITY)
+            self.grad = values
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.data, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Parameter(shape={self.shape}, dtype={self._data.dtype})"
+
+
+def checked_dtype(dtype: DTypeLike) -> np.dtype:
+    if np.dtype(dtype) not in (FLOAT32, FLOAT64):
+        raise TypeError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
+    return np.dtype(dtype)
+
+
+def fitting(values: Any, array: np.ndarray, name: str) -> np.ndarray:
+    values = as_array(values, name)
+    check_real(values.dtype, name)
+    if values.shape != array.shape:
+        raise ValueError(f"{name} must have shape {array.shape}, got shape {values.shape}")
+    return values
+
+
+def initial_parameter(shape: Sequence[int], value: float = 0, bound: float = 0) -> Parameter:
+    """A new layer's parameter. It is not copied, so that of a model that is yet to be loaded takes no memory."""
+    parameter = Parameter(0)
+    parameter._data = initial(shape, value, bound)
+    return parameter
+
+
+def learns(parameter: Parameter | None) -> bool:
+    """Whether the running pass has to find this parameter's gradient."""
+    return parameter is not None and parameter.requires_grad and not context.predicting
