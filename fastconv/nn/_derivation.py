@@ -172,7 +172,7 @@ class Traced(NDArrayOperatorsMixin):
         return np.array(self._lend("a function that takes plain arrays"), dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(self._values, name):
             raise AttributeError(name)
         is_layout = name in ("shape", "ndim", "size", "dtype", "strides", "itemsize", "nbytes")
         return getattr(self._values if is_layout else self._lend(f".{name}"), name)
@@ -181,6 +181,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def __contains__(self, value: Any) -> bool:
+        return plain(value) in self._values
 
     def __bool__(self) -> bool:
         return bool(self._values)

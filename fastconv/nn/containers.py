@@ -24,6 +24,7 @@ class Container(Layer):
     """Holds layers. Those given by position are named "0", "1" and so on, and those given by keyword keep that name."""
 
     layers: dict[str, Layer]
+    _deleted: tuple[str, ...] = ()
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         if len(layers) == 1 and isinstance(layers[0], dict):  # PyTorch's way to name layers
@@ -34,6 +35,9 @@ class Container(Layer):
             self.layers[name] = layer
         for name, layer in self.layers.items():
             check_layer(layer, name, self)
+        for name, layer in self.children().items() if self._is_built_in else ():
+            if name != "downsample" and layer not in self.layers.values():
+                raise ValueError(f"{type(self).__name__} would not run {name}; pass it to the container's constructor")
         self._check_structure()
 
     def _check_new_name(self, name: str) -> None:
@@ -56,6 +60,7 @@ class Container(Layer):
         old = self.layers.get(name)
         if layer is None:
             del self.layers[name]
+            self._deleted = tuple({*self._deleted, name})
         else:
             if old is None:
                 self._check_new_name(name)
@@ -81,7 +86,7 @@ class Container(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         layers = vars(self).get("layers")
         # A subclass with a `forward` of its own may keep layers beside those that the container runs.
-        is_added = isinstance(value, Layer) and self._is_built_in and name not in vars(self)
+        is_added = isinstance(value, Layer) and (self._is_built_in or name in self._deleted) and name not in vars(self)
         if layers is not None and (name in layers or (is_added and not hasattr(type(self), name))):
             self[name] = value
         elif name == "layers" or (layers is not None and self._is_built_in and members({name: value}, Layer)):

@@ -76,7 +76,9 @@ class Layer:
     def __init_subclass__(cls) -> None:
         if cls.__call__ is not Layer.__call__:
             raise TypeError(f"{cls.__name__} defines __call__, which a model would not run; define forward instead")
-        cls._is_built_in = cls.forward is Layer.forward and cls.backward is Layer.backward
+        cls._is_built_in = all(
+            getattr(cls, name) is getattr(Layer, name) for name in ("forward", "backward", "training")
+        )
         cls._is_derived = cls.forward is not Layer.forward and cls.backward is Layer.backward
         if cls._is_derived and not hasattr(cls.forward, "derives_backward"):
             cls.forward = deriving(cls.forward)  # type: ignore[method-assign]
@@ -162,9 +164,12 @@ class Layer:
         """Do some work with this model's memory at hand, and name the layer that an error comes from."""
         if context.pool is not None:
             return work()
-        pool = self._pool = self._pool or Pool()
+        pool = self._pool
+        if pool is None:
+            pool = self._pool = Pool()
         if x is not None:
-            self._pending = None
+            if self._pending:
+                self._pending = None
             pool.begin((x.shape, x.dtype, context.predicting))
         try:
             context.pool = pool
@@ -321,7 +326,7 @@ class Layer:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Self:
         """Copy arrays or PyTorch tensors into the model. If one does not fit, nothing is changed.
 
-        Without `strict`, keys that only one side has are skipped.
+        Without `strict`, keys that only one side has are skipped, unless no key matches.
         """
         if not hasattr(state, "keys"):
             raise TypeError(
@@ -330,7 +335,7 @@ class Layer:
         own = self._state()
         missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
         unexpected = [key for key in state if key not in own]
-        if strict and (missing or unexpected):
+        if (missing or unexpected) if strict else (missing and unexpected and len(unexpected) == len(state)):
             faults = [_listed(*pair) for pair in (("missing", missing), ("unexpected", unexpected)) if pair[1]]
             raise ValueError(f"the weights do not fit the model: {'; '.join(faults)}")
         pairs = [(array, fitting(state[key], array, key)) for key, array in own.items() if key in state]

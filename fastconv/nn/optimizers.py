@@ -91,6 +91,7 @@ class Optimizer:
         # Each parameter's moments, flat, and how often it has been updated: less than `steps` if it was frozen.
         self._moments: list[list[np.ndarray]] = [[] for _ in self.params]
         self._updates = [0] * len(self.params)
+        self._checked_since: object = None  # as of which change to any model a training step found `params` current
 
     def _rule(self, lr: float, update: int) -> Rule:
         raise NotImplementedError

@@ -187,7 +187,9 @@ def _step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: Any, lo
     try:
         with setting(journal=journal):
             terms = model._in_pass(batch, differentiate)
-        _refuse_stale(optimizer, model)
+        if optimizer._checked_since is not model._trained_since:
+            _refuse_stale(optimizer, model)
+            optimizer._checked_since = model._trained_since
         optimizer.step()
     except BaseException:
         with interrupts_deferred():

@@ -133,6 +133,35 @@ def test_a_bad_replacement_changes_nothing(name, value, message):
     assert repr(model) == before
 
 
+def test_a_subclass_with_its_own_forward_gets_its_head_back():
+    class Doubled(Stack):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = Doubled()
+    del model.fc
+    model.fc = nn.Linear(128, 3)
+    assert model.predict(X).shape == (96, 3)
+
+
+def test_a_layer_that_would_never_run_is_refused():
+    class Early(nn.Sequential):
+        def __init__(self):
+            self.fc = nn.Linear(128, 2)
+            super().__init__(body())
+
+    with pytest.raises(ValueError, match="would not run fc"):
+        Early()
+
+
+def test_weights_of_which_none_matches_are_refused():
+    model = Stack()
+    with pytest.raises(ValueError, match=r"unexpected module\.body"):
+        model.load_state_dict({f"module.{key}": values for key, values in model.state_dict().items()}, strict=False)
+    model.load_state_dict({"fc.bias": np.ones(5), "other": 0}, strict=False)
+    assert (model.fc.bias.data == 1).all()
+
+
 def test_an_optimiser_from_before_the_new_head_is_refused():
     model = Stack()
     optimizer = nn.Adam(model.parameters())

@@ -130,6 +130,13 @@ def test_a_layer_that_keeps_its_input_cannot_run_again_before_backward():
         model.backward(random_like(output))
 
 
+def test_dropout_that_always_drops_does_so_when_frozen():
+    class Always(nn.Dropout):
+        training = True
+
+    assert not Always(1).freeze()(np.ones((1, 8), np.float32)).any()
+
+
 def test_call_cannot_be_overridden():
     with pytest.raises(TypeError, match="define forward"):
         type("Called", (nn.ReLU,), {"__call__": lambda self, x: x})
