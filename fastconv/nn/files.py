@@ -197,9 +197,12 @@ def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
     with _model_file(path) as (tensors, metadata):
         state = _without_moments(tensors)
         model = build(metadata, state, custom_layers)
+        # A parameter that a file of 0.1.0 lacks gets the precision of the others.
+        dtype = FLOAT64 if any(array.dtype == FLOAT64 for array in state.values()) else FLOAT32
         for name, layer in model.named_layers():
             for key, parameter in layer._own_parameters().items():
-                parameter._data = _retyped(parameter._data, state.get(joined(name, key)))
+                saved = state.get(joined(name, key))
+                parameter._data = parameter._data.astype(dtype) if saved is None else _retyped(parameter._data, saved)
             for key in layer.buffer_names:
                 object.__setattr__(layer, key, _retyped(getattr(layer, key), state.get(joined(name, key))))
         model.load_state_dict(state, strict=False)

@@ -149,6 +149,25 @@ def test_descriptions_past_the_limits(architecture, message, path):
         nn.load(path)
 
 
+def test_a_first_release_file_with_a_held_layer_and_an_unsaved_list(path):
+    class Listed(nn.Layer):
+        def __init__(self):
+            self.gains = [nn.Parameter(2.0)]
+
+        def forward(self, x):
+            return x * self.gains[0].data
+
+    norm = {"type": "BatchNorm1d", "arguments": {"num_features": 2}, "training": False}
+    architecture = {"type": "Sequential", "layers": [["0", norm], ["1", {"type": "Listed", "arguments": {}}]]}
+    tensors = nn.Sequential(nn.BatchNorm1d(2)).astype(np.float64).state_dict()
+    metadata = {"fastconv_format": "1", "frozen": "[]", "architecture": json.dumps(architecture)}
+    save_file(tensors, path, {**metadata, "checksum": files._checksum(tensors, metadata)})
+    model = nn.load(path, [Listed])
+    np.testing.assert_allclose(model.predict([[1, 3]]), [[2, 6]], rtol=1e-5)
+    nn.fit(model, np.eye(2), [0, 1], progress=False)
+    assert model[0].num_batches_tracked == 0
+
+
 def test_what_cannot_be_saved_or_resumed(path):
     class Forgetful(Gain):
         def __init__(self, size):
