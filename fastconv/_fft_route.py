@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _fft
+from fastconv import _fft, _runtime
+from fastconv._arrays import FLOAT64
 from fastconv._borders import PAD_MODES, Padding
 from fastconv._fft_tiles import Problem, best_tile, rival_cycles
 from fastconv._geometry import Layer, divide_up, stride_phases
@@ -13,10 +14,18 @@ from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import all_channels, crop
 
 _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
+# A correlation by FFTs of up to 2**32 points errs by under so many roundings of the product of its operands' 2-norms.
+_MOST_ROUNDINGS = 256
+_FAINT = 1e-4  # of the largest result: anything smaller might be only rounding error
+_LEAST_MASKED = 0.1  # the share of zeros from which whole numbers count as a mask
 
 
 class FFTRoute(Route):
-    """Has no compiled steps. What the guard refuses goes to direct routes."""
+    """Has no compiled steps. What the guard refuses goes to direct routes.
+
+    Unless it is forced, it is exact where they are: it rounds sums of whole numbers if its error is provably under a
+    half, and leaves the other such data to them.
+    """
 
     def __init__(self, layer: Layer, kind: str, options: Options) -> None:
         self.kind, self.options, self.steps, self.algorithm = kind, options, [], "fft"
@@ -69,17 +78,84 @@ class FFTRoute(Route):
             route = route_for(layer._replace(axes=axes), "forward", self.direct_options)
             route.run(part, weight, None, output[all_channels(box)])
 
-        _fft.correlate(input[self.index], dilated, output[self.index], self.padding, redo, layer.groups)
+        divisor = self._divisor(weight, input)
+        if divisor:
+            dtype = self._rounding_dtype(weight, input, layer.inputs * math.sqrt(layer.taps), divisor)
+        else:
+            dtype = None if self._spreads_mask(weight, input) else weight.dtype
+        if dtype is None:
+            route_for(layer, "forward", self.direct_options).run(input, weight, None, output)
+        else:
+            dilated = dilated.astype(dtype, copy=False)
+            _fft.correlate(input[self.index], dilated, output[self.index], self.padding, redo, layer.groups)
+            _round(output, divisor)
         self.finish(output, bias, residual)
 
     def weight_gradient(
         self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
     ) -> None:
-        dilated = np.empty(self.dilated_shape, gradient.dtype)
-        if _fft.weight_gradient(input[self.index], grad_output[self.index], dilated, self.padding, self.layer.groups):
-            gradient[self.index] = dilated[self.taps]
-        else:
-            route_for(self.layer, "gradient", self.direct_options).weight_gradient(input, grad_output, gradient)
+        layer, direct = self.layer, route_for(self.layer, "gradient", self.direct_options)
+        divisor, terms = self._divisor(grad_output, input), len(input) * math.sqrt(math.prod(layer.size[1:]))
+        dtype = self._rounding_dtype(grad_output, input, terms, divisor) if divisor else gradient.dtype
+        if dtype is not None:
+            dilated = np.empty(self.dilated_shape, dtype)
+            if _fft.weight_gradient(input[self.index], grad_output[self.index], dilated, self.padding, layer.groups):
+                gradient[self.index] = dilated[self.taps]
+                _round(gradient, divisor)
+                if divisor or not self._blurs_zeros(direct, input, grad_output, gradient):
+                    return
+        direct.weight_gradient(input, grad_output, gradient)
+
+    def _divisor(self, factors: np.ndarray, input: np.ndarray) -> int:
+        """What makes all products of the two arrays' values whole numbers, or 0 for ordinary data."""
+        kernels = _runtime.kernels(input.dtype)
+        if self.options.algorithm != "auto" or not kernels.hold_whole_numbers(factors, input, kernels.finest_divisor):
+            return 0
+        return math.prod(
+            1 if kernels.hold_whole_numbers(array, array, 1) else kernels.finest_divisor for array in (factors, input)
+        )
+
+    def _rounding_dtype(self, factors: np.ndarray, input: np.ndarray, terms: float, divisor: int) -> np.dtype | None:
+        """The cheapest precision whose results round to the exact ones, if there is one.
+
+        `terms` times the largest of the `factors` bounds the sum of their 2-norms over all that one result adds up.
+        """
+        positions = math.prod(axis.span(axis.output) for axis in self.axes)
+        error = _MOST_ROUNDINGS * terms * _largest(factors) * math.sqrt(positions) * _largest(input) * divisor
+        return next((dtype for dtype in (input.dtype, FLOAT64) if error * float(np.finfo(dtype).eps) < 0.5), None)
+
+    def _spreads_mask(self, weight: np.ndarray, input: np.ndarray) -> bool:
+        """Whether noise could change where a mask's result is positive. The guard sees only holes in all filters."""
+        if self.options.algorithm != "auto" or weight.flat[0] < 0 or not weight.min() >= 0:
+            return False
+        kernels = _runtime.kernels(input.dtype)
+        return bool(
+            kernels.hold_whole_numbers(input, input, kernels.finest_divisor)
+            and ((weight <= _FAINT * weight.max()) & weight.any(axis=(0, 1))).any()
+            and np.count_nonzero(input) <= (1 - _LEAST_MASKED) * input.size
+        )
+
+    def _blurs_zeros(self, direct: Route, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray) -> bool:
+        """Whether rounding errors stand where `gradient` adds up only zeros. Even its largest value may be one."""
+        if self.options.algorithm != "auto":
+            return False
+        magnitudes = np.abs(gradient).ravel()
+        suspects = np.flatnonzero((magnitudes <= _FAINT * magnitudes.max()) & (magnitudes > 0))
+        return direct.steps[0].kernel.any_sums_only_zeros(input, grad_output, np.append(suspects, magnitudes.argmax()))
+
+
+def _largest(array: np.ndarray) -> float:
+    """The largest magnitude. NaN is passed over, because the guard keeps it out of the transforms."""
+    return max(float(np.fmax.reduce(array, None)), -float(np.fmin.reduce(array, None)))
+
+
+def _round(array: np.ndarray, divisor: int) -> None:
+    """Round in place to multiples of `1 / divisor`, unless that is 0."""
+    if divisor:
+        array *= divisor
+        np.rint(array, out=array)
+        array /= divisor
+        array += 0  # leaves no negative zero
 
 
 def fft_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:

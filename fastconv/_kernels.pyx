@@ -6,7 +6,9 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport AXES, X, Border, Size, Tensor, add_totals, as_tensor, box_count, reserve, volume
+from fastconv._native.tensor cimport (
+    AXES, X, Border, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
+)
 from fastconv._parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
 from fastconv._replay cimport Step
 from fastconv.api cimport Runner
@@ -16,6 +18,7 @@ include "_native/reader.pxi"
 include "_native/prefetch.pxi"
 include "_native/tile.pxi"
 include "_native/job.pxi"
+include "_native/exact.pxi"
 include "_native/weights.pxi"
 include "_native/padding.pxi"
 include "_native/direct.pxi"
@@ -30,6 +33,7 @@ include "_native/fold.pxi"
 include "_native/limits.pxi"
 
 lanes = LANES
+finest_divisor = FINEST_DIVISOR
 
 # Every kind of job starts with a Job, so one block of memory can hold any of them.
 ctypedef union AnyJob:
@@ -116,6 +120,8 @@ cdef bint run_gradient(const Job* job, real* bias_gradient, int threads) except 
     cdef AnyJob work
     cdef unsigned char gave_up = 0
     cdef bint is_guarded = job.plan.method == WINOGRAD, is_cut = job.plan.partitions > 1
+    if is_guarded and job.plan.exact and are_both_whole(&job.output, &job.input, FINEST_DIVISOR):
+        return False
     work.job = job[0]
     work.job.stage, work.job.redo = RAW, &gave_up
     cdef Schedule plan = schedule(&work, True)
@@ -179,7 +185,7 @@ cdef class Kernel:
     cdef int run(self, Job* job, int threads) except -1 nogil:
         if job.plan.method != WINOGRAD:
             return run_forward(job, self.stage, threads)
-        job.redo = new_marks(job)
+        start_guard(job)
         try:
             run_forward(job, self.stage, threads)
             self.redo(job, threads)
@@ -237,6 +243,24 @@ cdef class Kernel:
         if bias_gradient is not None:
             bound.arrays[3] = &bias_gradient[0]
         return bound
+
+    def any_sums_only_zeros(
+        self, const real[:, :, :, :, :] input, const real[:, :, :, :, :] output_gradient, const Size[::1] weights
+    ):
+        """Whether the gradient of any of these weights, which are numbered in C order, is a sum of zeros."""
+        cdef Tensor source = as_tensor(input), target = as_tensor(output_gradient)
+        cdef Job job
+        self.start(&job, &source, &target)
+        cdef Box everything = box_at(job.size, job.size, 0)
+        cdef Size index, pair, output, channel
+        cdef bint found = False
+        with nogil:
+            for index in range(weights.shape[0]):
+                pair = weights[index] // job.taps
+                output = pair // job.plan.inputs
+                channel = output // job.plan.outputs * job.plan.inputs + pair % job.plan.inputs
+                found = found or sums_only_zeros(&job, &everything, channel, output, weights[index] % job.taps)
+        return found
 
     def prepared_size(self):
         """How many numbers `prepare` writes."""
@@ -324,6 +348,15 @@ def fold_border(const real[:, :, :, :, :] padded, first, int border, real[:, :, 
     fold.blocks = divide_up(fold.padded.channels, fold.channels)
     with nogil:
         run_tasks(fold_task, &fold, fold.padded.size[0] * fold.blocks, 0, threads)
+
+
+def hold_whole_numbers(const real[:, :, :, :, :] left, const real[:, :, :, :, :] right, real divisor):
+    """Whether both arrays hold only multiples of `1 / divisor`, besides values that are not finite."""
+    cdef Tensor first = as_tensor(left), second = as_tensor(right)
+    cdef bint found
+    with nogil:
+        found = are_both_whole(&first, &second, divisor)
+    return found
 
 
 def multiply_add_peak(Size repeats, int threads):

@@ -91,6 +91,8 @@ cdef class Kernel:
             bind_indices(&pool, indices)
         if self.method == LARGE_WINDOWS:
             scratch = pool.plan.channels * sizeof(double) // sizeof(real)
+            if pool.plan.averages and is_halved(volume(pool.input.size) // pool.input.size[0]):
+                scratch *= MOST_HALVINGS
             return bound_pool(large_windows_task, &pool, &pool.output, scratch, self.threads)
         if self.method == ROWS:
             # The planner has checked the steps along the row, but those of a single cell can be anything.

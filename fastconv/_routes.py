@@ -77,6 +77,7 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
         "axes": [axis._asdict() for axis in layer.axes],
         "placements": [placement._asdict() for placement in layer.placements],
         "border": BORDERS.index(layer.border),
+        "exact": options.algorithm == "auto",
         "activation": {
             "leaks": slope != 1,
             "clamps": (lower, upper) != (-math.inf, math.inf),

@@ -44,6 +44,7 @@ ctypedef struct Depthwise:
     Size tap_offsets
     Size box_sums
     Size sums
+    Size totals
 
 include "depthwise_strips.pxi"
 
@@ -92,6 +93,7 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     depthwise.tap_offsets = reserve(&total, job.taps, sizeof(Size))
     depthwise.box_sums = reserve(&total, sums, sizeof(real))
     depthwise.sums = reserve(&total, sums, sizeof(real))
+    depthwise.totals = reserve(&total, sums, sizeof(real))
     return total
 
 
@@ -263,7 +265,9 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     cdef Size first_group = block * depthwise.groups, groups = min(depthwise.groups, job.plan.groups - first_group)
     cdef Size vectors = divide_up(groups, groups_per_vector(&job.plan)), size = vectors * packed_panel_size(job)
     cdef Size boxes = box_count(job.size, job.plan.box), first_channel = first_group * job.plan.outputs
+    cdef Size first_box = partition_start(job, partition, boxes), stop_box = partition_start(job, partition + 1, boxes)
     cdef Size box_index, vector, lanes, channel
+    cdef real* totals = <real*>(worker.scratch + depthwise.totals)
     cdef real* sums = <real*>(worker.scratch + depthwise.sums)
     cdef bint in_place = job.output.channel_step == 1
     cdef const Size* step = &job.output.step[0] if in_place else &gradient_reader.step[0]
@@ -274,7 +278,7 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     first.bias_sums = first.weights + size
     size += vectors * LANES
     memset(sums, 0, size * sizeof(real))
-    for box_index in range(partition_start(job, partition, boxes), partition_start(job, partition + 1, boxes)):
+    for box_index in range(first_box, stop_box):
         box = box_at(job.size, job.plan.box, box_index)
         fill_grid(depthwise, &box, first_group, groups, worker)
         if in_place:
@@ -288,6 +292,7 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
         else:
             run_box(depthwise, &box, groups, &first, step, worker.scratch, True, True)
         add_vectors(sums, first.weights, size)
+        keep_sums_short(totals, sums, size, box_index + 1 - first_box, stop_box - first_box)
     for vector in range(vectors):
         part = part_at(job, block * depthwise.vectors + vector)
         deliver_gradient(job, &part, partition, sums + vector * packed_panel_size(job))

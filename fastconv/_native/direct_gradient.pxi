@@ -17,6 +17,7 @@ ctypedef struct DirectGradient:
     Size patch
     Size gradients
     Size sums
+    Size totals
     Size pixel_offsets
     Size tap_offsets
     Size channel_offsets
@@ -38,6 +39,7 @@ cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
     direct.patch = reserve(&total, direct.reader.size, sizeof(real))
     direct.gradients = reserve(&total, direct.gradient_reader.size, sizeof(real))
     direct.sums = reserve(&total, plan.chunk * job.taps * plan.panel, sizeof(real))
+    direct.totals = reserve(&total, plan.chunk * job.taps * plan.panel, sizeof(real))
     direct.pixel_offsets = reserve(&total, volume(plan.box), sizeof(Size))
     direct.tap_offsets = reserve(&total, plan.chunk * job.taps + TILE_ROWS, sizeof(Size))
     direct.channel_offsets = reserve(&total, plan.chunk, sizeof(Size))
@@ -143,9 +145,10 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
     cdef const Job* job = &direct.job
     cdef const Plan* plan = &job.plan
     cdef Size partition = index // (panel_count(job) * job.chunks), boxes = box_count(job.size, plan.box), box_index
-    cdef Size first_box = partition_start(job, partition, boxes)
+    cdef Size first_box = partition_start(job, partition, boxes), stop_box = partition_start(job, partition + 1, boxes)
     cdef Part part = part_at(job, index)
     cdef real* sums = <real*>(worker.scratch + direct.sums)
+    cdef real* totals = <real*>(worker.scratch + direct.totals)
     cdef real* gradients = <real*>(worker.scratch + direct.gradients)
     cdef Size* tap_offsets = <Size*>(worker.scratch + direct.tap_offsets)
     cdef Reader gradient_reader = direct.gradient_reader
@@ -159,7 +162,7 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
     if plan.method == PIXEL_VECTORS or part.panel.count < plan.panel:
         memset(sums, 0, part.size * sizeof(real))
         memset(gradients, 0, gradient_reader.size * sizeof(real))
-    for box_index in range(first_box, partition_start(job, partition + 1, boxes)):
+    for box_index in range(first_box, stop_box):
         box = box_at(job.size, plan.box, box_index)
         read_box(
             &direct.reader, &box, part.panel.group * plan.inputs + part.first_input, part.inputs,
@@ -176,4 +179,5 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
         else:
             wish_for_part(&wishes, job, &part, box_at(job.size, plan.box, min(box_index + 1, boxes - 1)))
             add_by_channels(direct, &part, &box, box_index == first_box, &wishes, worker.scratch)
+        keep_sums_short(totals, sums, part.size, box_index + 1 - first_box, stop_box - first_box)
     deliver_gradient(job, &part, partition, sums)

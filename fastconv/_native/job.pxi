@@ -31,6 +31,7 @@ ctypedef struct Plan:
     bint transposed  # the weights are (in, out / groups, ...)
     Activation activation
     Method method
+    bint exact  # Winograd leaves whole numbers to direct sums
     bint unfold
     bint joins_rows  # pixel vectors run on through the padding between rows, and its results are dropped
     bint skips_zeros  # there is one output position, and the weights are finite
@@ -57,6 +58,7 @@ ctypedef struct Job:
     Stage stage
     double* bias_sums  # optional, for each partition: group vectors find the bias's gradient on their way
     unsigned char* redo  # a mark per box, or one for a whole weight gradient, where Winograd's guard gave up
+    bint refuses_whole  # Winograd's guard does so with tiles of whole numbers, given these weights
     Size size[AXES]
     Size taps
     Size phases

@@ -86,9 +86,7 @@ cdef inline void pool_window(
     if not pool.plan.averages:
         pool_maxima(pool, cells, channels, pixel)
         return
-    for channel in range(channels):
-        totals[channel] = 0
-    add_box(&pool.input, pixel.input, cells[0], channels, totals)
+    sum_box(&pool.input, pixel.input, cells[0], channels, totals)
     counted = pool.plan.divisor if pool.plan.divisor else counted
     for channel in range(channels):
         pixel.output[channel * pool.output.channel_step] = totals[channel] / counted

@@ -120,7 +120,8 @@ cdef class Program:
                 continue
             job = &self.jobs[index].job
             job[0] = prepared_job(self.parts[index])
-            job.redo = new_marks(job) if job.plan.method == WINOGRAD else NULL
+            if job.plan.method == WINOGRAD:
+                start_guard(job)
             plan = schedule(&self.jobs[index], False)
             self.rounds[index] = Round(plan.task, job, plan.tasks, NULL)
             if job.redo:

@@ -3,11 +3,13 @@
 from libc.string cimport memcpy, memset
 
 from fastconv._native.simd cimport LANES, divide_up, lane_sum, load_part, real, splat, store, vec
-from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, box_count, next_row, offset_of
+from fastconv._native.tensor cimport AXES, X, Box, Size, Tensor, box_at, box_count, next_row, offset_of, volume
 from fastconv._parallel cimport Worker
 
 cdef enum:
     SUMMED_CHANNELS = 2048  # in a task
+    MOST_UNHALVED = 1 << 13  # positions
+    MOST_HALVINGS = 64
 
 ctypedef struct ChannelSums:
     Tensor tensor
@@ -89,6 +91,32 @@ cdef void add_box(const Tensor* tensor, const real* first, Box box, Size channel
             )
         if not next_row(position, box.count):
             return
+
+
+cdef inline bint is_halved(Size positions) noexcept nogil:
+    """Totals in double precision are no wider than float64 data, so its long sums are made pairwise."""
+    return sizeof(real) == sizeof(double) and positions > MOST_UNHALVED
+
+
+cdef void sum_box(const Tensor* tensor, const real* first, Box box, Size channels, double* totals) noexcept nogil:
+    """`totals` has room for the channels once more for each halving."""
+    cdef Size channel, length
+    cdef int axis = 0
+    if not is_halved(volume(box.count)):
+        for channel in range(channels):
+            totals[channel] = 0
+        add_box(tensor, first, box, channels, totals)
+        return
+    while box.count[axis] == 1:
+        axis += 1
+    length = box.count[axis]
+    box.count[axis] = length - length // 2
+    sum_box(tensor, first, box, channels, totals)
+    first += box.count[axis] * tensor.step[axis]
+    box.count[axis] = length // 2
+    sum_box(tensor, first, box, channels, totals + channels)
+    for channel in range(channels):
+        totals[channel] += totals[channels + channel]
 
 
 cdef void channel_sums_task(const void* shared, Size index, Worker* worker) noexcept nogil:

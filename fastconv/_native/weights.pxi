@@ -6,6 +6,9 @@ from fastconv._native.simd cimport LANES, divide_up, real
 from fastconv._native.tensor cimport AXES, Size, Tensor, reserve
 from fastconv._parallel cimport Worker
 
+cdef enum:
+    CARRIED_BOXES = 64  # whose parts of a weight gradient are added plainly
+
 
 cdef inline Size groups_per_vector(const Plan* plan) noexcept nogil:
     return LANES // max(plan.inputs, plan.outputs)
@@ -123,6 +126,25 @@ cdef inline void add_vectors(real* sums, const real* terms, Size count) noexcept
     cdef Size index
     for index in range(count):
         sums[index] += terms[index]
+
+
+cdef void carry(real* totals, real* sums, Size count, bint is_first) noexcept nogil:
+    """Move running sums into totals, and leave behind what that rounds off, so no error grows with the length."""
+    cdef Size index
+    cdef real before, rest
+    for index in range(count):
+        before = 0 if is_first else totals[index]
+        totals[index] = before + sums[index]
+        rest = sums[index] - (totals[index] - before)
+        sums[index] = rest if rest - rest == 0 else 0
+
+
+cdef inline void keep_sums_short(real* totals, real* sums, Size count, Size done, Size boxes) noexcept nogil:
+    """Call it after each of a partition's `boxes`. After the last, `sums` has the whole."""
+    if done == boxes and boxes > CARRIED_BOXES:
+        add_vectors(sums, totals, count)
+    elif done < boxes and done % CARRIED_BOXES == 0:
+        carry(totals, sums, count, done == CARRIED_BOXES)
 
 
 cdef inline Size partition_start(const Job* job, Size partition, Size count) noexcept nogil:

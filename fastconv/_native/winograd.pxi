@@ -2,7 +2,7 @@
 # and the output transform, in its own cache.
 #
 # The transforms mix all of a tile's inputs, so a huge one would blur outputs whose windows do not hold it. The guard
-# marks such tiles in `job.redo`, and direct sums replace them afterwards.
+# marks such tiles in `job.redo`, and direct sums replace them afterwards. So it does where direct sums are exact.
 
 from libc.math cimport isfinite
 from libc.stdlib cimport calloc
@@ -13,7 +13,7 @@ from fastconv._native.simd cimport (
     whole_vectors,
 )
 from fastconv._native.tensor cimport (
-    AXES, X, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
+    AXES, X, Axis, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
 )
 from fastconv._parallel cimport Worker
 
@@ -181,18 +181,32 @@ cdef bint is_even(const Winograd* winograd, const Cells* cells, const Size* outp
     return True
 
 
+cdef bint is_whole_tile(const Winograd* winograd, const Cells* cells) noexcept nogil:
+    cdef const Axis* axes = winograd.source.reader.axes
+    cdef Size z, y, x, offset, channels = winograd.job.plan.inputs
+    for z in range(axes[1].kernel):
+        for y in range(axes[2].kernel):
+            for x in range(axes[X].kernel):
+                offset = cells.offsets[1][z] + cells.offsets[2][y] + cells.offsets[X][x]
+                if offset > NOWHERE // 2 and not are_whole(cells.data + offset, channels, 1, FINEST_DIVISOR):
+                    return False
+    return True
+
+
 cdef inline unsigned char* any_mark(const Job* job) noexcept nogil:
     """The mark after those of the boxes, which is set with any of them."""
     return job.redo + box_count(job.size, job.plan.box)
 
 
-cdef unsigned char* new_marks(const Job* job) except NULL nogil:
+cdef int start_guard(Job* job) except -1 nogil:
+    """The caller frees `job.redo`."""
     cdef Size count = box_count(job.size, job.plan.box) + 1
-    cdef unsigned char* marks = <unsigned char*>calloc(count, 1)
-    if marks == NULL:
+    job.refuses_whole = job.plan.exact and may_be_exact(&job.weight)
+    job.redo = <unsigned char*>calloc(count, 1)
+    if job.redo == NULL:
         with gil:
             raise MemoryError(f"cannot allocate {count} bytes of working memory")
-    return marks
+    return 0
 
 
 cdef void mark_for_redo(const Winograd* winograd, const Size* start, const Size* outputs) noexcept nogil:
@@ -237,6 +251,7 @@ cdef void transform_inputs(
     cdef Size* slots = <Size*>(scratch + winograd.slots)
     cdef real* row
     cdef real largest
+    cdef bint is_exact
     cdef Cells cells
     cdef Run run
     cdef Box tile
@@ -254,7 +269,8 @@ cdef void transform_inputs(
                 largest = spread_tile(
                     &winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, zeros
                 )
-                if is_even(winograd, &cells, tile.count, largest):
+                is_exact = winograd.job.refuses_whole and largest != 0 and is_whole_tile(winograd, &cells)
+                if not is_exact and is_even(winograd, &cells, tile.count, largest):
                     slots[1] += 1
                 else:
                     mark_for_redo(winograd, tile.start, tile.count)

@@ -5,16 +5,23 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, absolute, divide_up, if_greater, larger_magnitude, largest_lane, load_part, minimum, real, splat, store, vec,
+    LANES, absolute, divide_up, if_greater, lane, lanes_at_least, larger_magnitude, largest_lane, load_part, minimum,
+    real, splat, store, vec,
 )
-from fastconv._native.tensor cimport X, Size, volume
+from fastconv._native.tensor cimport X, Box, Size, volume
 from fastconv._parallel cimport Worker
+
+cdef enum:
+    MOST_PANEL_VECTORS = 16  # PANEL_BYTES of _planner/model.py, in the narrowest vectors
 
 # How far the sums that a tap is taken from may stand above the tap.
 cdef real MOST_CANCELLATION = 100
 # A single pair of channels can pass that by chance, so it is suspect only further on, and if far above other pairs.
 cdef real MOST_PAIR_CANCELLATION = 5000, MOST_PAIR_CONTRAST = 1000
 cdef Size FEWEST_WITNESSES = 16
+# A tap within so many roundings of its sums is noise. Up to the second figure it may be, and its products tell.
+cdef real NOISE_ROUNDINGS = 8, DOUBTFUL_ROUNDINGS = 256
+cdef Size MOST_SEARCHES = 32  # of a whole partition, for one input channel; beyond that direct sums are faster
 
 
 cdef void transform_block(
@@ -62,7 +69,15 @@ cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
     return min(plan.inputs, plan.outputs) < FEWEST_WITNESSES
 
 
-cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample) noexcept nogil:
+# For each column of a panel, the largest magnitude among its sums and the smallest among its taps.
+ctypedef struct Extremes:
+    vec sums[MOST_PANEL_VECTORS]
+    vec taps[MOST_PANEL_VECTORS]
+
+
+cdef Verdict judge(
+    const Winograd* winograd, const real* sums, real** taps, Size columns, Size sample, Extremes* extremes,
+) noexcept nogil:
     cdef Size column = 0, tap_count = volume(winograd.tiling.taps), index
     cdef vec largest = splat(0), drowned = splat(0), own, smallest
     cdef vec faint = splat(1 / (MOST_CANCELLATION if is_narrow(&winograd.job.plan) else MOST_PAIR_CANCELLATION))
@@ -76,6 +91,7 @@ cdef Verdict judge(const Winograd* winograd, const real* sums, real** taps, Size
         for index in range(tap_count):
             if taps[index]:
                 smallest = minimum(smallest, absolute(load_part(taps[index] + column, count)))
+        extremes.sums[column // LANES], extremes.taps[column // LANES] = own, smallest
         largest = larger_magnitude(largest, own)
         drowned = larger_magnitude(drowned, if_greater(own * faint, smallest, own, splat(0)))
         if column <= sample < column + count:
@@ -125,28 +141,66 @@ cdef bint are_all_trusted(const Winograd* winograd) noexcept nogil:
     return True
 
 
-cdef bint gather_taps(const Winograd* winograd, const Part* part, Verdict* verdicts, char* scratch) noexcept nogil:
-    """Turn the summed products into taps, and say whether they are finite."""
+cdef bint restore_zeros(
+    const Winograd* winograd, const Part* part, const Box* box, Size input, real** taps, const real* packed,
+    const Extremes* extremes, real largest_sum,
+) noexcept nogil:
+    """Clear the rounding errors that stand for sums of zeros, which Adam would magnify. False if it takes too long."""
+    cdef const Job* job = &winograd.job
+    cdef Size first_output = part.panel.group * job.plan.outputs + part.panel.first, searches = 0
+    cdef Size vector, column, index
+    cdef vec noise, doubtful
+    cdef unsigned suspects
+    cdef real magnitude
+    for vector in range(divide_up(part.panel.count, LANES)):
+        noise = extremes.sums[vector] * splat(NOISE_ROUNDINGS * epsilon())
+        # One column's sums may have cancelled by chance, so the others' size counts too.
+        doubtful = noise * splat(DOUBTFUL_ROUNDINGS / NOISE_ROUNDINGS) + splat(largest_sum * epsilon())
+        suspects = lanes_at_least(doubtful, extremes.taps[vector]) & ~lanes_at_least(splat(0), extremes.sums[vector])
+        column = vector * LANES
+        while suspects:
+            for index in range(volume(winograd.tiling.taps) if suspects & 1 else 0):
+                magnitude = abs(taps[index][column]) if taps[index] else INFINITY
+                if magnitude <= lane(noise, column % LANES):
+                    taps[index][column] = 0
+                elif magnitude <= lane(doubtful, column % LANES) and sums_only_zeros(
+                    job, box, part.panel.group * job.plan.inputs + input, first_output + column,
+                    (taps[index] - packed) // job.plan.panel,
+                ):
+                    taps[index][column] = 0
+                    searches += 1
+                    if searches > MOST_SEARCHES:
+                        return False
+            suspects, column = suspects >> 1, column + 1
+    return True
+
+
+cdef bint gather_taps(
+    const Winograd* winograd, const Part* part, const Box* box, Verdict* verdicts, char* scratch,
+) noexcept nogil:
+    """Turn the products that were summed within a box of outputs into taps. False if direct sums must do it."""
     cdef const Job* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
     cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums = <real*>(scratch + winograd.shelf.data)
+    cdef real* packed
+    cdef Extremes extremes
+    cdef Verdict verdict
     cdef Size input
     for channel in range(part.inputs):
+        input, packed = part.first_input + channel, <real*>(scratch + winograd.packed) + channel * job.taps * panel
         for segment in range(tiling.segments):
-            point_at_taps(
-                &job.plan, tiling, segment, <real*>(
-                    scratch + winograd.packed
-                ) + channel * job.taps * panel, NULL, pointers
-            )
+            point_at_taps(&job.plan, tiling, segment, packed, NULL, pointers)
             if transform_tile(
                 gather_planes, &tiling.with_taps, pointers, sums, winograd.weight_plane, columns, &finish
             ):
                 return False
-            input = part.first_input + channel
-            verdicts[segment * job.plan.inputs + input] = judge(winograd, sums, pointers, columns, input * 5 % columns)
+            verdict = judge(winograd, sums, pointers, columns, input * 5 % columns, &extremes)
+            verdicts[segment * job.plan.inputs + input] = verdict
+            if not restore_zeros(winograd, part, box, input, pointers, packed, &extremes, verdict.largest_sum):
+                return False
             sums += panel
     return True
 
@@ -156,6 +210,10 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     cdef const Job* job = &winograd.job
     cdef Size partition = index // (panel_count(job) * job.chunks), blocks = divide_up(winograd.tiles, job.plan.block)
     cdef Size first_block = partition_start(job, partition, blocks), block, point, first
+    cdef Size stop_block = partition_start(job, partition + 1, blocks)
+    cdef Box box = outputs_around(
+        &winograd.tiling, job.size, first_block * job.plan.block, min(stop_block * job.plan.block, winograd.tiles)
+    )
     cdef Part part = part_at(job, index)
     cdef const real* zeros = start_worker(winograd, worker)
     cdef Product product = plain_product()
@@ -170,7 +228,7 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     product.depth_offsets = <Size*>(worker.scratch + winograd.row_offsets)
     product.rows, product.columns = part.inputs * winograd.tiling.segments, part.panel.count
     product.vector_step = product.out_step = job.plan.panel
-    for block in range(first_block, partition_start(job, partition + 1, blocks)):
+    for block in range(first_block, stop_block):
         first = block * job.plan.block
         product.depth = min(job.plan.block, winograd.tiles - first)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
@@ -190,7 +248,7 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     if part.panel.count < job.plan.panel:
         memset(sums, 0, part.size * sizeof(real))
     index = index // job.chunks * job.plan.inputs * winograd.tiling.segments
-    if gather_taps(winograd, &part, <Verdict*>winograd.verdicts + index, worker.scratch):
+    if gather_taps(winograd, &part, &box, <Verdict*>winograd.verdicts + index, worker.scratch):
         deliver_gradient(job, &part, partition, sums)
     else:
         job.redo[0] = 1

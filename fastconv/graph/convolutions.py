@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastconv import _convolve, _runtime
-from fastconv._arrays import FLOAT64
+from fastconv._arrays import FLOAT64, as_native
 from fastconv._caches import cached_property
 from fastconv._convolution import Convolution
 from fastconv._convolve import checked_bias, plan_call
@@ -67,6 +67,12 @@ class Convolve(Step):
     def arrays(self) -> list[np.ndarray]:
         kept = [self.weight, self.packed.convolution._weight, self.scale, self.bias, *self._prepared.copy().values()]
         return [*super().arrays, *(array for array in kept if array is not None)]
+
+    @property
+    def has_whole_weights(self) -> bool:
+        kernels = _runtime.kernels(self.weight.dtype)
+        weight = as_native(self.weight, self.weight.dtype)[:, :, *[None] * (5 - self.weight.ndim)]
+        return weight.size > 0 and kernels.hold_whole_numbers(weight, weight, kernels.finest_divisor)
 
     def _scaled_weight(self) -> np.ndarray:
         if self.scale is None or not self.weight.size:

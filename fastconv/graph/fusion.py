@@ -154,6 +154,8 @@ def _fold_into_convolution(step: Convolve, factor: Value | None, term: Value | N
     scale, shift, has_residual = _channel_vector(factor, step), _channel_vector(term, step), step.inputs[1] is not None
     if factor is not None and (scale is None or has_residual):
         return False
+    if scale is not None and step.has_whole_weights:
+        return False  # scaled, they would no longer give exact sums
     if term is not None and shift is None:
         if has_residual or not isinstance(term, Tensor) or not same_layout(term, later.output):
             return False

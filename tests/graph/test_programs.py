@@ -244,7 +244,7 @@ def test_zero_times_a_weight_that_is_not_finite_is_nan(value, instruction_set, m
 
 
 def test_a_scale_that_makes_a_large_layers_weight_infinite():
-    b, weight, input = Builder(), np.ones((1024, 2048), np.float32), np.zeros((1, 2048), np.float32)
+    b, weight, input = Builder(), np.full((1024, 2048), 0.7, np.float32), np.zeros((1, 2048), np.float32)
     weight[3, 4] = 1e30
     for scale, spoiled in [(2.0, []), (1e20, [3])]:
         network = load(b.model(b.Mul(b.Gemm("x", weight, transB=1), scale)))
