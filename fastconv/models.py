@@ -1,12 +1,11 @@
 """Well-known networks, built from `fastconv.nn`. ResNet and AlexNet have the ``state_dict`` keys of torchvision."""
 
-import functools
 import json
 import math
 import os
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from fastconv import nn
 from fastconv._geometry import whole_number
+from fastconv._timm import Config
 from fastconv.nn._context import setting
 from fastconv.nn._modes import evaluating_until_trained
 
@@ -35,6 +35,11 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 Weights = str | os.PathLike[str] | None
 _MOST_CONFIG_BYTES = 16 << 20
+_RESNETS: dict[str, dict[str, Any]] = {
+    "resnet18": {"depths": (2, 2, 2, 2), "bottleneck": False},
+    "resnet34": {"depths": (3, 4, 6, 3), "bottleneck": False},
+    "resnet50": {"depths": (3, 4, 6, 3), "bottleneck": True},
+}
 
 
 def lenet(num_classes: int = 10) -> nn.Sequential:
@@ -64,45 +69,67 @@ def _alexnet(classes: int) -> nn.Sequential:
     )
 
 
-def _normalized(inputs: int, outputs: int, kernel: int, stride: int = 1) -> tuple[nn.Layer, nn.Layer]:
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)
+def _normalized(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1
+) -> tuple[nn.Layer, nn.Layer]:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation, bias=False)
+    return convolution, nn.BatchNorm2d(outputs)
 
 
-def _block(inputs: int, width: int, stride: int = 1, bottleneck: bool = False) -> nn.Residual:
-    """A residual block, without the ReLU after its sum."""
-    convolutions = [(inputs, width, 3, stride), (width, width, 3, 1)]
+def _block(
+    inputs: int,
+    width: int,
+    stride: int = 1,
+    bottleneck: bool = False,
+    dilations: tuple[int, int] = (1, 1),
+    activation: Callable[[], nn.Layer] = nn.ReLU,
+) -> nn.Residual:
+    """A residual block, without the activation after its sum. Its first and second 3x3 layers have the `dilations`."""
+    convolutions = [(inputs, width, 3, stride, dilations[0]), (width, width, 3, 1, dilations[1])]
     if bottleneck:
-        convolutions = [(inputs, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+        convolutions = [(inputs, width, 1, 1, 1), (width, width, 3, stride, dilations[0]), (width, 4 * width, 1, 1, 1)]
     layers: dict[str, nn.Layer] = {}
     for number, arguments in enumerate(convolutions, 1):
         layers[f"conv{number}"], layers[f"bn{number}"] = _normalized(*arguments)
         if number < len(convolutions):
-            layers[f"relu{number}"] = nn.ReLU()
+            layers[f"relu{number}"] = activation()
     outputs = convolutions[-1][1]
     shortcut = None if (inputs, stride) == (outputs, 1) else nn.Sequential(*_normalized(inputs, outputs, 1, stride))
     return nn.Residual(shortcut=shortcut, **layers)
 
 
-def _stage(blocks: list[nn.Residual]) -> nn.Sequential:
+def _stage(blocks: list[nn.Residual], activation: Callable[[], nn.Layer] = nn.ReLU) -> nn.Sequential:
     layers: dict[str, nn.Layer] = {}
     for index, block in enumerate(blocks):
-        layers[str(index)], layers[f"relu{index}"] = block, nn.ReLU()
+        layers[str(index)], layers[f"relu{index}"] = block, activation()
     return nn.Sequential(**layers)
 
 
-def _resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Sequential:
-    conv1, bn1 = _normalized(3, 64, 7, 2)
-    layers, channels = {"conv1": conv1, "bn1": bn1, "relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}, 64
+def _resnet(
+    classes: int,
+    depths: Sequence[int],
+    bottleneck: bool,
+    channels: int = 3,
+    output_stride: int = 32,
+    activation: Callable[[], nn.Layer] = nn.ReLU,
+    dropout: float = 0,
+) -> nn.Sequential:
+    conv1, bn1 = _normalized(channels, 64, 7, 2)
+    layers = {"conv1": conv1, "bn1": bn1, "relu": activation(), "maxpool": nn.MaxPool2d(3, 2, 1)}
+    channels, dilation = 64, 1
     for stage, depth in enumerate(depths):
-        width = 64 << stage
-        first = _block(channels, width, 2 if stage else 1, bottleneck)
+        width, previous = 64 << stage, dilation
+        # Once the maps have shrunk by `output_stride`, a stage doubles the dilation in place of its stride.
+        dilation = max((4 << stage) // int(output_stride), 1)
+        stride = 2 if stage and dilation == 1 else 1
+        first = _block(channels, width, stride, bottleneck, (previous, dilation), activation)
         channels = 4 * width if bottleneck else width
-        layers[f"layer{stage + 1}"] = _stage(
-            [first, *(_block(channels, width, 1, bottleneck) for _ in range(1, depth))]
-        )
-    return nn.Sequential(
-        **layers, avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, classes)
-    )
+        others = [_block(channels, width, 1, bottleneck, (dilation, dilation), activation) for _ in range(1, depth)]
+        layers[f"layer{stage + 1}"] = _stage([first, *others], activation)
+    layers |= {"avgpool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+    if dropout:
+        layers["dropout"] = nn.Dropout(dropout)
+    return nn.Sequential(**layers, fc=nn.Linear(channels, classes))
 
 
 def _located(source: str | os.PathLike[str], file: str) -> Path:
@@ -120,22 +147,48 @@ def _located(source: str | os.PathLike[str], file: str) -> Path:
         import huggingface_hub
     except ImportError as error:
         raise ImportError(f"{name} is no folder, and the hub needs a package: pip install huggingface_hub") from error
+    from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
+
     cached = huggingface_hub.try_to_load_from_cache(name, file)
+    if cached is huggingface_hub._CACHED_NO_EXIST:
+        raise FileNotFoundError(f"{name} on the hub has no {file}")
     try:
         return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, file))
     except Exception as error:  # Its errors and those of its HTTP client have no common base.
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            raise FileNotFoundError(f"{name} on the hub has no {file}") from error
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"{name} is no folder, and its {file} cannot be fetched from the hub: {reason}") from error
 
 
-def _config(source: str | os.PathLike[str], key: str) -> Any:
+def _entries(source: str | os.PathLike[str]) -> dict[str, Any]:
     path = _located(source, "config.json")
     if path.stat().st_size > _MOST_CONFIG_BYTES:
         raise ValueError(f"{path} is larger than {_MOST_CONFIG_BYTES >> 20} MiB")
     try:
-        return json.loads(path.read_bytes())[key]
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise ValueError(f'config.json of {os.fspath(source)} is not JSON with an entry "{key}"') from error
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"config.json of {os.fspath(source)} is not JSON that holds an object: {error}") from error
+
+
+def _config(source: str | os.PathLike[str]) -> Config:
+    entries = _entries(source)
+    if "architecture" not in entries:
+        raise ValueError(f'config.json of {os.fspath(source)} has no "architecture", so it is not in timm\'s layout')
+    return Config(entries, os.fspath(source))
+
+
+def _config_of_weights(weights: str | os.PathLike[str]) -> Config | None:
+    """The configuration that comes with them, if any. Weights alone do not tell networks of the same shapes apart."""
+    if os.path.isfile(weights):
+        if Path(weights).stem not in ("model", "pytorch_model"):
+            return None
+        weights = Path(weights).parent
+    try:
+        entries = _entries(weights)
+    except FileNotFoundError:
+        return None
+    return Config(entries, os.fspath(weights)) if "architecture" in entries else None
 
 
 def _read(weights: str | os.PathLike[str]) -> Mapping[str, Any]:
@@ -152,20 +205,29 @@ def _read(weights: str | os.PathLike[str]) -> Mapping[str, Any]:
         raise ValueError(f"{path} is damaged, or holds something other than a state_dict") from error
 
 
-def _classifier(
-    build: Callable[[int], nn.Sequential], head: str, num_classes: int | None, weights: Weights
-) -> nn.Sequential:
+def _classifier(architecture: str, num_classes: int | None, weights: Weights) -> nn.Sequential:
     if isinstance(num_classes, str | os.PathLike):
         raise TypeError(f"the first argument is num_classes; pass weights={os.fspath(num_classes)!r}")
+    build: Callable[..., nn.Sequential]
+    build, head = (_resnet, "fc") if architecture in _RESNETS else (_alexnet, "classifier.6")
+    options = _RESNETS.get(architecture, {})
     if weights is None:
-        return build(1000 if num_classes is None else whole_number(num_classes, "num_classes", 1))
+        return build(1000 if num_classes is None else whole_number(num_classes, "num_classes", 1), **options)
+    config = _config_of_weights(weights)
+    if config and config.architecture != architecture:
+        found = f"by its config.json, {config.source} is a {config.architecture:.80}"
+        raise ValueError(f"{found}, so it holds the weights of another network than {architecture}")
+    if config and architecture in _RESNETS:
+        options = options | config.resnet_options()
     state = _read(weights)
-    if f"{head}.bias" not in state:
+    classes = math.prod(np.shape(state.get(f"{head}.bias", [])))
+    if config:
+        config.check_classes(classes)
+    if not classes:
         raise ValueError(f"{os.fspath(weights)} has no {head}.bias, so it holds the weights of another network")
-    classes = len(state[f"{head}.bias"])
     # Random weights would only be overwritten. The slack lets `load_state_dict` name what a wrong file lacks.
     with setting(budget=sum(math.prod(np.shape(values)) for values in state.values()) + (1 << 26)):
-        model = build(classes)
+        model = build(classes, **options)
     model.load_state_dict(state)
     if num_classes not in (None, classes):
         owner, _, name = head.rpartition(".")
@@ -175,7 +237,7 @@ def _classifier(
 
 def alexnet(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
     """AlexNet as torchvision has it, for RGB images of at least 63x63 pixels. `resnet18` describes the arguments."""
-    return _classifier(_alexnet, "classifier.6", num_classes, weights)
+    return _classifier("alexnet", num_classes, weights)
 
 
 def resnet18(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
@@ -187,33 +249,36 @@ def resnet18(num_classes: int | None = None, weights: Weights = None) -> nn.Sequ
         By default that of the weights, or 1000. If it differs from the weights', the last layer is new.
     weights : str or path, optional
         A hub name such as "timm/resnet18.a1_in1k", a folder with a model.safetensors, or a .safetensors or .pth file.
+        A config.json in timm's layout that comes with them is honoured, as by `pretrained`.
         With weights, the model comes in evaluation mode.
     """
-    return _classifier(functools.partial(_resnet, (2, 2, 2, 2), False), "fc", num_classes, weights)
+    return _classifier("resnet18", num_classes, weights)
 
 
 def resnet34(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
     """ResNet-34. `resnet18` describes the arguments."""
-    return _classifier(functools.partial(_resnet, (3, 4, 6, 3), False), "fc", num_classes, weights)
+    return _classifier("resnet34", num_classes, weights)
 
 
 def resnet50(num_classes: int | None = None, weights: Weights = None) -> nn.Sequential:
     """ResNet-50, with the stride in each block's 3x3 convolution. `resnet18` describes the arguments."""
-    return _classifier(functools.partial(_resnet, (3, 4, 6, 3), True), "fc", num_classes, weights)
+    return _classifier("resnet50", num_classes, weights)
 
 
 def pretrained(source: str | os.PathLike[str], num_classes: int | None = None) -> nn.Sequential:
-    """The ResNet that a hub name or a folder holds in timm's layout: a config.json and a model.safetensors."""
-    known = {build.__name__: build for build in (resnet18, resnet34, resnet50)}
-    architecture = str(_config(source, "architecture"))
-    if architecture not in known:
-        raise ValueError(f"{os.fspath(source)} is a {architecture:.80}, and fastconv.models has {', '.join(known)}")
-    return known[architecture](num_classes, source)
+    """The ResNet that a hub name or a folder holds in timm's layout: a config.json and a model.safetensors.
+
+    An option or a weight that this network cannot honour raises a ValueError that names it.
+    """
+    architecture = _config(source).architecture
+    if architecture not in _RESNETS:
+        raise ValueError(f"{os.fspath(source)} is a {architecture:.80}, and fastconv.models has {', '.join(_RESNETS)}")
+    return _classifier(architecture, num_classes, source)
 
 
 def imagenet_classes(source: str | os.PathLike[str] = "microsoft/resnet-50") -> list[str]:
     """The names of ImageNet's 1000 classes, from the "id2label" in the config.json of a hub name or a folder."""
-    names = _config(source, "id2label")
+    names = _entries(source).get("id2label")
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         raise ValueError(f'"id2label" in config.json of {os.fspath(source)} must name the classes from "0" on')
     return [str(names[str(index)]) for index in range(len(names))]

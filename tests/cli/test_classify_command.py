@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from onnx_models import Builder, onnx, reference, resnet, unet
+from safetensors.numpy import save_file
 
 import fastconv as fc
 from fastconv.cli import main
@@ -65,8 +66,6 @@ def test_grey_deep_and_transparent_pictures(classify):
 
 
 def test_folder_with_settings_of_its_own(classify, tmp_path):
-    from safetensors.numpy import save_file
-
     (tmp_path / "folder").mkdir()
     settings = {"input_size": [3, 40, 32], "crop_pct": 1, "mean": [0.5] * 3, "std": [0.01] * 3}
     (tmp_path / "folder/config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": settings}))
@@ -76,6 +75,117 @@ def test_folder_with_settings_of_its_own(classify, tmp_path):
     scores = model.predict(np.tile((COLOUR[:, None, None] / 255 - 0.5) / 0.01, (1, 1, 40, 32)))[0]
     shares = [share for share, _ in classify("photo.png", "--model", "folder")]
     np.testing.assert_allclose(shares, np.sort(np.exp(scores) / np.exp(scores).sum())[::-1], atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def small_resnet():
+    """Its probabilities tell apart pictures that differ by a pixel's shift, or by their interpolation."""
+    fc.nn.manual_seed(0)
+    model = fc.models.resnet18(4).eval()
+    noise = np.random.default_rng(0).normal(size=(16, 3, 32, 32))
+    for _, layer in model.named_layers():
+        if isinstance(layer, fc.nn.BatchNorm2d):
+            layer.running_var[:] = 0.2
+    scores = model.predict(noise)
+    model["fc"].weight.data[...] /= scores.std(0)[:, None] * 2
+    model["fc"].bias.data[...] = 0
+    model["fc"].bias.data[...] -= model.predict(noise).mean(0)
+    return model
+
+
+@pytest.fixture
+def configure(small_resnet, classify, tmp_path):
+    (tmp_path / "folder").mkdir()
+
+    def write(state=None, **entries):
+        save_file(state or small_resnet.state_dict(), "folder/model.safetensors")
+        (tmp_path / "folder/config.json").write_text(json.dumps({"architecture": "resnet18", **entries}))
+
+    return write
+
+
+# For a picture of 71x50: timm's resized size, and its crop, which reaches outside where it pads.
+@pytest.mark.parametrize(
+    ("settings", "resized", "box"),
+    [
+        ({}, (51, 36), (10, 2, 42, 34)),
+        *(
+            ({"interpolation": name}, (51, 36), (10, 2, 42, 34))
+            for name in ("nearest", "bilinear", "box", "hamming", "lanczos")
+        ),
+        ({"crop_mode": "squash"}, (36, 36), (2, 2, 34, 34)),
+        ({"crop_mode": "border", "crop_pct": 1}, (32, 23), (0, -4, 32, 28)),
+        ({"crop_pct": 1.15}, (38, 27), (3, -2, 35, 30)),
+        ({"crop_pct": 1.15, "crop_mode": "squash"}, (27, 27), (-2, -2, 30, 30)),
+        ({"input_size": [3, 40, 32]}, (64, 45), (16, 2, 48, 42)),
+        ({"input_size": [3, 32, 64], "crop_pct": 0.95}, (67, 47), (2, 8, 66, 40)),
+        ({"input_size": [3, 32, 64], "crop_mode": "border"}, (51, 36), (-6, 2, 58, 34)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_flat", [False, True], ids=["nested", "flat"])
+def test_pictures_are_prepared_as_by_timm(settings, resized, box, is_flat, small_resnet, configure, classify):
+    settings = {"input_size": [3, 32, 32], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.15, 0.2], **settings}
+    configure(**(settings if is_flat else {"pretrained_cfg": settings}))
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 71, 3), np.uint8))
+    picture.save("noise.png")
+    page = Image.new("RGB", (99, 99), (102, 128, 153) if settings.get("crop_mode") == "border" else "black")
+    page.paste(picture.resize(resized, Image.Resampling[settings.get("interpolation", "bicubic").upper()]), (9, 9))
+    pixels = np.asarray(page.crop([edge + 9 for edge in box]))
+    scores = np.exp(
+        small_resnet.predict(np.moveaxis((pixels / 255 - settings["mean"]) / settings["std"], 2, 0)[None])[0]
+    )
+    found = sorted(classify("noise.png", "--model", "folder"), key=lambda line: line[1])
+    assert max(found)[0] < 0.99, "saturated probabilities would hide a difference"
+    np.testing.assert_allclose([share for share, _ in found], scores / scores.sum(), atol=1e-4)
+
+
+def test_a_long_strip_is_not_resized_whole(configure, classify):
+    configure(input_size=[3, 256, 256])
+    strip = np.zeros((1, 4_000_000, 3), np.uint8)
+    strip[:, 1_999_900:2_000_100] = COLOUR
+    Image.fromarray(strip).save("strip.png")
+    assert classify("strip.png", "--model", "folder") == classify("photo.png", "--model", "folder")
+
+
+def test_a_grey_model_and_logits_that_look_like_probabilities(small_resnet, configure, classify):
+    state = small_resnet.state_dict()
+    state["conv1.weight"] = state["conv1.weight"][:, :1].copy()
+    state["fc.weight"], state["fc.bias"] = 0 * state["fc.weight"], np.float32([1, 0, 0, 0])
+    configure(state, pretrained_cfg={"input_size": [1, 32, 32], "mean": [0.5], "std": [0.5], "crop_mode": "border"})
+    assert classify("photo.png", "--model", "folder")[0] == (round(np.e / (np.e + 3), 4), "class 0")
+
+
+@pytest.mark.parametrize(
+    ("entries", "names"),
+    [
+        ({"label_names": list("abcd"), "pretrained_cfg": {"label_names": list("wxyz")}}, "abcd"),
+        ({"pretrained_cfg": {"label_names": list("wxyz")}}, "wxyz"),
+        ({"labels": list("abcd")}, "abcd"),
+        ({"id2label": dict(zip("3210", "dcba", strict=True))}, "abcd"),
+        ({"label_names": {"2": "c", "0": "a"}}, ["a", "class 1", "c", "class 3"]),
+        ({"label_names": list("abcd"), "label_descriptions": {"a": "grün", "b": "x\ny"}}, ["grün", "x y", "c", "d"]),
+    ],
+    ids=str,
+)
+def test_names_from_the_configuration(entries, names, configure, classify, tmp_path):
+    configure(**entries)
+    (tmp_path / "numbers.txt").write_text("0\n1\n2\n3\n")
+    numbered = classify("photo.png", "--model", "folder", "--classes", "numbers.txt")
+    assert classify("photo.png", "--model", "folder") == [(share, names[int(label)]) for share, label in numbered]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("interpolation", "random"), ("crop_mode", "corner"), ("crop_pct", -1), ("crop_pct", "0.9")],
+        *[("input_size", [224, 224]), ("mean", [0, 0]), ("std", [1, 0, 1]), ("label_names", ["cat", "dog"])],
+    ],
+    ids=str,
+)
+def test_bad_settings_are_named(key, value, configure, classify):
+    configure(pretrained_cfg={key: value})
+    assert f'"{key}"' in classify("photo.png", "--model", "folder", status=1)
 
 
 def test_plot(classify):

@@ -1,6 +1,7 @@
 """`fastconv.models`, against PyTorch code that reads the weights by torchvision's keys."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def test_pretrained_from_a_folder(folder):
 
 def test_wrong_weights(folder, tmp_path):
     with pytest.raises(ValueError, match=r"missing layer1\.2\.conv1\.weight"):
-        models.resnet34(weights=folder)
+        models.resnet34(weights=shutil.copy(folder / "model.safetensors", tmp_path))
     with pytest.raises(ValueError, match="another network"):
         models.alexnet(weights=folder)
     with pytest.raises(FileNotFoundError, match="not a file, a folder, or a hub name"):

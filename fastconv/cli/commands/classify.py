@@ -2,18 +2,23 @@
 
 import argparse
 import io
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import fastconv
 
+if TYPE_CHECKING:
+    from fastconv._timm import Config
+
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 LARGEST_SIDE = 8192
 _IMAGENET_CLASSES = 1000
+_MOST_RESIZED_PIXELS = 1 << 24
 
 
 class _Format(NamedTuple):
@@ -25,6 +30,8 @@ class _Format(NamedTuple):
     crop: float = 0.875  # the share of the picture that is kept, along the side that fits
     mean: Sequence[float] = ()
     std: Sequence[float] = ()
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", default=DEFAULT_MODEL, help="a ResNet's hub name or folder, or an .onnx file (default: %(default)s)"
     )
     parser.add_argument("--top", type=int, default=10, metavar="N", help="print N classes (default: 10)")
-    parser.add_argument("--classes", type=Path, metavar="FILE", help="a name on each line (default: ImageNet's)")
+    parser.add_argument("--classes", type=Path, metavar="FILE", help="a name on each line (default: the model's)")
     for name, verb in (("mean", "subtract from"), ("std", "then divide")):
         text = f"what to {verb} values of 0 to 1: one number, or one for each channel (default: the model's)"
         parser.add_argument(f"--{name}", type=float, nargs="+", metavar="X", help=text)
@@ -58,16 +65,18 @@ def run(arguments: argparse.Namespace) -> None:
         if plot.exists() and plot.samefile(arguments.picture):
             raise ValueError(f"--plot {plot} would replace the picture itself")
     if arguments.model.lower().endswith(".onnx"):
-        network, stages = fastconv.onnx.load(arguments.model), None
-        format = _declared_format(network)
+        network, stages, config = fastconv.onnx.load(arguments.model), None, None
+        format = _declared_format(network)._replace(mean=arguments.mean or (), std=arguments.std or ())
     else:
-        model = fastconv.models.pretrained(arguments.model)
-        network, stages, format = model.freeze(), list(model.children()), _configured_format(arguments.model)
+        model, config = fastconv.models.pretrained(arguments.model), fastconv.models._config(arguments.model)
+        network, stages = model.freeze(), list(model.children())
+        format = _configured_format(config, arguments.mean, arguments.std)
+    format = _with_normalization(format)
     crop = _cropped(picture, format)
-    batch = _normalized(np.atleast_3d(crop), arguments.mean or format.mean, arguments.std or format.std)[None]
+    batch = ((np.atleast_3d(crop) / 255 - format.mean) / format.std)[None]
     batch = batch if format.channels_last else np.moveaxis(batch, -1, 1)
-    shares = _probabilities(network(batch))
-    classes = _classes(arguments.classes, len(shares))
+    shares = _probabilities(network(batch), gives_logits=config is not None)
+    classes = _classes(arguments.classes, config, len(shares))
     for label in np.argsort(-shares, kind="stable")[: arguments.top]:
         print(f"{shares[label]:.4f}  {classes[label]}")
     if plot:
@@ -77,17 +86,19 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"wrote {plot}", file=sys.stderr)
 
 
-def _configured_format(source: str) -> _Format:
-    try:
-        settings = fastconv.models._config(source, "pretrained_cfg")
-    except ValueError:
-        return _Format()
-    try:
-        _, height, width = map(int, settings["input_size"])
-        mean, std = ([float(value) for value in settings[key]] for key in ("mean", "std"))
-        return _Format(3, (width, height), False, float(settings["crop_pct"]), mean, std)
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f'"pretrained_cfg" of {source} must give input_size, crop_pct, mean and std') from error
+def _configured_format(config: "Config", mean: Sequence[float] | None, std: Sequence[float] | None) -> _Format:
+    channels, height, width = config.input_size()
+    if channels not in (1, 3):
+        raise ValueError(f'the model must take grey or RGB pictures, but its "in_chans" is {channels}')
+    return _Format(
+        channels,
+        (width, height),
+        crop=config.crop_pct(),
+        mean=mean or config.per_channel("mean", fastconv.models.IMAGENET_MEAN),
+        std=std or config.per_channel("std", fastconv.models.IMAGENET_STD),
+        crop_mode=config.crop_mode(),
+        interpolation=config.interpolation(),
+    )
 
 
 def _declared_format(network: Any) -> _Format:
@@ -103,14 +114,23 @@ def _declared_format(network: Any) -> _Format:
     return _Format(channels or usual.channels, (width or usual.size[0], height or usual.size[1]), channels_last)
 
 
+def _resized_size(size: tuple[int, int], format: _Format) -> list[int]:
+    """The picture's width and height before the crop, rounded as timm rounds them."""
+    target = [math.floor(side / format.crop) or 1 for side in format.size]
+    if format.crop_mode == "squash":
+        return target
+    if format.crop_mode == "center" and target[0] == target[1]:
+        return [target[0] * side // min(size) for side in size]
+    ratio = (max if format.crop_mode == "border" else min)(size[0] / target[0], size[1] / target[1])
+    return [round(side / ratio) or 1 for side in size]
+
+
 def _cropped(picture: Any, format: _Format) -> Any:
     """The middle of the picture, in 8 bits and on white."""
     from PIL import Image
 
-    if not (1 <= min(format.size) <= max(format.size) <= LARGEST_SIDE and format.crop > 0):
-        raise ValueError(
-            f"the model asks for a crop of {format.crop} at size {format.size}; a side must be from 1 to {LARGEST_SIDE}"
-        )
+    if not 1 <= min(format.size) <= max(format.size) <= LARGEST_SIDE:
+        raise ValueError(f"the model asks for pictures of size {format.size}; a side must be from 1 to {LARGEST_SIDE}")
     pixels = picture.pixels
     if pixels.dtype != np.uint8:
         values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
@@ -119,39 +139,47 @@ def _cropped(picture: Any, format: _Format) -> Any:
     image = Image.fromarray(pixels)
     if picture.alpha is not None:
         image = Image.composite(image, Image.new(image.mode, image.size, "white"), Image.fromarray(picture.alpha))
-    # The cells of a resize and then a crop, as in training, without making the resized picture.
-    whole, size = np.array(image.size), np.array(format.size)
-    resized = np.maximum(np.floor(whole * (np.floor(size / format.crop) / whole).max() + 1e-9), size)
-    corner = np.rint((resized - size) / 2)
-    box: Any = (*(corner * whole / resized), *((corner + size) * whole / resized))
-    return image.resize(format.size, Image.Resampling.BICUBIC, box).convert("RGB" if format.channels == 3 else "L")
+    image = image if format.channels == 3 else image.convert("L")
+    whole, resized = np.array(image.size), np.array(_resized_size(image.size, format))
+    spare = resized - format.size
+    corner = np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(int)
+    start, stop = np.zeros(2, int), resized
+    if math.prod(resized.tolist()) > _MOST_RESIZED_PIXELS:
+        # Of a long strip, only the part that stays is resized, which rounds a few pixels differently.
+        start, stop = np.maximum(corner, 0), np.minimum(corner + format.size, resized)
+    box: Any = (*(start * whole / resized), *(stop * whole / resized))
+    image = image.resize(tuple((stop - start).tolist()), Image.Resampling[format.interpolation.upper()], box)
+    fill = np.clip(format.mean if format.crop_mode == "border" else 0, 0, 1) * np.full(format.channels, 255)
+    crop = Image.new("RGB" if format.channels == 3 else "L", format.size, tuple(map(round, fill.tolist())))
+    crop.paste(image, tuple((start - corner).tolist()))
+    return crop
 
 
-def _normalized(pixels: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> np.ndarray:
-    channels = pixels.shape[-1]
-    mean = mean or (fastconv.models.IMAGENET_MEAN if channels == 3 else [0])
-    std = std or (fastconv.models.IMAGENET_STD if channels == 3 else [1])
+def _with_normalization(format: _Format) -> _Format:
+    channels = format.channels
+    mean = format.mean or (fastconv.models.IMAGENET_MEAN if channels == 3 else [0])
+    std = format.std or (fastconv.models.IMAGENET_STD if channels == 3 else [1])
     if {len(mean), len(std)} - {1, channels} or not all(std):
         raise ValueError(f"--mean and --std take one number or one for each of {channels} channels, and no --std of 0")
     if not np.isfinite([*mean, *std]).all():
         raise ValueError(f"--mean and --std must be finite, got {list(mean)} and {list(std)}")
-    return (pixels / 255 - mean) / std
+    return format._replace(mean=mean, std=std)
 
 
-def _probabilities(output: Any) -> np.ndarray:
-    """From a model's first output, whether or not it ends in a softmax."""
+def _probabilities(output: Any, gives_logits: bool) -> np.ndarray:
+    """From a model's first output. An ONNX model may end in a softmax of its own."""
     output = output[0] if isinstance(output, tuple) else output
     scores = output.squeeze().astype(np.float64)
     if scores.ndim != 1 or not scores.size:
         raise ValueError(f"the model must give a score for each of several classes, but gives shape {output.shape}")
     if not np.isfinite(scores.max()):
         raise ValueError("the model's scores are not finite; its weights may be damaged")
-    if scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:
+    if gives_logits or scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:
         scores = np.exp(scores - scores.max())
     return scores / scores.sum()
 
 
-def _classes(file: Path | None, count: int) -> list[str]:
+def _classes(file: Path | None, config: "Config | None", count: int) -> list[str]:
     if file:
         try:
             names = [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
@@ -160,6 +188,8 @@ def _classes(file: Path | None, count: int) -> list[str]:
         if len(names) != count:
             raise ValueError(f"{file} has {len(names)} names, one on each line, but the model has {count} classes")
         return names
+    if config and (named := config.class_names(count)):
+        return [" ".join(named.get(label, f"class {label}").splitlines()) for label in range(count)]
     if count == _IMAGENET_CLASSES:
         try:
             return fastconv.models.imagenet_classes()
