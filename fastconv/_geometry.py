@@ -141,6 +141,12 @@ def per_axis(value: Any, name: str, rank: int, smallest: int = 1) -> list[int]:
     return [whole_number(item, name, smallest) for item in each_axis(value, name, rank)]
 
 
+def pool_stride(stride: Any, kernel_size: Any) -> Any:
+    """The kernel's size, if the stride is None or empty, which is how PyTorch's signatures spell that default."""
+    # PyTorch 2.7 cannot compile `tuple | list`.
+    return kernel_size if stride is None or (isinstance(stride, (tuple, list)) and not stride) else stride
+
+
 def checked_shape(shape: Any, name: str) -> Shape:
     if isinstance(shape, np.ndarray) and shape.ndim > 1:
         raise TypeError(f"{name} must be a shape, got an array of shape {shape.shape}; pass its .shape")

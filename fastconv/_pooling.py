@@ -18,6 +18,7 @@ from fastconv._geometry import (
     fit_box,
     padding_pairs,
     per_axis,
+    pool_stride,
     slide,
     whole_number,
     windows,
@@ -179,7 +180,7 @@ def _regular_axes(
     size: list[int], kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> tuple[list[Axis], list[int]]:
     kernel = per_axis(kernel_size, "kernel_size", len(size))
-    axes = windows(tuple(size), kernel, kernel if stride is None else stride, dilation)
+    axes = windows(tuple(size), kernel, pool_stride(stride, kernel), dilation)
     pairs = padding_pairs(padding, axes)
     axes = [slide(axis, *pair, bool(ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
     for axis, pair in zip(axes, pairs, strict=True):

@@ -4,13 +4,16 @@ Ours and PyTorch's take the same positional arguments, so one class serves every
 """
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _to_dlpack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 import fastconv
 from fastconv import _parallel
@@ -47,9 +50,12 @@ def _has_strides(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _handles(tensors: Sequence[Any]) -> bool:
+def _handles(tensors: Sequence[Any], compiles: bool) -> bool:
     """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
     input = tensors[0]
+    # A tracer or a dispatch mode would not see what happens in NumPy.
+    if not compiles and (_is_tracing() or torch._C._len_torch_dispatch_stack()):
+        return False
     for tensor in tensors[:2] if tensors[-1] is None else tensors:  # only a bias may be None
         if not (
             type(tensor) in _PLAIN_TYPES
@@ -63,14 +69,17 @@ def _handles(tensors: Sequence[Any]) -> bool:
         return False
     if torch._C._are_functorch_transforms_active():
         return False
-    if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting()
-    # A tracer or a dispatch mode would not see what happens in NumPy. Batched gradients have no storage.
-    return not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()) and torch._C._has_storage(input)
+    # Batched gradients have no storage.
+    return not torch.compiler.is_exporting() if compiles else torch._C._has_storage(input)
 
 
-def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    if len(shape) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0] or strides[-1] < strides[1] * shape[1]:
+def _is_channels_last(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    # Most tensors are told by their strides alone, which saves asking for the shape.
+    if len(strides) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0] or strides[-1] < strides[1]:
+        return False
+    shape = tensor.shape
+    if strides[-1] < strides[1] * shape[1]:
         return False
     inner = 1
     for axis in (*range(len(shape) - 1, 1, -1), 0):
@@ -83,7 +92,7 @@ def _is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
     if rank > 1 and tensors[0].dim() == rank + 2:
         for tensor in tensors:
-            if _is_channels_last(tensor.shape, tensor.stride()):
+            if _is_channels_last(tensor):
                 return _CHANNELS_LAST[rank + 2]
     return torch.contiguous_format
 
@@ -99,13 +108,28 @@ def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
     )
 
 
+class _Exporter(functools.partial):
+    """Gives NumPy the capsule that it makes. `Tensor.__dlpack__` would spend longer on checks than on that."""
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self()
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """A view through DLPack. After `Tensor.numpy`, the storage could never be resized, as sharded training does."""
+    if tensor.is_neg() or tensor._is_zerotensor():  # Its values are not those in its memory.
+        tensor = tensor.clone()
+    return np.from_dlpack(_Exporter(_to_dlpack, tensor))  # type: ignore[arg-type]
+
+
 def _arrays(tensors: Tensors) -> list[Any]:
-    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
+    return [None if tensor is None else _array(tensor) for tensor in tensors]
 
 
 def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
     if memory_format == torch.contiguous_format and array.flags.c_contiguous:
-        return torch.from_numpy(array)
+        # Older PyTorch exports a lone channel with a stride of 1. A result that kept it would pass for channels-last.
+        return torch.from_numpy(array.ravel().reshape(array.shape) if array.shape[1] == 1 else array)
     if memory_format == torch.contiguous_format and array.dtype.kind == "f":
         # PyTorch's own copy does not transpose in registers.
         copy = empty(array.shape, array.dtype)
@@ -141,18 +165,21 @@ class Operator:
         self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
 
     def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
-        if self._is_tiny(tensors, options):
+        compiles = is_compiling()
+        # A tracer would record the arithmetic on sizes.
+        if not compiles and not _is_tracing() and self._is_tiny(tensors, options):
             try:
                 return self.theirs(*tensors, *options)
             except (RuntimeError, TypeError):
                 pass  # We take some arguments that PyTorch refuses, and that must not depend on the size.
-        if not _handles(tensors):
+        if not _handles(tensors, compiles):
             return self.theirs(*tensors, *options)
-        if torch.compiler.is_compiling():
+        if compiles:
             return self._call_registered(tensors, options)
         try:
-            if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-                return self.function.apply(*tensors, *options)
+            for tensor in tensors if torch.is_grad_enabled() else ():
+                if tensor is not None and tensor.requires_grad:
+                    return self.function.apply(*tensors, *options)
             return self.forward(tensors, options)
         except (ValueError, TypeError):
             pass
@@ -161,14 +188,16 @@ class Operator:
 
     def _is_tiny(self, tensors: tuple[Any, ...], options: Options) -> bool:
         """Whether PyTorch would be done in the time that it takes to get to NumPy and back."""
-        input, last = tensors[0], tensors[self.convolves]
-        if type(input) is not Tensor or type(last) not in _PLAIN_TYPES or torch.compiler.is_compiling():
+        convolves = self.convolves
+        input, last = tensors[0], tensors[convolves]
+        if type(input) is not Tensor or type(last) not in _PLAIN_TYPES:
             return False
         cells = input.numel()
-        if self.convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
+        if convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
             return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
-        if self.convolves and last.dim() > 2:
-            outputs, inputs = last.size(0), last.size(1) or 1
+        if convolves and last.dim() > 2:
+            shape = last.shape
+            outputs, inputs = shape[0], shape[1] or 1
             per_cell = last.numel() // inputs
             # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
             cells = cells * per_cell // (_PRODUCTS_PER_CELL * (min(inputs, 4) if per_cell == outputs else 1))
@@ -180,7 +209,7 @@ class Operator:
 
     def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
         listed = [
-            [option] * self.rank if per_axis and not isinstance(option, tuple | list) else option
+            [option] * self.rank if per_axis and not isinstance(option, (tuple, list)) else option
             for option, per_axis in zip(options, self.per_axis, strict=True)
         ]
         if self.convolves and isinstance(options[1], str):
@@ -208,7 +237,8 @@ class Operator:
     def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
-        is_interleaved = arrays[0].ndim > self.rank and arrays[0].strides[-self.rank - 1] <= arrays[0].strides[-1]
+        strides = arrays[0].strides
+        is_interleaved = len(strides) > self.rank and strides[-self.rank - 1] <= strides[-1]
         if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
             keywords["out"] = self._new_result(arrays, options, memory_format)
@@ -258,7 +288,7 @@ class Operator:
         if torch.is_grad_enabled():
             backward = self._their_backward
         found = iter(backward(gradient, tensors, ctx.options, ctx.needs_input_grad[: self.tensor_count]))
-        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+        return tuple([next(found) if needed else None for needed in ctx.needs_input_grad])
 
     def _eager_function(self, name: str) -> Any:
         """A registered operator's way through the dispatcher would cost more than a small convolution."""
@@ -268,7 +298,7 @@ class Operator:
             return self.forward(*self._split(arguments))
 
         def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
-            is_plain = _handles([gradient])
+            is_plain = _handles([gradient], is_compiling())
             return self._gradients(ctx, gradient, self.backward if is_plain else self._their_backward)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

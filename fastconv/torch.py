@@ -8,10 +8,15 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from fastconv._geometry import Sizes
+from fastconv._geometry import Sizes, pool_stride
 from fastconv._pooling import OutputSize
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 7):
+    raise ImportError(f"fastconv.torch needs PyTorch 2.7 or later, and {torch.__version__} is installed")
+
 from fastconv._torch_operators import Operator, share_pytorch_threads
 
 share_pytorch_threads()
@@ -37,13 +42,9 @@ _ADAPTIVE_AVG = _ranks("adaptive_avg_pool", "SymInt[] output_size")
 _ADAPTIVE_MAX = [_ranks("adaptive_max_pool", "SymInt[] output_size", indices=indices) for indices in (False, True)]
 
 
-def _stride(stride: Sizes | None, kernel_size: Sizes) -> Sizes:
-    return kernel_size if stride is None or (isinstance(stride, tuple | list) and not stride) else stride
-
-
 def _output_size(rank: int, input: Tensor, size: OutputSize) -> Any:
     """With the input's length in place of each None."""
-    if not isinstance(size, tuple | list) or len(size) != rank:
+    if not isinstance(size, (tuple, list)) or len(size) != rank:
         return size
     return tuple([input.shape[axis - rank] if length is None else length for axis, length in enumerate(size)])
 
@@ -105,7 +106,7 @@ def max_pool1d(
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:
     """`torch.nn.functional.max_pool1d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _MAX[bool(return_indices)][1]((input,), kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -114,7 +115,7 @@ def max_pool2d(
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:
     """`torch.nn.functional.max_pool2d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _MAX[bool(return_indices)][2]((input,), kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -123,7 +124,7 @@ def max_pool3d(
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:
     """`torch.nn.functional.max_pool3d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _MAX[bool(return_indices)][3]((input,), kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -132,7 +133,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool1d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _AVG[1]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -141,7 +142,7 @@ def avg_pool2d(
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool2d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _AVG[2]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
@@ -150,7 +151,7 @@ def avg_pool3d(
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool3d`, on fastconv."""
-    stride = _stride(stride, kernel_size)
+    stride = pool_stride(stride, kernel_size)
     return _AVG[3]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 

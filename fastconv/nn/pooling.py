@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._arrays import FLOAT64
-from fastconv._geometry import Padding, Shape, Sizes, each_axis, whole_number
+from fastconv._geometry import Padding, Shape, Sizes, each_axis, pool_stride, whole_number
 from fastconv._pooling import OutputSize, plan_pooling
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
@@ -63,7 +63,7 @@ class SlidingPool(Pool):
 
     def __init__(self, kernel_size: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool) -> None:
         self.kernel_size = sizes(kernel_size, "kernel_size", self.rank)
-        self.stride = self.kernel_size if stride is None else sizes(stride, "stride", self.rank)
+        self.stride = sizes(pool_stride(stride, self.kernel_size), "stride", self.rank)
         self.padding, self.ceil_mode = checked_padding(padding, self.rank), bool(ceil_mode)
 
     def _overlap(self, before: Shape, after: Shape) -> float:

@@ -1,10 +1,7 @@
-import sys
-
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def no_call_is_too_small(monkeypatch):
-    """The tests' tensors are tiny, and would otherwise all go to PyTorch."""
-    if operators := sys.modules.get("fastconv._torch_operators"):
-        monkeypatch.setattr(operators, "FEWEST_CELLS_WITH_GRADIENT", 0)
+@pytest.fixture
+def no_size_limits(monkeypatch):
+    """For a test that needs tiny tensors, which users' limits would leave to PyTorch."""
+    monkeypatch.setattr("fastconv._torch_operators.FEWEST_CELLS_WITH_GRADIENT", 0)

@@ -4,6 +4,8 @@ import copy
 import io
 import pickle
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -29,9 +31,10 @@ class Network(nn.Module):
         return self.head(self.features(input).view(len(input), -1))
 
 
-@pytest.fixture
-def images():
-    return torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(1))
+@pytest.fixture(params=[12, 32, 128])
+def images(request):
+    """The size limits leave all layers to PyTorch at the first size, some at the second, and none at the third."""
+    return torch.randn(4, 3, request.param, request.param, generator=torch.Generator().manual_seed(1))
 
 
 def test_training_gives_the_same_model(images):
@@ -62,7 +65,7 @@ LAYERS = {
 @pytest.mark.parametrize(("name", "arguments"), [(name, each) for name in LAYERS for each in LAYERS[name]], ids=str)
 def test_every_layer(name, arguments, rank):
     layer = getattr(nn, f"{name}{rank}d")(*arguments).double()
-    input = torch.randn(2, 4, *[6] * rank, dtype=torch.float64, requires_grad=True)
+    input = torch.randn(2, 4, *[(20_000, 150, 28)[rank - 1]] * rank, dtype=torch.float64, requires_grad=True)
     expected, description = layer(input), repr(layer)
     actual = accelerate(layer)(input)
     assert type(actual.grad_fn).__name__.startswith("Fastconv")
@@ -72,8 +75,9 @@ def test_every_layer(name, arguments, rank):
 
 def test_indices_and_output_sizes(images):
     pool, unpool, upsample = nn.MaxPool2d(2, return_indices=True), nn.MaxUnpool2d(2), nn.ConvTranspose2d(3, 2, 3, 2)
-    expected = upsample(unpool(*pool(images)), output_size=(26, 25))
-    torch.testing.assert_close(accelerate(upsample)(unpool(*accelerate(pool)(images)), output_size=(26, 25)), expected)
+    size = (2 * images.size(2) + 2, 2 * images.size(3) + 1)
+    expected = upsample(unpool(*pool(images)), output_size=size)
+    torch.testing.assert_close(accelerate(upsample)(unpool(*accelerate(pool)(images)), output_size=size), expected)
 
 
 def test_subclasses_are_left_alone_and_hooks_stay(images):
@@ -104,12 +108,44 @@ def test_checkpoints_need_no_fastconv():
     assert b"fastconv" not in file.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tracer", ["export", "trace", "fx"])
+quiet_tracers = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning"
+)
+
+
+@quiet_tracers
+@pytest.mark.parametrize("shape", [(1, 3, 32, 32), (8, 3, 32, 32), (1, 3, 8, 8), (2, 3, 128, 128)])
+def test_a_trace_of_the_model_in_the_manual_is_saved_and_takes_other_sizes(shape):
+    torch.manual_seed(0)
+    plain, file = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)), io.BytesIO()
+    torch.jit.save(torch.jit.trace(accelerate(copy.deepcopy(plain)), torch.randn(shape)), file)
+    other = torch.randn(3, 3, 50, 40)
+    assert torch.equal(torch.jit.load(io.BytesIO(file.getvalue()))(other), plain(other))
+
+
+@quiet_tracers
+def test_an_onnx_file_is_that_of_the_plain_model(images):
+    onnx, found = pytest.importorskip("onnx"), []
+    for model in (Network(), accelerate(Network())):
+        file = io.BytesIO()
+        torch.onnx.export(model.features[:-1], (images,), file, dynamo=False)
+        found.append([(node.op_type, node.attribute) for node in onnx.load_from_string(file.getvalue()).graph.node])
+    assert found[0] == found[1] and found[0][0][0] == "Conv"
+
+
+@quiet_tracers
+def test_an_export_with_a_dynamic_batch(images):
+    model = accelerate(Network()).features.eval()
+    exported = torch.export.export(model, (images,), dynamic_shapes=[{0: torch.export.Dim("batch")}]).module()
+    torch.testing.assert_close(exported(images[:3]), model(images[:3]))
+
+
+@quiet_tracers
+@pytest.mark.parametrize("tracer", ["export", "strict export", "trace", "fx"])
 def test_exported_models_hold_the_operators_of_pytorch(tracer, images):
     model = accelerate(Network()).features.eval()
-    if tracer == "export":
-        exported = torch.export.export(model, (images,)).module()
+    if "export" in tracer:
+        exported = torch.export.export(model, (images,), strict="strict" in tracer).module()
     else:
         exported = torch.jit.trace(model, images) if tracer == "trace" else torch.fx.symbolic_trace(model)
     code = str(exported.inlined_graph) if tracer == "trace" else exported.code
@@ -119,6 +155,7 @@ def test_exported_models_hold_the_operators_of_pytorch(tracer, images):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="PyTorch's compiler needs g++")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("images", [12], indirect=True)  # The compiler knows no size limits.
 def test_a_compiled_model_trains_on_any_size(images):
     def gradients(model, input):
         return torch.autograd.grad(model(input), list(model.parameters()), torch.ones(len(input), 8, 2, 2))
@@ -131,3 +168,49 @@ def test_a_compiled_model_trains_on_any_size(images):
     smaller = images[:2, :, :10, :10].clone()
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(gradients(compiled, smaller), gradients(plain, smaller))
+
+
+SHARDED = """
+import copy, sys, torch, fastconv.torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+distributed.init_process_group("gloo", store=distributed.FileStore(sys.argv[1], 2), rank=int(sys.argv[2]), world_size=2)
+torch.manual_seed(0)
+plain = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3)).double()
+model, mesh = fastconv.torch.accelerate(copy.deepcopy(plain)), init_device_mesh("cpu", (2,))
+for part in (model[0], model):
+    fully_shard(part, mesh=mesh)
+images = torch.randn(8, 3, 32, 32, dtype=torch.float64)
+for each in (plain, model):
+    optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        each(images).square().mean().backward()
+        optimizer.step()
+assert isinstance(model[0], fastconv.torch.Conv2d)
+torch.testing.assert_close([part.full_tensor() for part in model.parameters()], list(plain.parameters()))
+distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_sharded_model_trains(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, "-c", SHARDED, tmp_path / "store"]
+    ranks = [subprocess.Popen([*command, rank], stderr=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        errors = [rank.communicate(timeout=600)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0], errors
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.3.0", "2.6.0+cpu"])
+def test_an_older_pytorch_is_refused(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.delitem(sys.modules, "fastconv.torch")
+    with pytest.raises(ImportError, match=rf"needs PyTorch 2\.7 or later, and {version[:3]}"):
+        __import__("fastconv.torch")

@@ -28,8 +28,7 @@ LARGE = {1: (20_000,), 2: (150, 140), 3: (26, 28, 30)}
 
 
 @pytest.fixture(autouse=True)
-def no_call_is_too_small():
-    """Replaces the folder's fixture, so that the real thresholds apply."""
+def seed():
     torch.manual_seed(0)
 
 

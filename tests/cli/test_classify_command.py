@@ -142,8 +142,8 @@ def test_pictures_are_prepared_as_by_timm(settings, resized, box, is_flat, small
 
 def test_a_long_strip_is_not_resized_whole(configure, classify):
     configure(input_size=[3, 256, 256])
-    strip = np.zeros((1, 4_000_000, 3), np.uint8)
-    strip[:, 1_999_900:2_000_100] = COLOUR
+    strip = np.zeros((1, 900_000, 3), np.uint8)
+    strip[:, 449_900:450_100] = COLOUR
     Image.fromarray(strip).save("strip.png")
     assert classify("strip.png", "--model", "folder") == classify("photo.png", "--model", "folder")
 
