@@ -37,6 +37,23 @@ ADAPTED = {
     "ndimage.sobel 20x30 axis=0": "scipy opencv",
     "ndimage.laplace 20x30": "scipy opencv",
     "filter2d 20x30x3 kernel=3 border=reflect uint8": "scipy opencv",
+    "filter2d 40x50x3 data=photo kernel=blur dtype=uint8 uint8": "scipy opencv",
+    "filter2d 40x50 data=photo kernel=sharpen dtype=uint8 uint8": "scipy opencv",
+    "filter2d 40x50 data=photo kernel=sobel_x uint8 fortran": "scipy opencv",
+    "filter2d 40x50x4 data=photo kernel=5x3 weights=box dtype=uint16 uint16 bigendian": "scipy opencv",
+    "filter2d 40x50x3 data=photo kernel=19 weights=gaussian dtype=uint8 uint8": "scipy opencv",
+    "filter2d 40x50 data=mask kernel=9 weights=disc bool": "scipy opencv",
+    "filter2d 80x90 data=stars kernel=11 weights=psf": "scipy opencv",
+    "filter2d 40x50 kernel=5 weights=disc nan_policy=omit": "scipy opencv",
+    "ndimage.gaussian_filter 40x50 sigma=1 nan_policy=omit float64": "scipy opencv",
+    "ndimage.gaussian_filter1d 40x50 sigma=2 axis=0 fortran": "scipy opencv",
+    "ndimage.convolve 20x30 kernel=3x5 fortran": "scipy opencv",
+    "ndimage.correlate 6x20x30 kernel=3 axes=1x2 bigendian": "scipy",
+    "signal.fftconvolve 300 data=audio weights=self int16": "scipy",
+    "signal.correlate 200 kernel=51 complex128": "scipy numpy",
+    "signal.fftconvolve 800 data=bell kernel=400 weights=tails float64": "scipy numpy",
+    "signal.oaconvolve 900 data=drums kernel=100 weights=reverb": "scipy numpy",
+    "signal.fftconvolve 20x32 kernel=20x32 axes=1 float64": "scipy",
     "infer 1x3x32x32 network=mobilenet_v2": ENGINES,
     "infer 1x3x32x32 network=resnet18": ENGINES,
     "start 1x1x28x28 network=digits": "onnxruntime",
@@ -64,9 +81,11 @@ def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
     ours, *our_others = workers["fastconv"].ask("prepare", case)
     theirs = workers[peer].ask("prepare", case)
     assert theirs
-    assert 0.01 < np.abs(ours[0]).max() < 1000
+    least, most = (0.001, np.inf) if "data=" in text else (0.01, 1000)
+    assert least < np.abs(ours[0]).max() < most
     for outputs in theirs + our_others:
-        assert measure.difference(ours, outputs) <= measure.TOLERANCES[case.precision]
+        assert not measure.mismatch(case, ours, outputs)
+        assert ours[0].dtype.kind in "iu" or measure.difference(ours, outputs) <= measure.TOLERANCES[case.precision]
 
 
 def test_a_worker_reports_errors_and_survives_a_crash(workers):

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv.bench import networks
+from fastconv.bench import data, networks
+from fastconv.filters._filter2d import KERNELS
 
 # A library's calls that compute one case, by name.
 Ways = dict[str, Callable[[], Any]]
@@ -21,10 +22,16 @@ FAMILIES = {
     "filter": r"(signal|ndimage)\.\w+|filter2d",
     "network": r"infer|start|train",
 }
+DTYPES = ("float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16", "int32", "bool")
+LAYOUTS = ("first", "last", "sliced", "fortran", "bigendian")
+# The options that name a kind of values. They and the sizes of the weights are not passed on to the function.
+KINDS = {"data": ("noise", *data.INPUTS), "weights": ("noise", "self", *data.WEIGHTS)}
+# With nan_policy=omit, this share of a float input is NaN.
+MISSING_SHARE = 0.01
 # The bare words of a case, and the field that each one sets.
 WORDS: dict[str, tuple[str, Any]] = {
-    **{word: ("dtype", word) for word in ("float32", "float64", "uint8", "uint16")},
-    **{word: ("layout", word) for word in ("first", "last", "sliced")},
+    **{word: ("dtype", word) for word in DTYPES},
+    **{word: ("layout", word) for word in LAYOUTS},
     **{word: ("through", word) for word in ("convolution", "torch")},
     "backward": ("backward", True),
 }
@@ -55,7 +62,8 @@ class Case:
     """One call to time, written like ``conv2d 8x64x56x56 out=128 kernel=3 stride=2 float64 last backward``.
 
     That is the function, the input's shape, options, and any of `WORDS`. ``out`` and ``kernel`` give the shape of the
-    weights; other options go to the function. A convolution has a bias and, by default, padding that keeps the size.
+    weights, and ``data`` and ``weights`` the kind of values; other options go to the function. A convolution has a bias
+    and, by default, padding that keeps the size. `peers` are a suite's own rivals, in place of the usual ones.
     """
 
     function: str
@@ -66,6 +74,7 @@ class Case:
     through: str = ""
     backward: bool = False
     algorithm: str = ""
+    peers: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -90,6 +99,11 @@ class Case:
             raise ValueError(f"{self.name}: the shape must be batch, channels and {self.function[-2]} sizes")
         if self.family == "conv" and "kernel" not in self.options:
             raise ValueError(f"{self.name}: give the kernel's size, as in kernel=3")
+        for option, kinds in KINDS.items():
+            if self.options.get(option, "noise") not in kinds:
+                raise ValueError(f"{self.name}: {option}= must be one of {', '.join(kinds)}")
+        if "weights" in self.options and (self.family != "filter" or not self.weight_shapes or self.named_kernel):
+            raise ValueError(f"{self.name}: weights= needs a filter and its size, as in kernel=3")
         for option, (least, is_per_axis) in SIZE_OPTIONS.items():
             sizes = self.per_axis(option) if is_per_axis else (self.options.get(option, 1),) * self.rank
             if len(sizes) != self.rank or not all(isinstance(size, int) and size >= least for size in sizes):
@@ -131,11 +145,21 @@ class Case:
     @property
     def rank(self) -> int:
         """The number of axes that the kernel slides along."""
+        if self.function.startswith("ndimage") and "axes" in self.options:
+            return np.size(self.options["axes"])
         if self.family == "filter":
             return 1 if self.function.endswith("1d") else 2 if self.function == "filter2d" else len(self.shape)
         return len(self.shape) - 2
 
+    @property
+    def named_kernel(self) -> str:
+        """The name in ``kernel=blur``, if the function takes one."""
+        kernel = self.options.get("kernel", "")
+        return kernel if self.function == "filter2d" and kernel in KERNELS else ""
+
     def per_axis(self, option: str, default: int = 1) -> tuple[int, ...]:
+        if option == "kernel" and self.named_kernel:
+            return KERNELS[self.named_kernel].shape
         value = self.options.get(option, default)
         return value if isinstance(value, tuple) else (value,) * self.rank
 
@@ -149,7 +173,7 @@ class Case:
 
     @property
     def padding(self) -> tuple[int, ...]:
-        """The cells that a convolution adds on each side."""
+        """The elements that a convolution adds on each side."""
         if "padding" in self.options:
             return self.per_axis("padding")
         axes = zip(self.per_axis("kernel"), self.per_axis("dilation"), self.per_axis("stride"), strict=True)
@@ -158,7 +182,7 @@ class Case:
     @property
     def keywords(self) -> dict[str, Any]:
         """The function's keyword arguments."""
-        keywords = {key: value for key, value in self.options.items() if key not in ("out", "kernel")}
+        keywords = {key: value for key, value in self.options.items() if key not in ("out", "kernel", *KINDS)}
         if self.family == "conv":
             keywords["padding"] = self.padding if len(set(self.padding)) > 1 else self.padding[0]
         if self.family == "pool" and "kernel" in self.options:
@@ -171,33 +195,48 @@ class Case:
         if self.family == "conv":
             whole, split = (self.out_channels, self.shape[1])[:: -1 if self.transposed else 1]
             return [(whole, split // self.groups, *self.per_axis("kernel")), (self.out_channels,)]
+        if self.options.get("weights") == "self":
+            return [self.shape]
         return [self.per_axis("kernel")] if self.family == "filter" and "kernel" in self.options else []
 
     @property
     def precision(self) -> str:
-        return "float64" if self.dtype == "float64" else "float32"
+        """The float type that the sums need."""
+        is_all_integers = np.dtype(self.dtype).kind in "iub" and self.options.get("weights") == "self"
+        return "float64" if is_all_integers or self.dtype in ("float64", "complex128", "int32") else "float32"
 
     def arrays(self) -> list[np.ndarray]:
         """The input, then the arrays of `weight_shapes`. The same in every process."""
-        random = np.random.default_rng(1)
-        weights = [random.standard_normal(shape, np.dtype(self.precision)) for shape in self.weight_shapes]
+        random, kind = np.random.default_rng(1), self.options.get("weights", "noise")
+        input = self.activations(self.shape, seed=0)
+        if self.options.get("nan_policy") == "omit" and input.dtype.kind == "f":
+            input[np.random.default_rng(3).random(self.shape) < MISSING_SHARE] = np.nan
+        if kind == "self" or self.named_kernel:
+            return [input, input if kind == "self" else KERNELS[self.named_kernel]]
+        if kind != "noise":
+            # People write kernels in float64, but in scipy.signal that would decide the result's type.
+            kernel = data.WEIGHTS[kind](self.weight_shapes[0], random)
+            return [input, kernel.astype(self.precision) if self.function.startswith("signal") else kernel]
+        weights = [
+            np.empty(shape, self.dtype if input.dtype.kind == "c" else self.precision) for shape in self.weight_shapes
+        ]
+        for array in weights:
+            data.fill(array, "noise", random)
         if weights:
             weights[0] /= math.sqrt(weights[0][0].size if self.family == "conv" else weights[0].size)
-        return [self.activations(self.shape, seed=0), *weights]
+        return [input, *weights]
 
     def activations(self, shape: tuple[int, ...], seed: int = 2) -> np.ndarray:
-        """Random values in the case's dtype and memory order."""
+        """Values of the case's kind, dtype and memory order."""
         stored = {"last": (shape[0], *shape[2:], *shape[1:2]), "sliced": (*shape[:-1], shape[-1] + 3)}
-        stored_shape, dtype = stored.get(self.layout, tuple(shape)), np.dtype(self.dtype)
+        stored_shape = stored.get(self.layout, tuple(shape))
+        dtype = np.dtype(self.dtype).newbyteorder(">") if self.layout == "bigendian" else np.dtype(self.dtype)
         # NumPy's large arrays start 16 bytes into a cache line. Left to chance, that would vary between runs.
         size = math.prod(stored_shape) * dtype.itemsize
         memory = np.empty(size + 64, np.uint8)
-        values = memory[(16 - memory.ctypes.data) % 64 :][:size].view(dtype).reshape(stored_shape)
-        random = np.random.default_rng(seed)
-        if dtype.kind == "f":
-            random.standard_normal(dtype=dtype, out=values)
-        else:
-            values[...] = random.integers(np.iinfo(dtype).max, size=stored_shape, dtype=dtype, endpoint=True)
+        values = memory[(16 - memory.ctypes.data) % 64 :][:size].view(dtype)
+        values = values.reshape(stored_shape, order="F" if self.layout == "fortran" else "C")
+        data.fill(values, self.options.get("data", "noise"), np.random.default_rng(seed))
         if self.layout == "sliced":
             return values[..., 1:-2]
         return np.moveaxis(values, -1, 1) if self.layout == "last" else values
@@ -210,6 +249,8 @@ class Case:
         inputs, results = math.prod(self.shape), outputs[0].size
         weights = math.prod(self.weight_shapes[0]) if self.weight_shapes else 0
         moved = (inputs + weights) * np.dtype(self.dtype).itemsize + sum(output.nbytes for output in outputs)
+        if weights and self.function.startswith("signal") and "axes" in self.options:
+            weights = int(np.take(self.weight_shapes[0], self.options["axes"]).prod())
         if self.family != "conv":
             return 2 * results * weights, moved + self.backward * outputs[0].nbytes
         if self.backward and not self.transposed:

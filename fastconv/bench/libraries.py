@@ -21,14 +21,11 @@ import numpy as np
 import fastconv
 from fastconv import _runtime
 from fastconv._routes import Route
-from fastconv.bench import engines, networks
+from fastconv.bench import engines, filters, networks
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
-# Borders: from filter2d's and scipy.signal's names to scipy.ndimage's, and from those to OpenCV's.
-FILTER2D_BORDERS = {"symmetric": "reflect", "reflect": "mirror", "edge": "nearest"}
-OPENCV_BORDERS = {"reflect": "REFLECT", "mirror": "REFLECT_101", "nearest": "REPLICATE", "constant": "CONSTANT"}
-SIGNAL_BORDERS = {"symm": "reflect", "fill": "constant"}
-GENERAL_CONVOLUTIONS = ("signal.convolve", "signal.correlate", "signal.fftconvolve", "signal.oaconvolve")
+# Past this many products, `numpy.convolve` takes seconds where an FFT takes milliseconds.
+MOST_DIRECT_PRODUCTS = 5e9
 
 
 def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
@@ -45,8 +42,9 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         step = partial(nn.train_step, model, optimizer, input, networks.labels(len(input)))
         step()
         return {"": step}
+    arguments = [case.named_kernel] if case.named_kernel else weights
     keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
-    forward = partial(operator.attrgetter(case.function)(fastconv), input, *weights, **keywords)
+    forward = partial(operator.attrgetter(case.function)(fastconv), input, *arguments, **keywords)
     call: Callable[..., Any] = forward
     if case.through == "convolution":
         call = partial(fastconv.Convolution(weights[0], weights[1], transposed=case.transposed, **keywords), input)
@@ -140,77 +138,15 @@ def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
     return {"": lambda: [convolve(sample) for sample in samples]}
 
 
-def _opencv(case: Case, threads: int, folder: Path) -> Ways:
-    if case.family != "filter" or (len(case.shape) != 2 and case.function != "filter2d"):
-        return {}
-    import cv2
-
-    cv2.setNumThreads(threads)
-    module, _, name = case.function.rpartition(".")
-    options = case.options
-    border = {
-        "": FILTER2D_BORDERS.get(options.get("border", "symmetric")),
-        "signal": SIGNAL_BORDERS.get(options.get("boundary", "fill")) if options.get("mode") == "same" else None,
-        "ndimage": options.get("mode", "reflect"),
-    }[module]
-    image, *kernels = case.arrays()
-    is_vertical = options.get("axis", -1) % 2 == 0
-
-    def window(length: int) -> tuple[int, int]:
-        return (length, length) if case.rank == 2 else (1, length) if is_vertical else (length, 1)
-
-    if border not in OPENCV_BORDERS or any(size % 2 == 0 for size in case.per_axis("kernel")):
-        return {}
-    if kernels:
-        kernel = np.flip(kernels[0]).copy() if "convolve" in name else kernels[0]
-        kernel = kernel.reshape(window(len(kernel))[::-1]) if case.rank == 1 else kernel
-        call = partial(cv2.filter2D, image, cv2.CV_64F if case.dtype == "float64" else cv2.CV_32F, kernel)
-    elif name.startswith("gaussian_filter"):
-        call = partial(cv2.GaussianBlur, image, window(2 * int(4 * options["sigma"] + 0.5) + 1), options["sigma"])
-    elif name.startswith("uniform_filter"):
-        call = partial(cv2.blur, image, window(options.get("size", 3)))
-    elif name in ("sobel", "prewitt"):
-        factors = np.array([[-1.0, 0, 1], [1, 2 if name == "sobel" else 1, 1]])
-        call = partial(cv2.sepFilter2D, image, -1, *(factors[::-1] if is_vertical else factors))
-    elif name == "laplace":
-        call = partial(cv2.Laplacian, image, -1)
-    else:
-        return {}
-    return {"": partial(call, borderType=getattr(cv2, f"BORDER_{OPENCV_BORDERS[border]}"))}
-
-
 def _scipy(case: Case, threads: int, folder: Path) -> Ways:
-    if case.family != "filter" and not _is_long(case):
+    if case.family == "filter":
+        return filters.scipy_ways(case, threads)
+    if not _is_long(case):
         return {}
-    import scipy.fft
-    import scipy.ndimage
     import scipy.signal
 
-    input, *weights = case.arrays()
-    if case.family == "conv":
-        calls: Ways = {"oaconvolve": _channels_by_fft(case, scipy.signal.oaconvolve, input, *weights)}
-    elif case.function == "filter2d":
-        mode = FILTER2D_BORDERS[case.options.get("border", "symmetric")]
-        kernel = weights[0][..., None] if input.ndim == 3 else weights[0]
-        return {"": partial(scipy.ndimage.correlate, input, kernel, case.precision, mode)}
-    else:
-        calls = {"": partial(operator.attrgetter(case.function)(scipy), input, *weights, **case.keywords)}
-        if case.function not in GENERAL_CONVOLUTIONS:
-            return calls
-        arguments = input, _for_convolution(case, weights[0]), case.options.get("mode", "full")
-        calls |= {name: partial(getattr(scipy.signal, name), *arguments) for name in ("fftconvolve", "oaconvolve")}
-        if case.rank == 1 and input.size * weights[0].size < 1e9:
-            calls["direct"] = partial(scipy.signal.convolve, *arguments, method="direct")
-
-    def threaded(call: Callable[[], Any]) -> Any:
-        with scipy.fft.set_workers(threads):
-            return call()
-
-    return {name: partial(threaded, call) if name.endswith("convolve") else call for name, call in calls.items()}
-
-
-def _for_convolution(case: Case, kernel: np.ndarray) -> np.ndarray:
-    return np.flip(kernel).copy() if "correlate" in case.function else kernel
+    call = _channels_by_fft(case, scipy.signal.oaconvolve, *case.arrays())
+    return {"oaconvolve": partial(filters.with_workers, threads, call)}
 
 
 def _is_long(case: Case) -> bool:
@@ -220,7 +156,7 @@ def _is_long(case: Case) -> bool:
     return is_centred and is_dense and math.prod(case.per_axis("kernel")) >= 256
 
 
-def _channels_by_fft(case: Case, convolve: Any, *arrays: np.ndarray) -> Callable[[], np.ndarray]:
+def _channels_by_fft(case: Case, convolve: Callable[..., np.ndarray], *arrays: np.ndarray) -> Callable[[], np.ndarray]:
     input, weight, bias = arrays
     axes = tuple(range(-case.rank, 0))
     # Batch, group, output channel, input channel: these four axes broadcast.
@@ -238,9 +174,12 @@ def _channels_by_fft(case: Case, convolve: Any, *arrays: np.ndarray) -> Callable
 
 
 def _numpy(case: Case, threads: int, folder: Path) -> Ways:
-    if case.function in GENERAL_CONVOLUTIONS and case.rank == 1:
+    if case.function in filters.GENERAL_CONVOLUTIONS and case.rank == 1:
         signal, kernel = case.arrays()
-        return {"": partial(np.convolve, signal, _for_convolution(case, kernel), case.options.get("mode", "full"))}
+        if signal.size * kernel.size > MOST_DIRECT_PRODUCTS or kernel.dtype.kind in "iub":
+            return {}
+        mode = case.options.get("mode", "full")
+        return {"": partial(np.convolve, signal, filters.for_convolution(case, kernel), mode)}
     if not _is_plain_convolution(case):
         return {}
     if math.prod(case.shape[1:] + case.per_axis("kernel")) * np.dtype(case.dtype).itemsize > MOST_UNFOLDED_BYTES:
@@ -271,7 +210,7 @@ LIBRARIES = {
     "onnxruntime": Library(partial(_engine, engines.load_onnxruntime), ("onnxruntime", "onnx")),
     "openvino": Library(partial(_engine, engines.load_openvino), ("openvino", "onnx")),
     "ncnn": Library(_ncnn, ("ncnn",)),
-    "opencv": Library(_opencv, ("cv2",)),
+    "opencv": Library(filters.opencv_ways, ("cv2",)),
     "scipy": Library(_scipy, ("scipy",)),
     "numpy": Library(_numpy, ("numpy",)),
 }
@@ -304,7 +243,9 @@ def named_peers(text: str) -> list[str]:
 
 def usual_peers(case: Case) -> list[str]:
     """The installed libraries that someone would otherwise use for this case, or else NumPy."""
-    if case.family == "filter":
+    if case.peers:
+        names = list(case.peers)
+    elif case.family == "filter":
         # On a small input the question is only whether the drop-in costs anything.
         names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]
     elif case.through == "convolution" or case.function in ("infer", "start"):

@@ -22,6 +22,9 @@ ALGORITHMS = tuple(name for name in _planner.ALGORITHMS if name != "auto")
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 # PyTorch adds a million terms of a gradient in float32, one after another.
 GRADIENT_ALLOWANCE = 10
+# Integer results, in steps. OpenCV rounds ties its own way, and filters 8-bit pictures with 8-bit weights. The limit on
+# the mean catches what stays within those steps, such as truncation.
+MOST_STEPS_8_BIT, MOST_STEPS, MOST_MEAN_STEPS = 2, 1, 0.2
 PYTORCH_SETTINGS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 PYTORCH_INSTRUCTION_SETS = {
     "avx512": ("AVX512_CORE", "avx512", "AVX512"),
@@ -110,15 +113,28 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
         return np.inf
     shares = []
     for ours, theirs in zip(expected, actual, strict=True):
-        errors = np.subtract(ours, theirs.reshape(ours.shape), dtype=np.result_type(ours, np.float32))
-        shares.append(max(errors.max(), -errors.min()) / (max(float(ours.max()), -float(ours.min())) or 1))
+        ours = ours.astype(np.result_type(ours, np.float32), copy=False)
+        shares.append(np.abs(ours - theirs.reshape(ours.shape)).max() / (np.abs(ours).max() or 1))
     return float(np.max(shares))
+
+
+def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray]) -> str:
+    """By how much two lists of outputs differ, or nothing if rounding explains it."""
+    ours, theirs = expected[0], actual[0]
+    if ours.dtype.kind in "iu" and ours.shape == theirs.shape:
+        steps = np.abs(np.subtract(ours, theirs, dtype=np.float64))
+        is_close = steps.max() <= (MOST_STEPS_8_BIT if ours.itemsize == 1 else MOST_STEPS)
+        if is_close and steps.mean() <= MOST_MEAN_STEPS:
+            return ""
+        return f"up to {steps.max():g} steps, and {steps.mean():.2g} on average"
+    tolerance = TOLERANCES[case.precision] * (GRADIENT_ALLOWANCE if case.backward and case.family == "conv" else 1)
+    share = difference(expected, actual)
+    return "" if share <= tolerance else f"{share:.1e} of the largest output"
 
 
 def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str]:
     """Set the case up in every worker, check the values, and return who can be timed."""
     ready, ours = [], []
-    tolerance = TOLERANCES[case.precision] * (GRADIENT_ALLOWANCE if case.backward and case.family == "conv" else 1)
     for name, worker in workers.items():
         try:
             ways = worker.ask("prepare", dataclasses.replace(case, algorithm=name * (name in ALGORITHMS)))
@@ -132,8 +148,8 @@ def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str
             ours = ways[0]
             result.flops, result.bytes = case.work(ours)
         for outputs in ways:
-            if outputs is not ours and not (share := difference(ours, outputs)) <= tolerance:
-                result.faults.append(f"{name} differs from fastconv by {share:.1e} of the largest output")
+            if outputs is not ours and (amount := mismatch(case, ours, outputs)):
+                result.faults.append(f"{name} differs from fastconv by {amount}")
         ready += [name] * bool(ways)
     return ready
 

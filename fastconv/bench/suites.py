@@ -1,5 +1,6 @@
 """The named tables of cases."""
 
+import dataclasses
 from typing import Any
 
 from fastconv.bench.cases import Case
@@ -105,6 +106,37 @@ SUITES = {
         signal.convolve 48000 kernel=2047 mode=same
         signal.correlate 10000 kernel=200 mode=valid float64
     """,
+    "fft": """
+        signal.fftconvolve 480000 data=audio weights=self int16
+        signal.fftconvolve 1024x1024 data=photo weights=self uint16
+        signal.fftconvolve 100000 kernel=100000 complex128
+        signal.fftconvolve 1024x1024 data=photo weights=self float64
+        signal.fftconvolve 1000000 kernel=1000000 float64
+        signal.fftconvolve 64x64 kernel=64 float64
+        signal.fftconvolve 800000 data=bell kernel=400000 weights=tails float64
+        signal.fftconvolve 960000 data=drums kernel=48000 weights=reverb float64
+        signal.fftconvolve 64x256x256 data=photo kernel=31 weights=psf
+        signal.fftconvolve 2000x512 kernel=2000x512 axes=1 float64
+    """,
+    "pictures": """
+        filter2d 2048x2048 data=photo kernel=blur dtype=uint8 uint8
+        filter2d 1080x1920x3 data=photo kernel=blur dtype=uint8 uint8
+        filter2d 2048x2048 data=photo kernel=sharpen dtype=uint8 uint8
+        filter2d 1080x1920x3 data=photo kernel=sharpen dtype=uint8 uint8
+        filter2d 2048x2048 data=photo kernel=3 weights=box dtype=uint8 uint8
+        filter2d 2048x2048 data=photo kernel=15 weights=box dtype=uint8 uint8
+        filter2d 2048x2048 data=photo kernel=3 weights=box dtype=uint16 uint16
+        filter2d 2048x2048 data=photo kernel=15 weights=box dtype=uint16 uint16
+        filter2d 1080x1920x4 data=photo kernel=5 weights=box dtype=uint8 uint8
+        filter2d 1080x1920x3 data=photo kernel=7 weights=gaussian dtype=uint8 uint8
+        filter2d 1080x1920x3 data=photo kernel=19 weights=gaussian dtype=uint8 uint8
+        filter2d 2048x2048 data=stars kernel=51 weights=psf
+        filter2d 2048x2048 data=mask kernel=25 weights=disc uint8
+    """,
+    "layouts": """
+        ndimage.gaussian_filter 2048x2048 data=photo sigma=2 fortran
+        ndimage.correlate 2048x2048 data=photo kernel=5 fortran
+    """,
     "infer": """
         infer 1x3x224x224 network=resnet18
         infer 8x3x224x224 network=resnet18
@@ -119,6 +151,8 @@ SUITES = {
         train 64x3x32x32 network=photos
     """,
 }
+# The suites that are measured against one library.
+OWN_PEERS = {"fft": ("scipy",), "pictures": ("opencv",)}
 
 
 def suite(name: str, **changes: Any) -> list[Case]:
@@ -127,7 +161,7 @@ def suite(name: str, **changes: Any) -> list[Case]:
         raise ValueError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
     cases = []
     for line in SUITES[name].strip().splitlines():
-        case = Case.parse(line).changed(**changes)
+        case = dataclasses.replace(Case.parse(line), peers=OWN_PEERS.get(name, ())).changed(**changes)
         cases.append(case)
         has_two_orders = case.family in ("conv", "pool") and case.shape[1] * case.out_channels > 1
         if has_two_orders and name != "overview" and "layout" not in changes and case.through != "convolution":

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 
 EXAMPLES = """\
 suites:
-  overview (the default); dense, other, wide, long (convolution); pool; filter, small, signal (filters);
-  infer, mobile, start, train (networks)
+  overview (the default); dense, other, wide, long (convolution); pool;
+  filter, small, signal, fft, pictures, layouts (filters); infer, mobile, start, train (networks)
 
 examples:
   fastconv bench dense other --quick           the functions against PyTorch, in both memory orders
   fastconv bench dense --through convolution   packed weights, against PyTorch, ONNX Runtime, OpenVINO and ncnn
   fastconv bench pool --backward               forward then backward
+  fastconv bench filter --peers opencv         against one library alone
   fastconv bench --case "conv2d 8x24x57x57 out=80 kernel=5 stride=2"
                                                your own shape, or any row of a report
   fastconv bench --sweep 1                     random cases of every function, worst first
@@ -43,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-k", "--match", action="append", metavar="TEXT", help="keep the cases whose name holds TEXT; repeatable")
     add("--backward", action="store_true", help="all gradients of a convolution; forward then backward of a pool")
     add("--through", choices=["convolution", "torch"], help="call fastconv.Convolution or fastconv.torch")
-    add("--layout", choices=["first", "last", "sliced"], help="one memory order (default: channels first and last)")
+    add(
+        "--layout", choices=["first", "last", "sliced", "fortran", "bigendian"], help="default: channels first and last"
+    )
     add("--dtype", choices=["float32", "float64"], help="replace the precision of every case")
     add = parser.add_argument_group("rivals").add_argument
     add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
