@@ -63,7 +63,8 @@ cdef double sum_short_rows(const real* first, const Size* count, const Size* ste
             sums += add_lines(row, whole, LANES, LANES) + load_part(row + whole * LANES, count[X] % LANES)
             terms += 1
             if terms == 32:
-                total, sums, terms = total + lane_sum(sums), splat(0), 0
+                total += lane_sum(sums)  # in a tuple, Cython would hold this sum in a `real`
+                sums, terms = splat(0), 0
     return total + lane_sum(sums)
 
 

@@ -16,7 +16,9 @@ _PAIRWISE_TERMS = 8192  # that NumPy adds pairwise, if they are adjacent in memo
 
 def total(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
     """`out` keeps the summed axes, with length one. Integers wrap around only if the sum itself does not fit."""
-    if array.dtype.kind != "f" or not array.size or _count(array, axes) <= _MOST_TERMS:
+    is_adjacent = array.flags.c_contiguous and min(axes, default=0) == array.ndim - len(axes)
+    most = _PAIRWISE_TERMS if is_adjacent else _MOST_TERMS
+    if array.dtype.kind != "f" or not array.size or _count(array, axes) <= most:
         np.add.reduce(array, axes, out=out, keepdims=True)
         return
     order = memory_order(array)

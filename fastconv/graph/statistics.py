@@ -1,6 +1,7 @@
 """Pools, reductions, normalisations and softmax."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from fastconv.graph.tensors import (
 
 # A mean of more standard deviations than this is subtracted first, or the rounding of the shift would show.
 _LARGEST_FOLDED_MEAN = 32
+# A pool adds its partial sums one after another in float64, which shows only in long means of float64 data.
+_MOST_POOLED_TERMS = 1 << 17
 
 
 class Pool(Step):
@@ -57,6 +60,8 @@ def reduce(name: str, value: Value, axes: Sequence[int], keep: bool = True) -> V
     """Reduce by one of `REDUCTIONS`."""
     axes = tuple(sorted(checked_axes(axes, value.ndim)))
     kind = {"mean": "average", "max": "max"}.get(name)
+    if name == "mean" and value.dtype == FLOAT64 and math.prod(value.shape[axis] for axis in axes) > _MOST_POOLED_TERMS:
+        kind = None
     if kind and is_float(value.dtype) and value.size and axes and axes[0] >= 2 and value.ndim <= 5:
         sizes = tuple(1 if axis in axes else None for axis in range(2, value.ndim))
         result = pool(value, kind=kind, window=(sizes,))

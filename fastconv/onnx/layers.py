@@ -44,6 +44,10 @@ def _window_refusals(auto_pad: AutoPad = "NOTSET", pads: Ints = (), **others: An
         yield "attributes for different numbers of axes"
     elif max(ranks, default=0) > 3:
         yield "more than 3 spatial axes"
+    elif (extras := others.get("output_padding")) and np.any(
+        extras >= np.maximum(others.get("strides") or 1, others.get("dilations") or 1)
+    ):
+        yield f"output_padding={extras}, which is below neither the stride nor the dilation,"
 
 
 def _pool_refusals(kernel_shape: Ints, pads: Ints = (), dilations: Ints = (), **others: Any) -> Iterator[str]:

@@ -215,6 +215,8 @@ class _Translation:
             raise ValueError(f"{kind} {name!r} needs {required} inputs and takes {len(positional)}, got {inputs}")
         if operator.refusals and not unknown:
             self.unsupported.update(f"{refusal} in {kind}" for refusal in operator.refusals(**attributes))
+        if kind in ("Conv", "ConvTranspose") and np.ndim(self.constants.get(inputs[1], 0)) > 5:
+            self.unsupported.add(f"more than 3 spatial axes in {kind}")
         self.dtypes.update(zip(outputs, output_dtypes(proto, dtypes, self.opset), strict=False))
         if kind == "CastLike":
             inputs[1] = ""  # only its dtype matters, so a constant's cast is a constant

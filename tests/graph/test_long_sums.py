@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from onnx_models import Builder, assert_close, random, run_node
+from onnx_models import Builder, assert_close, helper, random, run_node
 
 from fastconv import nn
 from fastconv.onnx import load
@@ -43,6 +43,18 @@ def test_reductions(axes, shape, dtype):
     for array, name in itertools.product(in_every_order(input), expected):
         result = run_node(f"Reduce{name}", array, axes, keepdims=0)
         np.testing.assert_allclose(result, expected[name], rtol=40 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 5e-14)])
+def test_means_and_products_of_matrices(dtype, tolerance, instruction_set):
+    input = np.full((1, 2, 1 << 20, 2), 0.1, dtype)
+    for array in (input, np.asfortranarray(input)):
+        np.testing.assert_allclose(run_node("ReduceMean", array, [2]), input[0, 0, 0, 0], rtol=tolerance)
+        np.testing.assert_allclose(run_node("GlobalAveragePool", array), input[0, 0, 0, 0], rtol=tolerance)
+    row, b = input.reshape(1, -1)[:, 1:], Builder()
+    outputs = b.MatMul("x", np.full((row.size, 2), 0.5, dtype)), b.MatMul(b.Sqrt("x"), b.Transpose(b.Sqrt("x")))
+    constant, computed = load(b.model(*outputs, element=helper.np_dtype_to_tensor_dtype(row.dtype)))(row)
+    np.testing.assert_allclose([*constant[0] * 2, *computed[0]], float(row[0, 0]) * row.size, rtol=tolerance)
 
 
 def test_sums_of_views():

@@ -176,6 +176,7 @@ def test_no_default_opset():
         ("Conv", 2, {"strides": [0]}, "strides"),
         ("Conv", 2, {"pads": [1, 1], "auto_pad": "VALID"}, "auto_pad"),
         ("ConvTranspose", 2, {"strides": [1], "dilations": [1, 1]}, "numbers of axes"),
+        ("ConvTranspose", 2, {"strides": [2], "output_padding": [2]}, "output_padding"),
         ("MaxPool", 1, {"kernel_shape": [1] * 4}, "3 spatial axes"),
         ("AveragePool", 1, {"kernel_shape": [2], "pads": [2, 0]}, "as wide as the window"),
         ("LRN", 1, {"size": 0}, "size"),
@@ -188,6 +189,12 @@ def test_attributes_that_cannot_run_are_refused_at_load(kind, inputs, attributes
     output = np.ravel(getattr(b, kind)(*["x"] * inputs, **attributes))[0]
     with pytest.raises(UnsupportedModelError, match=f"{message}.* {kind}|{kind}.* {message}"):
         load(b.model(str(output)))
+
+
+def test_weights_of_four_spatial_axes_are_refused_at_load():
+    b = Builder()
+    with pytest.raises(UnsupportedModelError, match="3 spatial axes in Conv"):
+        load(b.model(b.Conv("x", np.ones([1] * 6, np.float32))))
 
 
 MAGIC = np.float32(12582912)
