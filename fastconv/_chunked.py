@@ -75,7 +75,7 @@ def filter_blocks(
     input = input.rechunk(tuple(map(_thickened, input.chunks, halos)))
     depth = {axis: halo if input.numblocks[axis] > 1 else 0 for axis, halo in enumerate(halos)}
     boundary = {axis: "periodic" if axis in wrapped and depth[axis] else "none" for axis in depth}
-    return da.map_overlap(function, input, depth=depth, boundary=boundary, meta=meta, token="fastconv-filter")
+    return da.map_overlap(function, input, depth=depth, boundary=boundary, meta=meta)
 
 
 def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
@@ -153,4 +153,4 @@ def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments
         chunks[position] = tuple(piece.outputs for piece in parts)
     run = _BlockConvolution(weight, bias, hashable(arguments), pieces).run
     meta = np.empty((0,) * input.ndim, call.dtype)
-    return da.map_blocks(run, blocks, chunks=tuple(chunks), meta=meta, token="fastconv-convolve")
+    return da.map_blocks(run, blocks, chunks=tuple(chunks), meta=meta)
