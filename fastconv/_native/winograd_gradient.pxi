@@ -5,8 +5,8 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from fastconv._native.simd cimport (
-    LANES, absolute, divide_up, if_greater, lane, lanes_at_least, larger_magnitude, largest_lane, load_part, minimum,
-    real, splat, store, vec,
+    LANES, absolute, divide_up, if_greater, lanes_at_least, larger_magnitude, largest_lane, load_part, minimum, real,
+    splat, store, store_part, vec,
 )
 from fastconv._native.tensor cimport X, Box, Size, volume
 from fastconv._parallel cimport Worker
@@ -149,29 +149,33 @@ cdef bint restore_zeros(
     cdef const Job* job = &winograd.job
     cdef Size first_output = part.panel.group * job.plan.outputs + part.panel.first, searches = 0
     cdef Size vector, column, index
-    cdef vec noise, doubtful
+    cdef vec noise, doubtful, values
     cdef unsigned suspects
-    cdef real magnitude
+    cdef int count
+    input += part.panel.group * job.plan.inputs
     for vector in range(divide_up(part.panel.count, LANES)):
         noise = extremes.sums[vector] * splat(NOISE_ROUNDINGS * epsilon())
         # One column's sums may have cancelled by chance, so the others' size counts too.
         doubtful = noise * splat(DOUBTFUL_ROUNDINGS / NOISE_ROUNDINGS) + splat(largest_sum * epsilon())
-        suspects = lanes_at_least(doubtful, extremes.taps[vector]) & ~lanes_at_least(splat(0), extremes.sums[vector])
-        column = vector * LANES
-        while suspects:
-            for index in range(volume(winograd.tiling.taps) if suspects & 1 else 0):
-                magnitude = abs(taps[index][column]) if taps[index] else INFINITY
-                if magnitude <= lane(noise, column % LANES):
-                    taps[index][column] = 0
-                elif magnitude <= lane(doubtful, column % LANES) and sums_only_zeros(
-                    job, box, part.panel.group * job.plan.inputs + input, first_output + column,
-                    (taps[index] - packed) // job.plan.panel,
+        if not lanes_at_least(doubtful, extremes.taps[vector]) & ~lanes_at_least(splat(0), extremes.sums[vector]):
+            continue
+        count = min(part.panel.count - vector * LANES, LANES)
+        for index in range(volume(winograd.tiling.taps)):
+            if not taps[index]:
+                continue
+            column = vector * LANES
+            values = load_part(taps[index] + column, count)
+            store_part(taps[index] + column, if_greater(absolute(values), noise, values, splat(0)), count)
+            suspects = lanes_at_least(doubtful, absolute(values)) & ~lanes_at_least(noise, absolute(values))
+            while suspects:
+                if suspects & 1 and sums_only_zeros(
+                    job, box, input, first_output + column, (taps[index] - packed) // job.plan.panel
                 ):
                     taps[index][column] = 0
                     searches += 1
                     if searches > MOST_SEARCHES:
                         return False
-            suspects, column = suspects >> 1, column + 1
+                suspects, column = suspects >> 1, column + 1
     return True
 
 
