@@ -60,7 +60,8 @@ def test_every_dtype_that_the_schema_allows(kind, code):
         def data(shape):
             return np.asarray(generator.integers(*((0, 2) if code == "?" else (1, 4)), shape), dtype)
 
-        input = data((4, 4) if kind == "Gemm" else (1, 4, 2, 2))
+        # The LRN of older evaluators covers only as many channels as there are samples.
+        input = data({"Gemm": (4, 4), "LRN": (4, 4, 2, 2)}.get(kind, (1, 4, 2, 2)))
         inputs = [data(other) if isinstance(other, tuple) else other for other in others]
         element = helper.np_dtype_to_tensor_dtype(input.dtype)
         return b.model(getattr(b, kind)("x", *inputs, **attributes), element=element), input
