@@ -20,14 +20,16 @@ def train(accelerated, memory_format, steps):
     """The median seconds of a step, and the last loss."""
     import torch
 
+    from fastconv.bench.pytorch import translated
+
     torch.manual_seed(0)
     memory_format = getattr(torch, memory_format)
-    model = networks.build("photos", torch.nn, torch.from_numpy).to(memory_format=memory_format)
+    model = translated(networks.build("photos")).to(memory_format=memory_format)
     if accelerated:
         import fastconv.torch
 
         fastconv.torch.accelerate(model)
-    optimizer = torch.optim.SGD(model.parameters(), **networks.SGD_SETTINGS)
+    optimizer = torch.optim.SGD(model.parameters(), networks.LEARNING_RATE, networks.MOMENTUM)
     images, labels = torch.randn(SHAPE).to(memory_format=memory_format), torch.from_numpy(networks.labels(SHAPE[0]))
     seconds = []
     for _ in range(WARM_UP_STEPS + steps):

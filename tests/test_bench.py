@@ -10,9 +10,9 @@ import pytest
 
 import fastconv as fc
 from fastconv import cli
-from fastconv.bench import libraries, measure, networks, report, suites, sweep
+from fastconv.bench import data, libraries, measure, networks, report, suites, sweep
 from fastconv.bench.cases import Case
-from fastconv.bench.worker import Bench, Worker, WorkerError
+from fastconv.bench.worker import Server, Worker, WorkerError
 
 TINY = "conv2d 2x8x9x11 out=16 kernel=3"
 METHOD = measure.Method(threads=1, rounds=3, seconds=1)
@@ -56,8 +56,10 @@ ADAPTED = {
     "signal.fftconvolve 20x32 kernel=20x32 axes=1 float64": "scipy",
     "infer 1x3x32x32 network=mobilenet_v2": ENGINES,
     "infer 1x3x32x32 network=resnet18": ENGINES,
+    "infer 1x17x19x19 network=go": "torch",
     "start 1x1x28x28 network=digits": "onnxruntime",
     "train 4x1x28x28 network=digits": "torch",
+    "train 4x3x32x32 network=photos": "torch",
 }
 
 
@@ -144,6 +146,56 @@ def test_values_that_differ_are_never_timed(output):
     assert (log, result.ratio) == ([], None)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "steps", "share", "passes"),
+    [("uint8", 2, 0.05, True), ("uint8", 3, 0.01, False), ("uint8", -1, 0.5, False), ("uint16", 2, 0.01, False)],
+)
+def test_integer_results_may_differ_only_by_rounding(dtype, steps, share, passes):
+    ours = np.full(100, 200, dtype)
+    theirs = (ours + steps * (np.arange(100) < 100 * share)).astype(dtype)
+    assert bool(measure.mismatch(Case.parse(f"filter2d 10x10 kernel=3 {dtype}"), [ours], [theirs])) != passes
+
+
+@pytest.mark.parametrize(
+    ("text", "ways"),
+    [
+        ("filter2d 20x30 kernel=blur dtype=uint8 uint8", "filter2D sepFilter2D GaussianBlur"),
+        ("filter2d 20x30 kernel=sharpen dtype=uint8 uint8", "filter2D"),
+        ("filter2d 20x30 kernel=7 weights=gaussian", "filter2D sepFilter2D GaussianBlur"),
+        ("filter2d 20x30 kernel=5 weights=box uint16", "filter2D sepFilter2D boxFilter"),
+    ],
+)
+def test_opencv_gets_every_function_that_fits(text, ways, tmp_path):
+    pytest.importorskip("cv2")
+    assert list(libraries.LIBRARIES["opencv"].ways(Case.parse(text), 1, tmp_path)) == ways.split()
+
+
+@pytest.mark.parametrize(("name", "peer"), [("fft", "scipy"), ("pictures", "opencv")])
+def test_a_suite_with_a_peer_of_its_own(name, peer, monkeypatch):
+    monkeypatch.setattr(libraries, "is_installed", lambda library: True)
+    for case in suites.suite(name, layout="fortran"):
+        assert METHOD.contestants(case) == ["fastconv", peer]
+        assert dataclasses.replace(METHOD, peers=["numpy"]).contestants(case) == ["fastconv", "numpy"]
+
+
+@pytest.mark.parametrize("kind", ["noise", *data.INPUTS])
+def test_data_is_repeatable_and_the_same_in_every_layout(kind):
+    first, fortran, swapped = (
+        Case.parse(f"filter2d 61x71 kernel=3 data={kind} uint16 {word}").arrays()[0]
+        for word in ("first", "fortran", "bigendian")
+    )
+    assert first.std() > 0
+    assert (fortran.flags.f_contiguous, swapped.dtype.str) == (True, ">u2")
+    np.testing.assert_array_equal(fortran, first)
+    np.testing.assert_array_equal(swapped, first)
+
+
+def test_photos_are_smooth_and_omitted_pixels_are_nan():
+    photo = Case.parse("filter2d 200x300 kernel=3 data=photo nan_policy=omit").arrays()[0]
+    assert 0 < np.nanstd(np.diff(photo)) < 0.5 * np.nanstd(photo)
+    assert np.isnan(photo).mean() == pytest.approx(0.01, abs=0.002)
+
+
 def test_summary():
     results = [
         measure.Result("win", {"fastconv": 1, "torch": 8, "ncnn": 9, "direct": 0.95, "fft": 3}),
@@ -179,9 +231,9 @@ def test_memory_orders():
 
 @pytest.mark.parametrize("algorithm", measure.ALGORITHMS)
 def test_the_algorithm_shown_is_the_one_that_ran(algorithm, tmp_path):
-    bench = Bench("fastconv", fc.get_num_threads(), tmp_path)
-    bench.prepare(dataclasses.replace(Case.parse(TINY), algorithm=algorithm))
-    assert list(bench.ways) == [algorithm]
+    server = Server("fastconv", fc.get_num_threads(), tmp_path)
+    server.prepare(dataclasses.replace(Case.parse(TINY), algorithm=algorithm))
+    assert list(server.ways) == [algorithm]
 
 
 @pytest.mark.parametrize(
@@ -216,6 +268,9 @@ def test_the_command_prints_saves_and_draws(tmp_path, capsys):
         (["--case", f"{TINY} groups=0"], "groups must be"),
         (["--case", f"{TINY} padding=same"], "padding must be"),
         (["--case", f"{TINY} fast"], "'fast'"),
+        (["--case", "filter2d 8x8 kernel=3 data=cats"], "data= must be one of noise, photo"),
+        (["--case", "filter2d 8x8 weights=box"], "weights= needs"),
+        (["--case", "filter2d 8x8 kernel=emboss"], "kernel must be"),
         (["--case", "softmax 8x8"], "cannot time 'softmax'"),
         (["--case", f"{TINY} groups=3", "--peers", "numpy"], "1 of 1 cases failed"),
         (["--json", "no/such/folder.json"], "no folder"),

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-Loader = Callable[[str, int], Any]
+Model = Callable[[np.ndarray], Any]
+Loader = Callable[[str, int], Model]
 
 
-def load_fastconv(path: str, threads: int) -> Any:
+def load_fastconv(path: str, threads: int) -> Model:
     import fastconv
 
     fastconv.set_num_threads(threads)
     return fastconv.onnx.load(path)
 
 
-def load_onnxruntime(path: str, threads: int) -> Any:
+def load_onnxruntime(path: str, threads: int) -> Model:
     import os
 
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -34,7 +35,7 @@ def load_onnxruntime(path: str, threads: int) -> Any:
     return lambda input: session.run(None, {"input": input})[0]
 
 
-def load_openvino(path: str, threads: int) -> Any:
+def load_openvino(path: str, threads: int) -> Model:
     import sys
 
     # Without its telemetry package, OpenVINO reports nothing.
@@ -46,7 +47,7 @@ def load_openvino(path: str, threads: int) -> Any:
     return lambda input: request.infer(input, share_inputs=True, share_outputs=True)[0]
 
 
-def load_torch(path: str, threads: int) -> Any:
+def load_torch(path: str, threads: int) -> Model:
     import torch
 
     torch.set_num_threads(threads)

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import EllipsisType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +37,8 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
     input, *weights = case.arrays()
     if case.function == "train":
         nn = fastconv.nn
-        model = networks.build(case.options["network"], nn)
-        optimizer = nn.SGD(model.parameters(), **networks.SGD_SETTINGS)
+        model = networks.build(case.options["network"])
+        optimizer = nn.SGD(model.parameters(), lr=networks.LEARNING_RATE, momentum=networks.MOMENTUM)
         step = partial(nn.train_step, model, optimizer, input, networks.labels(len(input)))
         step()
         return {"": step}
@@ -67,7 +67,7 @@ def _algorithms(call: Callable[[], Any]) -> str:
     """Watch which algorithms a call runs. `Convolution.explain` knows only the forward pass on packed weights."""
     names: dict[str, None] = {}
 
-    def watch(frame: FrameType, event: str, argument: Any) -> None:
+    def watch(frame: FrameType, event: str, argument: object) -> None:
         is_run = event == "call" and frame.f_code.co_name in ("run", "weight_gradient")
         if is_run and isinstance(route := frame.f_locals.get("self"), Route):
             names[route.algorithm] = None
@@ -129,7 +129,7 @@ def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
     if network.load_param(str(folder / "ncnn.param")) or network.load_model(str(folder / "ncnn.bin")):
         raise ValueError("ncnn cannot load the layer")
 
-    def convolve(sample: Any) -> Any:
+    def convolve(sample: ncnn.Mat) -> ncnn.Mat:
         extractor = network.create_extractor()
         extractor.input("x", sample)
         return extractor.extract("y")[1]
@@ -163,7 +163,7 @@ def _channels_by_fft(case: Case, convolve: Callable[..., np.ndarray], *arrays: n
     signals = input.reshape(len(input), case.groups, 1, -1, *input.shape[2:])
     kernels = np.flip(weight, axes).reshape(1, case.groups, -1, *weight.shape[1:]).copy()
     sizes = zip(input.shape[2:], weight.shape[2:], case.padding, strict=True)
-    kept = (..., *(slice(taps - 1 - pad, size + pad) for size, taps, pad in sizes))
+    kept: tuple[EllipsisType | slice, ...] = (..., *(slice(taps - 1 - pad, size + pad) for size, taps, pad in sizes))
 
     def call() -> np.ndarray:
         terms = convolve(signals, kernels, axes=axes)[kept]

@@ -2,15 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 import fastconv
+from fastconv import nn
 from fastconv.bench import engines, networks
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
@@ -24,6 +25,18 @@ class Residual(torch.nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.body(input).add_(self.shortcut(input))
+
+
+def translated(layer: nn.Layer) -> torch.nn.Module:
+    """PyTorch's form of a layer, with its weights. The two libraries name layers and their arguments alike."""
+    if isinstance(layer, nn.Sequential | nn.Residual):
+        body = torch.nn.Sequential(*map(translated, layer))
+        if isinstance(layer, nn.Sequential):
+            return body
+        return Residual(body, torch.nn.Identity() if layer.shortcut is None else translated(layer.shortcut))
+    module = getattr(torch.nn, type(layer).__name__)(**layer.arguments())
+    module.load_state_dict({key: torch.from_numpy(array) for key, array in layer.state_dict().items()})
+    return module
 
 
 def ways(case: Case, threads: int, folder: Path, accelerated: bool = False) -> Ways:
@@ -48,7 +61,7 @@ def _tensor(case: Case, array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array) if case.layout == "sliced" else torch.from_numpy(array).clone()
 
 
-def _convolution(case: Case, function: Any, *tensors: torch.Tensor, accelerated: bool) -> Ways:
+def _convolution(case: Case, function: Callable[..., torch.Tensor], *tensors: torch.Tensor, accelerated: bool) -> Ways:
     input, weight, bias = tensors
     unfolded = input[0].nbytes * math.prod(case.per_axis("kernel")) / math.prod(case.per_axis("stride"))
     if case.dtype == "float64" and not accelerated and unfolded * len(input) > MOST_UNFOLDED_BYTES:
@@ -58,7 +71,7 @@ def _convolution(case: Case, function: Any, *tensors: torch.Tensor, accelerated:
     leaves = [tensor.requires_grad_(case.backward) for tensor in (input, weight, bias)]
     keywords = case.keywords
     mode = keywords.pop("padding_mode", "zeros")
-    forward: Any = partial(function, *leaves, **keywords)
+    forward: Callable[[], torch.Tensor] = partial(function, *leaves, **keywords)
     if mode != "zeros":
         widths, padded = [width for width in case.padding[::-1] for _ in "ab"], keywords | {"padding": 0}
         forward = lambda: function(functional.pad(input, widths, mode), weight, bias, **padded)  # noqa: E731
@@ -87,9 +100,10 @@ def _packed(case: Case, input: torch.Tensor, weight: torch.Tensor, bias: torch.T
 
 def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
     (input,) = case.arrays()
+    network = networks.build(case.options["network"])
     calls: Ways = {}
     for name, order in MEMORY_ORDERS.items():
-        model = networks.build(case.options["network"], torch.nn, torch.from_numpy, Residual).to(memory_format=order)
+        model = translated(network).to(memory_format=order)  # type: ignore[call-overload]
         for layer in model.modules():
             if hasattr(layer, "inplace"):
                 layer.inplace = True
@@ -106,8 +120,8 @@ def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
     return calls
 
 
-def _training_step(case: Case, model: torch.nn.Module, batch: torch.Tensor) -> Any:
-    optimizer = torch.optim.SGD(model.parameters(), **networks.SGD_SETTINGS, fused=True)
+def _training_step(case: Case, model: torch.nn.Module, batch: torch.Tensor) -> Callable[[], float]:
+    optimizer = torch.optim.SGD(model.parameters(), networks.LEARNING_RATE, networks.MOMENTUM, fused=True)
     labels = torch.from_numpy(networks.labels(case.shape[0]))
 
     def step() -> float:

@@ -24,7 +24,7 @@ PR_SET_PDEATHSIG = 1
 COPIED_BYTES = 256 << 20
 
 
-def median_seconds(call: Callable[[], Any], seconds: float) -> float:
+def median_seconds(call: Callable[[], object], seconds: float) -> float:
     """The median time of the calls that fit in `seconds`; of three calls, if that takes under four times as long."""
     times: list[float] = []
     first = now = time.perf_counter()
@@ -36,12 +36,12 @@ def median_seconds(call: Callable[[], Any], seconds: float) -> float:
     return statistics.median_low(times)
 
 
-def as_arrays(result: Any) -> list[np.ndarray]:
+def as_arrays(result: object) -> list[np.ndarray]:
     """Any library's result as arrays: a tuple holds several outputs, and a list the samples of one."""
     return [np.asarray(output) for output in (result if isinstance(result, tuple) else [result])]
 
 
-class Bench:
+class Server:
     """What a worker can be asked."""
 
     def __init__(self, library: str, threads: int, folder: str) -> None:
@@ -89,11 +89,11 @@ def serve(library: str, threads: int, folder: str) -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    bench = Bench(library, threads, folder)
+    server = Server(library, threads, folder)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request, arguments = pickle.load(sys.stdin.buffer)
         try:
-            answer = getattr(bench, request)(*arguments)
+            answer = getattr(server, request)(*arguments)
         except Exception as error:
             answer = WorkerError(type(error).__name__, str(error).strip().partition("\n")[0])
         pickle.dump(answer, answers, protocol=5)
@@ -120,7 +120,7 @@ class Worker:
         self.process: Any = None
 
     def ask(self, request: str, *arguments: Any) -> Any:
-        """Call a method of the worker's `Bench`. The first request, and the first after a crash, start the process."""
+        """Call a method of the worker's `Server`. The first request, and the first after a crash, start the process."""
         if self.process is None:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, env=self.environment)
