@@ -21,6 +21,7 @@ from setuptools.errors import CompileError, LinkError
 
 X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "baseline": []}
 PRECISIONS = {"float32": "4", "float64": "8"}
+EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}}
 OPENMP_SPELLINGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 CHECKED = os.environ.get("FASTCONV_CHECKED", "")
 
@@ -84,7 +85,7 @@ def variants(extension: Extension) -> list[Extension]:
         return [extension]
     found = []
     for instruction_set, flags in instruction_sets().items():
-        for precision, size in PRECISIONS.items():
+        for precision, size in (PRECISIONS | EXTRA_PRECISIONS.get(leaf, {})).items():
             if is_wanted("FASTCONV_TARGETS", f"{instruction_set}_{precision}"):
                 variant = copy.deepcopy(extension)
                 variant.name = f"fastconv._targets.{instruction_set}_{precision}.{leaf}"
@@ -115,7 +116,7 @@ def extensions() -> list[Extension]:
                 name,
                 [path],
                 include_dirs=["fastconv/_native"],
-                depends=["fastconv/_native/simd.h"],
+                depends=sorted(map(str, Path("fastconv/_native").rglob("*.h"))),
                 extra_compile_args=[*flags, "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-w"],
                 extra_link_args=list(checks),
             )

@@ -20,11 +20,13 @@ def as_array(value: Any, name: str) -> np.ndarray:
     """Convert to an ndarray, without a copy where possible, and without losing anything."""
     if type(value) is np.ndarray:
         return value
-    if is_dask_array(value):
-        raise TypeError(f"{name} is a Dask array, which would be loaded whole here; call .compute() on it first")
+    if is_dask_array(value) or (hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None):
+        raise TypeError(
+            f"{name} is or holds a Dask array, which would be loaded whole here; call .compute() on it first"
+        )
     samples = value if isinstance(value, list | tuple) and value and hasattr(value[0], "ndim") else [value]
     if any(hasattr(sample, "mask") and np.ma.is_masked(sample) for sample in samples):
-        raise TypeError(f"{name} has masked cells, and the mask would be lost; fill them first with .filled(value)")
+        raise TypeError(f"{name} has masked elements, and the mask would be lost; fill them first with .filled(value)")
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)

@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-PAD_MODES = {
-    "zeros": "constant",
-    "reflect": "reflect",
-    "symmetric": "symmetric",
-    "replicate": "edge",
-    "circular": "wrap",
-}
+BORDERS = ("constant", "reflect", "symmetric", "edge", "wrap")  # in the order of `Border` in _native/tensor.pxd
+CONSTANT, REFLECT, SYMMETRIC, EDGE, WRAP = range(len(BORDERS))
+PAD_MODES = dict(zip(("zeros", "reflect", "symmetric", "replicate", "circular"), BORDERS, strict=True))
 
 
 class Padding(NamedTuple):

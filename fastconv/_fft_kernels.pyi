@@ -1,8 +1,37 @@
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-def multiply(spectra: np.ndarray, kernel: np.ndarray, out: np.ndarray) -> None: ...
-def is_even(
-    cells: np.ndarray, blocks_by_axis: Sequence[tuple[int, int, int]], ratio: float, ceiling: float
-) -> bool: ...
+lanes: int
+
+class Status:
+    DONE: int
+    WAITING: int
+    NEEDS_WINDOW: int
+    NEEDS_SIGNS: int
+    UNEVEN: int
+
+class Tiles:
+    def __init__(
+        self, tables: tuple[Any, ...], extent: tuple[int, ...], taps: tuple[int, ...], outputs: tuple[int, ...]
+    ) -> None: ...
+    @property
+    def step(self) -> int: ...
+    def transform(self, kernels: np.ndarray, spectra: np.ndarray, threads: int) -> tuple[float, bool, float]: ...
+    def correlate(
+        self,
+        input: np.ndarray,
+        kernels: np.ndarray,
+        out: np.ndarray,
+        padding: tuple[Any, ...],
+        output: tuple[bool, float, bool, int],
+        guard: int,
+        has_holes: bool,
+        units: np.ndarray | None,
+        spectra: np.ndarray,
+        support: np.ndarray | None,
+        window: np.ndarray | None,
+        signs: np.ndarray | None,
+        status: np.ndarray,
+        threads: int,
+    ) -> bool: ...

@@ -1,4 +1,4 @@
-"""The route through `numpy.fft`, for long kernels at stride 1."""
+"""The route through the FFT, for long kernels at stride 1."""
 
 import math
 from typing import Any
@@ -8,8 +8,7 @@ import numpy as np
 from fastconv import _fft, _runtime
 from fastconv._arrays import FLOAT64
 from fastconv._borders import PAD_MODES, Padding
-from fastconv._fft_tiles import Problem, best_tile, rival_cycles
-from fastconv._geometry import Layer, divide_up, stride_phases
+from fastconv._geometry import Layer, stride_phases
 from fastconv._routes import Activation, Options, Route, route_for
 from fastconv._slabs import all_channels, crop
 
@@ -42,17 +41,19 @@ class FFTRoute(Route):
         self.padding = Padding([axis.before for axis in self.axes], PAD_MODES[layer.border])
         self.dilated_shape = (layer.groups * self.layer.outputs, self.layer.inputs, *(axis.reach for axis in self.axes))
         self.taps: Any = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
-        size = tuple(axis.output for axis in self.axes)
-        problem = Problem(self.layer.size[0], self.dilated_shape, layer.groups, size, options.dtype, kind == "gradient")
-        self.cycles, self.tile, _ = best_tile(problem)
-        self.rival_cycles = rival_cycles(problem)
+        size, batch = tuple(axis.output for axis in self.axes), self.layer.size[0]
+        input_shape = (batch, layer.groups, self.layer.inputs, *(axis.input for axis in self.axes))
+        weight_shape = (layer.groups, self.layer.outputs, *self.dilated_shape[1:])
+        self.problem = _fft.problem_for(input_shape, weight_shape, size, self.padding, options.dtype)
+        self.tile = _fft.best_tile(self.problem)
+        self.cycles = self.tile.cycles
+        if kind == "gradient":
+            self.cycles = _fft.gradient_cycles(batch, weight_shape, size, options.dtype)
 
     def describe(self) -> tuple[int, int, str]:
-        tile = self.tile
-        steps = [length - axis.reach + 1 for length, axis in zip(tile, self.axes, strict=True)]
-        tasks = self.layer.size[0] * math.prod(map(divide_up, self.layer.size[-len(tile) :], steps))
-        spectra = 2 * math.prod(tile) * (self.layer.inputs + self.layer.outputs) * self.options.dtype.itemsize
-        return tasks, spectra, f"tiles of {'x'.join(map(str, tile))}"
+        scratch = self.tile.size * (self.layer.inputs + self.layer.outputs) * self.options.dtype.itemsize
+        extent = "x".join(map(str, self.tile.extent[-len(self.axes) :]))
+        return self.problem.batch * self.problem.groups * self.tile.tiles, scratch, f"tiles of {extent}"
 
     def run(
         self,
@@ -83,12 +84,17 @@ class FFTRoute(Route):
             dtype = self._rounding_dtype(weight, input, layer.inputs * math.sqrt(layer.taps), divisor)
         else:
             dtype = None if self._spreads_mask(weight, input) else weight.dtype
-        if dtype is None:
-            route_for(layer, "forward", self.direct_options).run(input, weight, None, output)
-        else:
-            dilated = dilated.astype(dtype, copy=False)
-            _fft.correlate(input[self.index], dilated, output[self.index], self.padding, redo, layer.groups)
+        grouped, guard = _fft.by_group(dilated, 0, layer.groups), _fft.Guard.NONE if divisor else _fft.Guard.STRICT
+        spectra = None if dtype is None else _fft.Spectra(self.problem._replace(dtype=dtype), grouped, guard)
+        if spectra and spectra.is_finite:
+            window = np.zeros(self.dilated_shape[2:], bool)
+            window[self.taps] = True
+            source, target = (_fft.by_group(array[self.index], 1, layer.groups) for array in (input, output))
+            for sample, box in spectra.correlate(source, target, self.padding, dilated.any(axis=(0, 1)), window).undone:
+                redo(sample, box)
             _round(output, divisor)
+        else:
+            route_for(layer, "forward", self.direct_options).run(input, weight, None, output)
         self.finish(output, bias, residual)
 
     def weight_gradient(
@@ -173,4 +179,4 @@ def fft_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
         if forced:
             raise ValueError(f'algorithm="fft" cannot do this dilation: a tile would take {scratch_bytes} bytes')
         return compiled
-    return transformed if forced or transformed.rival_cycles < compiled.cycles else compiled
+    return transformed if forced or transformed.cycles < compiled.cycles else compiled

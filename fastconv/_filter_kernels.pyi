@@ -11,18 +11,19 @@ def bind(
     weights: np.ndarray,
     out: np.ndarray,
     window: tuple[Any, ...],
-    fill: float,
-    rounding: int,
+    rules: tuple[Any, ...],
     threads: int,
+    division: tuple[int, ...] | None = None,
     declines_products: bool = False,
 ) -> Step | None: ...
 def bind_passes(
     input: np.ndarray,
     passes: tuple[Any, ...],
     out: np.ndarray,
-    fill: float,
-    rounding: int,
+    method: int,
+    rules: tuple[Any, ...],
     rounds_each_pass: bool,
     threads: int,
+    division: tuple[int, ...] | None = None,
 ) -> Step | None: ...
-def measure(array: np.ndarray) -> tuple[float, float, bool] | None: ...
+def measure(array: np.ndarray) -> tuple[float, float, float] | None: ...

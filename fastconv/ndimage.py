@@ -15,7 +15,7 @@ origin : int or sequence of int
 axes : int or sequence of int, optional
     The axes to filter along; by default all.
 nan_policy : {"propagate", "omit"}
-    "omit" leaves out NaN and masked cells, and rescales by the weights that remain. SciPy has no such option.
+    "omit" leaves out NaN and masked elements, and rescales by the weights that remain. SciPy has no such option.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv.filters import _ndimage_arguments as _arguments
 from fastconv.filters._linear import Dense, as_input, omits_nan
 from fastconv.filters._ndimage_arguments import as_weights, frozen, run
+from fastconv.filters._numbers import is_whole_fill
 from fastconv.filters._repeats import repeatable
 
 __all__ = [
@@ -69,7 +70,7 @@ def correlate(
     ----------
     input : array_like
     weights : array_like
-        The kernel. It is conjugated if complex. A zero weight leaves out its cell, even a NaN.
+        The kernel. It is conjugated if complex. A zero weight leaves out its element, even a NaN.
     output, mode, cval, origin, axes, nan_policy
         See `fastconv.ndimage`.
 
@@ -185,13 +186,13 @@ def gaussian_filter(
     ----------
     input : array_like
     sigma : float or sequence of float
-        The standard deviation in cells. An axis with 0 is left alone.
+        The standard deviation in elements. An axis with 0 is left alone.
     order : int or sequence of int
         How often to differentiate along each axis.
     truncate : float
         The kernel ends at this many standard deviations.
     radius : int or sequence of int, optional
-        The kernel ends this many cells from its centre. Replaces `truncate`.
+        The kernel ends this many elements from its centre. Replaces `truncate`.
     output, mode, cval, axes, nan_policy
         See `fastconv.ndimage`.
     """
@@ -235,7 +236,7 @@ def uniform_filter(
     axes: Ints | None = None,
     nan_policy: str = "propagate",
 ) -> np.ndarray:
-    """Average over a box, in a time that does not grow with its size.
+    """Average over a box, in a time that grows only with the logarithm of its size.
 
     Parameters
     ----------
@@ -268,7 +269,7 @@ def uniform_filter1d(
     *,
     nan_policy: str = "propagate",
 ) -> np.ndarray:
-    """Take a moving average of `size` cells: like `uniform_filter`, along one axis."""
+    """Take a moving average of `size` elements: like `uniform_filter`, along one axis."""
     if size < 1:
         raise RuntimeError(f"incorrect filter size: it must be at least 1, got {size}")
     omits = nan_policy != "propagate" and omits_nan(nan_policy)
@@ -306,10 +307,8 @@ def laplace(
     See `fastconv.ndimage` for the parameters. An unsigned input needs a signed `output`.
     """
     input = as_input(input, "input", False)
-    truncates_terms = (
-        output is not None and np.dtype(output.dtype if isinstance(output, np.ndarray) else output).kind in "biu"
-    )
-    filter = _arguments.laplacian(input.ndim, frozen(axes), frozen(mode), truncates_terms and input.dtype.kind == "f")
+    is_exact = input.dtype.kind in "biu" and is_whole_fill(cval) and (input.itemsize <= 2 or output is None)
+    filter = _arguments.laplacian(input.ndim, frozen(axes), frozen(mode), bool(is_exact))
     return run(filter, input, output, cval, False)
 
 

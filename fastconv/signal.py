@@ -6,7 +6,6 @@ overlaps, and "same" the size of `in1`, from the middle of "full". An integer re
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,10 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._arrays import as_array, empty
+from fastconv._borders import CONSTANT, SYMMETRIC, WRAP
 from fastconv.filters import _engine
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
-from fastconv.filters._repeats import repeatable
-from fastconv.filters._window import CONSTANT, SYMMETRIC, WRAP, Window
+from fastconv.filters._repeats import note, repeatable
+from fastconv.filters._window import DIRECT, FASTEST, Rules, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 
@@ -49,7 +49,7 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     in1, in2 : array_like
     mode : {"full", "valid", "same"}
     method : {"auto", "direct", "fft"}
-        "direct" never uses the FFT. The others use it where it is faster.
+        "direct" gives the results of direct sums. The others use the FFT where it is faster.
 
     Examples
     --------
@@ -94,7 +94,7 @@ def correlate2d(
 ) -> np.ndarray:
     """Cross-correlate: like `convolve2d`, with `in2` mirrored and conjugated.
 
-    As in SciPy, "same" centres a kernel of even size one cell away from where `correlate` does.
+    As in SciPy, "same" centres a kernel of even size one element away from where `correlate` does.
     """
     return _with_boundary(as_array(in1, "in1"), _conjugated(as_array(in2, "in2")), mode, boundary, fillvalue, False)
 
@@ -129,15 +129,7 @@ def fftconvolve(
         return _product(first, second)
     out = empty(plan.shape, dtype)
     input, kernel = (second, first) if plan.is_swapped else (first, second)
-    # The kernel changes along these axes, so each index takes a call of its own.
-    looped = [axis for axis in range(out.ndim) if axis not in summed and kernel.shape[axis] > 1]
-    if looped:
-        input = np.broadcast_to(input, [(out if axis in looped else input).shape[axis] for axis in range(out.ndim)])
-    box, taps = [slice(None)] * out.ndim, [kernel.shape[axis] for axis in summed]
-    for index in itertools.product(*(range(out.shape[axis]) for axis in looped)):
-        for axis, place in zip(looped, index, strict=True):
-            box[axis] = slice(place, place + 1)
-        _engine.correlate(input[tuple(box)], kernel[tuple(box)].reshape(taps), out[tuple(box)], plan.window)
+    _engine.correlate_each(input, kernel, out, plan.window)
     return out
 
 
@@ -184,7 +176,7 @@ def _run(first: np.ndarray, second: np.ndarray, plan: _Plan, fill: Any) -> np.nd
         first = first.astype(dtype)
     out = empty(shape, dtype)
     try:
-        _engine.correlate(first, second, out, window, fill, rounding)
+        _engine.correlate(first, second, out, window, Rules(fill, rounding))
     except DoesNotFitError:
         roomy = roomy_dtype(first, float(np.abs(second.astype(np.float64)).sum()), fill, dtype)
         raise OverflowError(f"the result does not fit {dtype}; pass in1.astype(np.{roomy})") from None
@@ -214,6 +206,8 @@ def _fill_value(value: Any, dtype: np.dtype) -> Any:
         fill = np.array(array.item(), dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"could not cast `fillvalue` directly to the output type {dtype}: {error}") from None
+    if dtype.kind in "fc" and not np.isfinite(fill):
+        note(None)  # or NumPy would warn of an overflow only once
     return complex(fill) if dtype.kind == "c" else fill.item()
 
 
@@ -251,7 +245,9 @@ def _plan(first: Shape, second: Shape, mode: str, method: str, is_flipped: bool)
     starts, shape = _crop(first, second, mode, axes)
     is_swapped = math.prod(second) > math.prod(first)
     before = tuple(taps - 1 - start for taps, start in zip(first if is_swapped else second, starts, strict=True))
-    window = Window(axes, before, is_flipped=is_flipped, skips_border=True, allows_fft=method != "direct")
+    window = Window(
+        axes, before, is_flipped=is_flipped, skips_border=True, method=DIRECT if method == "direct" else FASTEST
+    )
     return _Plan(tuple(shape), window, is_swapped)
 
 
@@ -268,11 +264,11 @@ def _plan_2d(first: Shape, second: Shape, mode: str, boundary: str, is_flipped: 
     commutes = mode == "valid" or (border == CONSTANT and has_zero_fill)
     is_swapped = commutes and math.prod(second) > math.prod(first)
     before = tuple(taps - 1 - start for taps, start in zip(first if is_swapped else second, starts, strict=True))
-    return _Plan(tuple(shape), Window((0, 1), before, border, is_flipped, skips_border=is_swapped), is_swapped)
+    return _Plan(tuple(shape), Window((0, 1), before, border, is_flipped, False, is_swapped, DIRECT), is_swapped)
 
 
 def _summed_axes(first: Shape, second: Shape, axes: Any) -> tuple[int, ...]:
-    """The axes to convolve along. Where either array has one cell, that is a broadcast product instead."""
+    """The axes to convolve along. Where either array has one element, that is a broadcast product instead."""
     rank = len(first)
     chosen: Any = range(rank)
     if axes is not None:

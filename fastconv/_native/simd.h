@@ -1,4 +1,5 @@
-/* The only code that knows the instruction set. The build defines REAL_BYTES as 4 or 8. */
+/* The only code that knows the instruction set. The build defines REAL_BYTES as 4 or 8, or as 2 for
+   unsigned integers that wrap around. */
 #ifndef FASTCONV_SIMD_H
 #define FASTCONV_SIMD_H
 
@@ -61,7 +62,10 @@
 #include <immintrin.h>
 #endif
 
-#if REAL_BYTES == 4
+#if REAL_BYTES == 2
+typedef uint16_t real;
+typedef int16_t lane_integer;
+#elif REAL_BYTES == 4
 typedef float real;
 typedef int32_t lane_integer;
 #define INTRINSIC(name) WIDE(name##_ps)
@@ -71,13 +75,20 @@ typedef int64_t lane_integer;
 #define INTRINSIC(name) WIDE(name##_pd)
 #endif
 
+/* Integer lanes take the portable form of each primitive below. */
+#if REAL_BYTES > 2 && defined(__SSE2__)
+#define X86_FLOAT_BYTES VECTOR_BYTES
+#endif
+
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
 typedef lane_integer ivec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
 
 #define EACH_2(f, x, i) f(x, i), f(x, i + 1)
 #define EACH_4(f, x, i) EACH_2(f, x, i), EACH_2(f, x, i + 2)
 #define EACH_8(f, x, i) EACH_4(f, x, i), EACH_4(f, x, i + 4)
-#if LANES == 16
+#if LANES == 32
+#define EACH_LANE(f, x) EACH_8(f, x, 0), EACH_8(f, x, 8), EACH_8(f, x, 16), EACH_8(f, x, 24)
+#elif LANES == 16
 #define EACH_LANE(f, x) EACH_8(f, x, 0), EACH_8(f, x, 8)
 #elif LANES == 8
 #define EACH_LANE(f, x) EACH_8(f, x, 0)
@@ -98,6 +109,18 @@ PRIMITIVE void *opaque(const void *pointer) {
     return (void *)pointer;
 }
 
+/* Keeps a product from being fused with the addition that follows it. */
+PRIMITIVE vec rounded(vec product) {
+#if defined(__x86_64__)
+    __asm__("" : "+v"(product));
+#elif defined(__aarch64__)
+    __asm__("" : "+w"(product));
+#else
+    __asm__("" : "+m"(product));
+#endif
+    return product;
+}
+
 PRIMITIVE vec splat(real value) { return value - (vec){0}; }
 PRIMITIVE vec load(const real *source) { return *(const vec *)source; }
 PRIMITIVE void store(real *target, vec value) { *(vec *)target = value; }
@@ -106,7 +129,7 @@ PRIMITIVE vec absolute(vec value) { return (vec)((ivec)value & ~(ivec)splat(-0.0
 
 PRIMITIVE vec splat_bits(lane_integer bits) { return (vec)(bits + (ivec){0}); }
 
-#if defined(__AVX512F__)
+#if X86_FLOAT_BYTES == 64
 #if REAL_BYTES == 4
 #define COMPARE _mm512_cmp_ps_mask
 #define SAME_BITS _mm512_cmpeq_epi32_mask
@@ -126,10 +149,10 @@ PRIMITIVE vec if_greater(vec left, vec right, vec yes, vec no) { return blend((i
 PRIMITIVE vec if_equal(vec left, vec right, vec yes, vec no) { return blend((ivec)(left == right), yes, no); }
 PRIMITIVE vec if_same_bits(vec left, vec right, vec yes, vec no) { return blend((ivec)left == (ivec)right, yes, no); }
 #endif
-PRIMITIVE vec keep_first(vec value, int count) { return (vec)((ivec)value & (ivec)(LANE_NUMBERS < count)); }
+PRIMITIVE vec keep_first(vec value, int count) { return (vec)((ivec)value & (ivec)(LANE_NUMBERS < (lane_integer)count)); }
 
 /* Both give `right` where either is NaN. */
-#if defined(__SSE2__)
+#if X86_FLOAT_BYTES
 PRIMITIVE vec maximum(vec left, vec right) { return INTRINSIC(max)(left, right); }
 PRIMITIVE vec minimum(vec left, vec right) { return INTRINSIC(min)(left, right); }
 #else
@@ -139,7 +162,7 @@ PRIMITIVE vec minimum(vec left, vec right) { return if_greater(right, left, left
 
 /* `largest` must not be negative. A NaN in `value` is passed over. */
 PRIMITIVE vec larger_magnitude(vec largest, vec value) {
-#if defined(__AVX512F__)
+#if X86_FLOAT_BYTES == 64
     return INTRINSIC(range)(largest, value, 0xB);
 #else
     return maximum(absolute(value), largest);
@@ -148,9 +171,9 @@ PRIMITIVE vec larger_magnitude(vec largest, vec value) {
 
 /* Bit i is set where lane i of `left` is at least that of `right`. */
 PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
-#if defined(__AVX512F__)
+#if X86_FLOAT_BYTES == 64
     return COMPARE(left, right, _CMP_GE_OQ);
-#elif defined(__SSE2__)
+#elif X86_FLOAT_BYTES
     return INTRINSIC(movemask)((vec)(left >= right));
 #else
     unsigned bits = 0;
@@ -160,7 +183,7 @@ PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
 }
 
 /* These touch only the first `count` lanes of memory, 0 to LANES. The other lanes load as zero. */
-#if defined(__AVX512F__)
+#if X86_FLOAT_BYTES == 64
 PRIMITIVE vec load_part(const real *source, int count) { return INTRINSIC(maskz_loadu)((1u << count) - 1, source); }
 PRIMITIVE void store_part(real *target, vec value, int count) { INTRINSIC(mask_storeu)(target, (1u << count) - 1, value); }
 #else
@@ -173,7 +196,7 @@ static __attribute__((noinline, cold)) void store_lanes(real *target, vec value,
     for (int i = 0; i < count; i++) target[i] = value[i];
 }
 PRIMITIVE vec load_part(const real *source, int count) {
-#if defined(__AVX2__)
+#if X86_FLOAT_BYTES == 32
     return INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count));
 #else
     return count == LANES ? load(source) : load_lanes(source, count);
@@ -181,7 +204,7 @@ PRIMITIVE vec load_part(const real *source, int count) {
 }
 PRIMITIVE void store_part(real *target, vec value, int count) {
     if (count == LANES) store(target, value);
-#if defined(__AVX2__)
+#if X86_FLOAT_BYTES == 32
     else INTRINSIC(maskstore)(target, (__m256i)(LANE_NUMBERS < count), value);
 #else
     else store_lanes(target, value, count);

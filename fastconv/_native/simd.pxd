@@ -11,6 +11,7 @@ cdef extern from "simd.h" nogil:
     void prefetch(const void* address)
     void prefetch_far(const void* address)
     void* opaque(const void* pointer)
+    vec rounded(vec product)
     vec splat(real value)
     vec load(const real* source)
     vec load_part(const real* source, int count)

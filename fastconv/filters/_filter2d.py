@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
+from fastconv._borders import BORDERS
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
 from fastconv.filters._repeats import repeatable
-from fastconv.filters._window import BORDERS, KEEP, SATURATE, Window
+from fastconv.filters._window import KEEP, SATURATE, Rules, Window
 
 
 def _constant(rows: list[list[int]], divisor: int = 1) -> np.ndarray:
@@ -48,7 +49,7 @@ def filter2d(
         Of shape (height, width) or (height, width, channels), and any real dtype. A palette image gives its colours,
         and a 1-bit one 0 and 255. A Dask array gives a lazy Dask array.
     kernel : array_like or {"edges", "sharpen", "blur", "sobel_x", "sobel_y"}
-        Rows of weights, laid on the image as written, with cell ``(rows // 2, columns // 2)`` on the output pixel.
+        Rows of weights, laid on the image as written, with element ``(rows // 2, columns // 2)`` on the output pixel.
         A zero weight leaves out its pixel, even a NaN.
     border : {"symmetric", "reflect", "edge", "wrap", "constant"}
         What lies beyond the edge, as in `numpy.pad`. The constant is zero.
@@ -93,7 +94,7 @@ def filter2d(
         in_memory = partial(filter2d, kernel=weights, border=border, nan_policy=nan_policy, dtype=dtype)
         return Dense(weights, window).map_chunks(in_memory, image)
     out = empty(image.shape, dtype)
-    apply(Dense(weights, window), image, out, 0.0, KEEP if dtype.kind == "f" else SATURATE, omits, True)
+    apply(Dense(weights, window), image, out, Rules(0.0, KEEP if dtype.kind == "f" else SATURATE), omits, True)
     return out
 
 

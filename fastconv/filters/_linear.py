@@ -6,20 +6,44 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import as_array, is_dask_array
+from fastconv._arrays import FLOAT64, as_array, is_dask_array
+from fastconv._borders import WRAP
 from fastconv.filters import _engine
+from fastconv.filters._direct import run_passes
+from fastconv.filters._factors import LONGEST_FUSED_PASS
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT64,
     DoesNotFitError,
     integer_bound,
+    is_common,
+    is_writable,
+    measure,
     roomy_dtype,
+    stencil,
     store,
-    whole_gain,
-    working_dtype,
+    value_range,
 )
-from fastconv.filters._window import CONSTANT, KEEP, SATURATE, WRAP, Pass, Window, blocks
+from fastconv.filters._repeats import note
+from fastconv.filters._window import (
+    ADD,
+    DIRECT,
+    DIVIDE,
+    KEEP,
+    NAN_AS_ZERO,
+    PLAIN,
+    PRESENCE,
+    SATURATE,
+    SCIPY,
+    Pass,
+    Rules,
+    Window,
+    blocks,
+)
 
-_LONGEST_BOX_ACROSS_PLANES = 32  # that pass is not summed in constant time
+_LARGE_BLOCKS = 8  # times the usual size, where the work on a block is compiled and its halo is what costs
+
+Bounds = tuple[float, float]
+Box = tuple[slice, ...]
 
 
 class Filter:
@@ -28,16 +52,20 @@ class Filter:
     __slots__ = ()
 
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
-        """Yield the axis, the cells before, the taps and the border of every kernel axis."""
+        """Yield the axis, the elements before, the taps and the border of every kernel axis."""
+        raise NotImplementedError
+
+    def bounds(self, input: Bounds, fill: float) -> Bounds:
+        """The least and the greatest output, for such inputs."""
+        raise NotImplementedError
+
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
+        """Filter into `out`, which is not empty and does not overlap `input`."""
         raise NotImplementedError
 
     def gain(self) -> float:
         """The most by which an output can exceed the largest input."""
-        raise NotImplementedError
-
-    def write(self, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int) -> None:
-        """Filter into `out`, which is not empty and does not overlap `input`."""
-        raise NotImplementedError
+        return self.bounds((-1, 1), 0)[1]
 
     def halo(self, rank: int) -> list[int]:
         """How far, along each axis, an output looks to either side."""
@@ -60,14 +88,15 @@ class Filter:
 
         return _chunked.filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
 
-    def write_blocks(
-        self, input: np.ndarray, out: np.ndarray, rounding: int, compute: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
-        """Store what `compute` makes of each block with its halo, so that its temporaries stay small."""
+    def blocks(
+        self, input: np.ndarray, out: np.ndarray, times: int = 1
+    ) -> Iterator[tuple[np.ndarray, Box, np.ndarray]]:
+        """Yield blocks with their halos, the part of each that counts, and where that goes. They bound temporaries."""
+        note(None)
         halos = self.halo(out.ndim)
         wrapped, uncut = self.wrapped_axes()
         overlaps = [out.shape[axis] if axis in uncut else 2 * halo for axis, halo in enumerate(halos)]
-        for box in blocks(out.shape, overlaps):
+        for box in blocks(out.shape, overlaps, times):
             bounds, kept = [], []
             for axis, (part, halo, size) in enumerate(zip(box, halos, out.shape, strict=True)):
                 start, stop = part.start - halo, part.stop + halo
@@ -75,9 +104,14 @@ class Filter:
                     start, stop = max(start, 0), min(stop, size)
                 kept.append(slice(part.start - start, part.stop - start))
                 bounds.append((start, stop))
-            block = _wrapped_block(input, bounds)
-            with np.errstate(all="ignore"):
-                store(compute(block)[tuple(kept)], out[box], rounding)
+            yield _wrapped_block(input, bounds), tuple(kept), out[box]
+
+
+def _weighted_bounds(weights: np.ndarray, input: Bounds, fill: float) -> Bounds:
+    weights = np.abs(weights) if weights.dtype.kind == "c" else weights.astype(np.float64)
+    negative, positive = float(weights.sum(where=weights < 0)), float(weights.sum(where=~(weights < 0)))
+    low, high = min(fill, input[0]), max(fill, input[1])
+    return positive * low + negative * high, positive * high + negative * low
 
 
 class Dense(Filter):
@@ -93,63 +127,83 @@ class Dense(Filter):
         for axis, before, taps in zip(self.window.axes, self.window.before, self.weights.shape, strict=True):
             yield axis, before, taps, self.window.border
 
-    def gain(self) -> float:
-        return float(np.abs(self.weights * 1.0).sum())
+    def bounds(self, input: Bounds, fill: float) -> Bounds:
+        return _weighted_bounds(self.weights, input, fill)
 
-    def write(self, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int) -> None:
-        _engine.correlate(input, self.weights, out, self.window, fill, rounding)
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
+        _engine.correlate(input, self.weights, out, self.window, rules)
 
 
 class Separable(Filter):
-    """One pass after another, each with its own border, and each truncated where the output is."""
+    """One pass after another, each with its own border. As in SciPy, each is rounded to the output's dtype."""
 
-    __slots__ = ("has_constant", "is_ascending", "is_fusable", "passes", "whole_gain")
+    __slots__ = ("is_fusable", "method", "passes", "whole_gain")
 
-    def __init__(self, passes: Sequence[Pass]) -> None:
-        self.passes = tuple(passes)
-        ordered = sorted(passes, key=lambda step: step.axis)
-        self.is_ascending = [step.axis for step in passes] == [step.axis for step in ordered]
-        self.has_constant = any(step.border == CONSTANT for step in passes)
-        self.is_fusable = all(len(step.weights) <= _engine.LONGEST_FUSED_PASS for step in passes)
-        if len(passes) == 1 and passes[0].divisor != 1:
-            self.is_fusable = True
-        if len(passes) == 3 and ordered[0].divisor != 1 and len(ordered[0].weights) > _LONGEST_BOX_ACROSS_PLANES:
-            self.is_fusable = False
-        gains = [whole_gain(step.weights) if step.divisor == 1 else None for step in passes]
-        self.whole_gain = None if None in gains else math.prod(gain for gain in gains if gain)
+    def __init__(self, passes: Sequence[Pass], method: int = SCIPY) -> None:
+        self.passes, self.method = tuple(passes), method
+        self.is_fusable = all(len(step.weights) <= LONGEST_FUSED_PASS for step in passes)
+        wholes = [measure(step.weights) if step.divisor == 1 else None for step in passes]
+        self.whole_gain = math.prod(max(whole.total, 1) for whole in wholes if whole) if all(wholes) else None
 
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
         return ((step.axis, step.before, len(step.weights), step.border) for step in self.passes)
 
-    def gain(self) -> float:
-        return math.prod(float(np.abs(step.weights).sum()) / step.divisor for step in self.passes)
+    def bounds(self, input: Bounds, fill: float) -> Bounds:
+        for step in self.passes:
+            input = _weighted_bounds(step.weights / step.divisor, input, fill)
+        return input
 
-    def write(self, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int) -> None:
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
         if input.dtype.kind == "c":
-            self.write(input.real, out.real, fill.real, KEEP)
-            return self.write(input.imag, out.imag, fill.imag, KEEP)
-        bound = integer_bound(input, self.whole_gain, fill) if rounding else None
-        truncates = rounding != KEEP and bound is None
-        ignores_order = self.is_ascending or not (truncates or (self.has_constant and fill != 0))
-        may_fuse = self.is_fusable and ignores_order
-        if may_fuse and _engine.fused_passes(input, self.passes, out, fill, rounding, bound, truncates):
+            self.write(input.real, out.real, rules._replace(fill=rules.fill.real))
+            return self.write(input.imag, out.imag, rules._replace(fill=rules.fill.imag))
+        bound = integer_bound(input, self.whole_gain, rules.fill)
+        if bound is not None and bound >= EXACT_IN_FLOAT64 / 256**input.itemsize:
+            note(None)  # the values were measured
+        module = _engine.exact_stencil(stencil(FLOAT64), bound, rules)
+        truncates = rules.rounding != KEEP and bound is None
+        may_fuse = module and (self.is_fusable or len(self.passes) == 1)
+        if may_fuse and run_passes(module, input, self.passes, out, rules, self.method, truncates):
             return None
-        is_huge = bound is not None and bound >= EXACT_IN_FLOAT64
-        dtype = np.dtype(object) if is_huge else working_dtype(input.dtype, out.dtype, rounding)
-        fill = int(fill) if is_huge else fill
-
-        def compute(block: np.ndarray) -> np.ndarray:
-            block = block.astype(dtype)
+        for block, kept, target in self.blocks(input, out, _LARGE_BLOCKS if module else 1):
+            if module and self.passes:
+                self._write_block(module, block, kept, target, rules, truncates)
+                continue
             for step in self.passes:
-                source, block = block, np.empty(block.shape, dtype)
-                if step.divisor == 1:
-                    window = Window((step.axis,), (step.before,), step.border)
-                    _engine.correlate(source, step.weights, block, window, fill, rounding)
-                else:
-                    _engine.fused_passes(source, (step,), block, fill, rounding, None, False)
-            return block
+                source, block = block.astype(object), np.empty(block.shape, object)
+                window = Window((step.axis,), (step.before,), step.border)
+                _engine.correlate(source, step.weights.astype(np.int64), block, window, Rules(int(rules.fill)))
+            store(block[kept], target, rules)
+        return None
 
-        return self.write_blocks(input, out, rounding, compute if self.passes else np.asarray)
+    def _write_block(
+        self, module: Any, block: np.ndarray, kept: Box, target: np.ndarray, rules: Rules, truncates: bool
+    ) -> None:
+        """Run the passes two at a time where the stencil can. Each drops the halo along its axis."""
+        passes = [step._replace(before=step.before - kept[step.axis].start) for step in self.passes]
+        dtype = np.float32 if target.dtype.char == "f" or module is not stencil(FLOAT64) else np.float64
+        inner = Rules(rules.fill, rules.rounding if truncates else KEEP, rules.reading)
+        while passes:
+            for count in (2, 1) if self.is_fusable and len(passes) > 1 else (1,):
+                axes = [step.axis for step in passes[:count]]
+                shape = [(target if axis in axes else block).shape[axis] for axis in range(block.ndim)]
+                is_last = count == len(passes) and is_writable(target)
+                result = target if is_last else np.empty(shape, dtype)
+                own = rules._replace(fill=inner.fill, reading=inner.reading) if is_last else inner
+                if run_passes(module, block, passes[:count], result, own, self.method, truncates):
+                    break
+            else:
+                raise AssertionError("the stencil declined one pass")
+            block, passes, inner = result, passes[count:], inner._replace(fill=_as_read(inner), reading=PLAIN)
+        if block is not target:
+            store(block, target, rules)
+
+
+def _as_read(rules: Rules) -> float:
+    """What the fill value counts as."""
+    if rules.reading == PLAIN:
+        return rules.fill
+    return 0.0 if math.isnan(rules.fill) else 1.0 if rules.reading == PRESENCE else rules.fill
 
 
 class Combined(Filter):
@@ -164,28 +218,29 @@ class Combined(Filter):
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
         return (extent for term in self.terms for extent in term.extents())
 
-    def gain(self) -> float:
-        return sum(term.gain() for term in self.terms)
+    def bounds(self, input: Bounds, fill: float) -> Bounds:
+        lows, highs = zip(*(term.bounds(input, fill) for term in self.terms), strict=True)
+        return (0, sum(map(abs, lows + highs))) if self.is_magnitude else (sum(lows), sum(highs))
 
-    def write(self, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int) -> None:
-        dtype = _sum_dtype(input, out, rounding)
-        bounds = [integer_bound(input, term.whole_gain, fill) or 0 for term in self.terms]
-        if rounding and sum(bounds) >= EXACT_IN_FLOAT64 and not self.is_magnitude:
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
+        if rules.rounding == KEEP and not self.is_magnitude:
+            for index, term in enumerate(self.terms):
+                term.write(input, out, Rules(rules.fill, writing=ADD) if index else rules)
+            return
+        dtype = np.dtype(out.dtype.name) if out.dtype.char in "fdFD" else np.result_type(input, FLOAT64)
+        bounds = [integer_bound(input, term.whole_gain, rules.fill) or 0 for term in self.terms]
+        if sum(bounds) >= EXACT_IN_FLOAT64 and not self.is_magnitude:
             dtype = np.dtype(object)
-
-        def compute(block: np.ndarray) -> np.ndarray:
+        for block, kept, target in self.blocks(input, out):
             total, part = np.zeros((2, *block.shape), dtype)
-            for term in self.terms:
-                term.write(block, part, fill, rounding)
-                total += np.square(part, out=part) if self.is_magnitude else part
-            return np.sqrt(total, out=total) if self.is_magnitude else total
+            with np.errstate(all="ignore"):
+                for term in self.terms:
+                    term.write(block, part, rules)
+                    total += np.square(part, out=part) if self.is_magnitude else part
+                store((np.sqrt(total, out=total) if self.is_magnitude else total)[kept], target, rules)
 
-        self.write_blocks(input, out, rounding, compute)
 
-
-def apply(
-    filter: Filter, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int, omits: bool, is_fresh: bool
-) -> None:
+def apply(filter: Filter, input: np.ndarray, out: np.ndarray, rules: Rules, omits: bool, is_fresh: bool) -> None:
     """Filter into `out`. Unless it `is_fresh`, it may overlap the input, and an overflow leaves it untouched."""
     if not out.size:
         return
@@ -197,15 +252,21 @@ def apply(
         if not is_fresh:
             if np.may_share_memory(input, out):
                 input = input.copy()
-            if out.dtype.kind in "iu":
+            if out.dtype.kind in "iu" and _may_overflow(filter, input.dtype, out.dtype, rules.fill):
                 trial = np.ndarray(out.shape, out.dtype.name, np.empty(1, np.int64), strides=(0,) * out.ndim)
-                filter.write(input, trial, fill, rounding)
-        filter.write(input, out, fill, rounding)
+                filter.write(input, trial, rules)
+        filter.write(input, out, rules)
     except DoesNotFitError:
-        if rounding == SATURATE:
+        if rules.rounding == SATURATE:
             raise OverflowError(f"the result holds NaN, which {out.dtype} cannot; ask for dtype=np.float64") from None
-        roomy = roomy_dtype(np.asarray(input), filter.gain(), fill, out.dtype)
+        roomy = roomy_dtype(np.asarray(input), filter.gain(), rules.fill, out.dtype)
         raise OverflowError(f"the result does not fit {out.dtype}; ask for output=np.{roomy}") from None
+
+
+def _may_overflow(filter: Filter, source: np.dtype, target: np.dtype, fill: float) -> bool:
+    (low, high), (least, greatest) = filter.bounds(value_range(source), fill), value_range(target)
+    margin = 1e-9 * max(-low, high)
+    return not (least - 0.5 < low - margin and high + margin < greatest + 0.5)
 
 
 def omits_nan(nan_policy: str) -> bool:
@@ -215,28 +276,28 @@ def omits_nan(nan_policy: str) -> bool:
 
 
 def as_input(value: Any, name: str, omits: bool) -> np.ndarray:
-    """An array to filter. It keeps its mask if masked cells are to be left out. A Dask array stays lazy."""
+    """An array to filter. It keeps its mask if masked elements are to be left out. A Dask array stays lazy."""
     if type(value) is np.ndarray or is_dask_array(value):
         return value
+    if hasattr(value, "__dask_graph__") and is_dask_array(getattr(value, "data", None)):
+        return value.data
     if hasattr(value, "mask") and np.ma.is_masked(value):
         if omits:
-            return value
+            return np.ma.MaskedArray(np.asarray(value), np.asarray(value.mask))
         raise TypeError(
-            f"{name} has masked cells, and the mask would be lost; "
+            f"{name} has masked elements, and the mask would be lost; "
             "fill them with .filled(value), or pass nan_policy='omit' where it is offered"
         )
     return as_array(value, name)
 
 
 class _Omitting(Filter):
-    """Leaves out NaN and masked cells, and scales each output as if the remaining weights were all there are."""
+    """Leaves out NaN and masked elements, and scales each output as if the remaining weights were all there are."""
 
     __slots__ = ("inner", "total")
 
     def __init__(self, inner: Filter) -> None:
         if isinstance(inner, Dense):
-            # Dividing by the faint tail of a kernel would magnify a transform's rounding errors.
-            inner = Dense(inner.weights, inner.window._replace(allows_fft=False))
             self.total = (inner.weights * 1.0).sum().item()
         else:
             assert isinstance(inner, Separable)
@@ -248,31 +309,43 @@ class _Omitting(Filter):
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
         return self.inner.extents()
 
-    def gain(self) -> float:
-        return math.inf
+    def bounds(self, input: Bounds, fill: float) -> Bounds:
+        return -math.inf, math.inf
 
-    def write(self, input: np.ndarray, out: np.ndarray, fill: Any, rounding: int) -> None:
-        dtype = _sum_dtype(input, out, rounding)
-        has_fill = fill == fill
+    def _is_compiled(self, input: np.ndarray, out: np.ndarray) -> bool:
+        """Whether the stencil itself can leave out NaN, and divide."""
+        weights = self.inner.weights if isinstance(self.inner, Dense) else np.ones(1)
+        has_weights = weights.ndim <= 3 and is_common(weights.dtype) and any(self.extents())
+        has_arrays = type(input) is np.ndarray and input.dtype.char in "fd" and out.dtype.kind == "f"
+        return has_weights and has_arrays and is_writable(out)
 
-        def compute(block: np.ndarray) -> np.ndarray:
-            cells = np.ma.getdata(block).astype(dtype if block.dtype.kind == "c" else np.finfo(dtype).dtype)
-            missing = np.isnan(cells) | np.ma.getmask(block)
-            np.copyto(cells, 0, where=missing)
-            sums = np.empty(block.shape, dtype)
-            present = np.empty(block.shape, dtype if isinstance(self.total, complex) else np.finfo(dtype).dtype)
-            self.inner.write(cells, sums, fill if has_fill else 0.0, KEEP)
-            self.inner.write(~missing, present, float(has_fill), KEEP)
-            np.copyto(present, np.nan, where=present == 0)
-            sums /= present
-            sums *= self.total
-            return sums
-
-        self.write_blocks(input, out, rounding, compute)
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
+        note(None)
+        if self._is_compiled(input, out):
+            self.inner.write(input, out, Rules(rules.fill, reading=NAN_AS_ZERO))
+            return self.inner.write(input, out, Rules(rules.fill, KEEP, PRESENCE, DIVIDE, self.total))
+        is_single = out.dtype.char in "fF" and input.real.itemsize <= 4
+        real = np.result_type(np.float32 if is_single else np.float64, input.real)
+        dtype = np.result_type(real, np.complex64) if out.dtype.kind == "c" else real
+        inner, has_fill = self.inner, rules.fill == rules.fill
+        if isinstance(inner, Dense):
+            inner = Dense(inner.weights, inner.window._replace(method=min(inner.window.method, DIRECT)))
+        for block, kept, target in self.blocks(input, out):
+            with np.errstate(all="ignore"):
+                values = np.ma.getdata(block).astype(dtype if block.dtype.kind == "c" else real)
+                missing = np.isnan(values) | np.ma.getmask(block)
+                np.copyto(values, 0, where=missing)
+                sums = np.empty(block.shape, dtype)
+                present = np.empty(block.shape, dtype if isinstance(self.total, complex) else real)
+                inner.write(values, sums, Rules(rules.fill if has_fill else 0.0))
+                inner.write(~missing, present, Rules(float(has_fill)))
+                np.copyto(present, np.nan, where=present == 0)
+                store((sums / present * self.total)[kept], target, rules)
+        return None
 
 
 def _wrapped_block(array: np.ndarray, bounds: Sequence[tuple[int, int]], axis: int = 0) -> np.ndarray:
-    """The cells within these bounds, of an array that repeats endlessly."""
+    """The elements within these bounds, of an array that repeats endlessly."""
     if axis == array.ndim:
         return array
     (start, stop), size = bounds[axis], array.shape[axis]
@@ -280,9 +353,3 @@ def _wrapped_block(array: np.ndarray, bounds: Sequence[tuple[int, int]], axis: i
     parts = [_wrapped_block(array[(*[slice(None)] * axis, cut)], bounds, axis + 1) for cut in cuts]
     join: Any = np.ma.concatenate if hasattr(array, "mask") else np.concatenate
     return parts[0] if len(parts) == 1 else join(parts, axis)
-
-
-def _sum_dtype(input: np.ndarray, out: np.ndarray, rounding: int) -> np.dtype:
-    if out.dtype.kind == "c":
-        return np.result_type(input.dtype, out.dtype)
-    return working_dtype(input.dtype, out.dtype, rounding)

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array
+from fastconv._borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
+from fastconv._caches import capped_cache
+from fastconv._runtime import planned
 from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
-from fastconv.filters._window import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP, Pass, Window
+from fastconv.filters._window import SCIPY, WIDE, Pass, Rules, Window
 
 _BORDERS = {
     "reflect": SYMMETRIC,
@@ -24,10 +27,7 @@ _BORDERS = {
     "wrap": WRAP,
     "grid-wrap": WRAP,
 }
-_LONGEST_KEPT_KERNEL = 1024
-
-# Keyed on values alone. Only the number of entries is capped, so each must be small.
-_cached = functools.lru_cache(maxsize=256, typed=True)
+_LONGEST_KEPT_KERNEL = 256  # among the plans, of which only the number is capped
 
 
 def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, complex_weights: bool = False) -> Any:
@@ -40,13 +40,13 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, 
         cval = as_fill(cval, input.dtype)
     if output is None:
         out = empty(input.shape, dtype)
-        apply(filter, input, out, cval, rounding, omits, True)
+        apply(filter, input, out, Rules(cval, rounding), omits, True)
         return out
     is_fresh = isinstance(output, (type, np.dtype, str))
     out = _output(output, input.shape, dtype.kind == "c", is_fresh)
     rounding = _default_output(out.dtype, False)[1]
     is_widened = out.dtype.kind == "c" and dtype.kind != "c"
-    apply(filter, input, out.real if is_widened else out, cval, rounding, omits, is_fresh)
+    apply(filter, input, out.real if is_widened else out, Rules(cval, rounding), omits, is_fresh)
     if is_widened:
         out.imag[...] = 0
     return output if isinstance(output, np.ndarray) else out
@@ -56,7 +56,7 @@ def _run_block(filter: Filter, block: Any, omits: bool, **options: Any) -> np.nd
     return run(filter, as_input(block, "input", omits), omits=omits, **options)
 
 
-@_cached
+@functools.lru_cache(maxsize=256)
 def _default_output(dtype: np.dtype, complex_weights: bool) -> tuple[np.dtype, int]:
     if dtype.kind not in "biu" and dtype.char not in "fdFD":
         raise RuntimeError(f"data type {dtype} is not supported; use np.float32 or np.float64")
@@ -102,9 +102,9 @@ def _callers_level() -> int:
 
 def frozen(value: Any) -> Any:
     """One value, or a tuple for a sequence of them, so that it can be part of a cache's key."""
-    if value is None or isinstance(value, (int, float, str, tuple)):
+    if value is None or isinstance(value, (int, float, str, tuple, np.generic)):
         return value
-    return tuple(np.asarray(value, object).tolist()) if np.ndim(value) else np.asarray(value).item()
+    return tuple(map(frozen, value)) if np.ndim(value) else np.asarray(value)[()]
 
 
 def _each(value: Any, count: int, name: str) -> tuple[Any, ...]:
@@ -158,7 +158,7 @@ def as_weights(weights: Any, is_flipped: bool) -> np.ndarray:
     return weights if kind in "biuf" and weights.itemsize <= 8 else weights.astype(np.float64)
 
 
-@_cached
+@planned
 def window(
     rank: int, shape: tuple[int, ...], axes: Any, mode: Any, origin: Any, is_flipped: bool, skips_zeros: bool
 ) -> Window:
@@ -172,7 +172,7 @@ def window(
     if len(axes) < rank:
         origins = tuple(origin for _, origin in sorted(zip(axes, origins, strict=True)))
     before = tuple(_before(taps, origin, is_flipped) for taps, origin in zip(shape, origins, strict=True))
-    return Window(tuple(sorted(axes)), before, _border(mode), is_flipped, skips_zeros)
+    return Window(tuple(sorted(axes)), before, _border(mode), is_flipped, skips_zeros, False, SCIPY)
 
 
 def gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> Separable:
@@ -194,40 +194,33 @@ def _gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate:
             reach = int(truncate * float(width) + 0.5) if reach is None else reach
             if not isinstance(reach, (int, np.integer)) or reach < 0:
                 raise ValueError(f"the radius must be an integer of at least 0, got {reach!r}")
-            make = _gaussian_weights if reach > _LONGEST_KEPT_KERNEL else _kept_gaussian_weights
-            weights, rounded = make(float(width), derivative, int(reach))
-            passes.append(Pass(axis, weights, int(reach), _border(border), float32_weights=rounded))
+            width = width if isinstance(width, np.floating) else float(width)
+            weights = _gaussian_weights(width, operator.index(derivative), int(reach))
+            passes.append(Pass(axis, weights, int(reach), _border(border)))
     return Separable(passes)
 
 
-def _gaussian_weights(sigma: float, order: int, radius: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """A sampled Gaussian that sums to 1 and its float32 form, or its derivative, mirrored for use in a correlation."""
-    if operator.index(order) < 0:
+@capped_cache(4 << 20)
+def _gaussian_weights(sigma: float, order: int, radius: int) -> np.ndarray:
+    """A sampled Gaussian that sums to 1, or its derivative, mirrored for use in a correlation.
+
+    Each rounding here falls where it does in SciPy, or the filters could not have its bits.
+    """
+    if order < 0:
         raise ValueError(f"order must be non-negative, got {order}")
-    places = np.arange(-radius, radius + 1) / sigma
-    bell = np.exp(-0.5 * places**2)
-    # The n-th derivative of a Gaussian is the Gaussian times the n-th Hermite polynomial.
-    previous, current = np.zeros_like(bell), bell / bell.sum()
-    for degree in range(order):
-        previous, current = current, places * current - degree * previous
-    return current / sigma**order, None if order else _unbiased_float32(current)
+    places, variance = np.arange(-radius, radius + 1), sigma * sigma
+    bell = np.exp(-0.5 / variance * places**2)
+    bell /= bell.sum()
+    if order:
+        # A derivative is the bell times a polynomial p, and the next one has p' - x p / variance.
+        powers = np.arange(order + 1)
+        step = np.eye(order + 1, k=1) * powers + np.eye(order + 1, k=-1) / -variance
+        polynomial = functools.reduce(lambda coefficients, _: step.dot(coefficients), range(order), (powers == 0) * 1.0)
+        bell *= (places[:, None].astype(np.float64 if radius**order >> 63 else np.int64) ** powers).dot(polynomial)
+    return bell[::-1].astype(np.float64)
 
 
-def _unbiased_float32(bell: np.ndarray) -> np.ndarray:
-    """Round the central weights up or down so that the sum stays nearest to 1, and blurring keeps the total flux."""
-    rounded, radius = bell.astype(np.float32), len(bell) // 2
-    excess = float(rounded.sum(dtype=np.float64)) - 1
-    others = np.nextafter(rounded, np.where(rounded > bell, np.float32(0), np.float32(1)))
-    for offset, step in enumerate((others - rounded)[radius : radius + 8].tolist()):
-        change = 2 * step if offset else step
-        if abs(excess + change) < abs(excess):
-            rounded[radius - offset] = rounded[radius + offset] = others[radius + offset]
-            excess += change
-    return rounded
-
-
-_kept_gaussian = _cached(_gaussian)
-_kept_gaussian_weights = _cached(_gaussian_weights)
+_kept_gaussian = planned(_gaussian)
 
 
 def gaussian_derivatives(
@@ -246,7 +239,7 @@ def gaussian_derivatives(
     return Combined(terms, is_magnitude=order == 1) if terms else Separable(())
 
 
-@_cached
+@planned
 def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: int) -> Separable:
     """An axis whose size is below `smallest` is left alone."""
     axes = _axes(axes, rank)
@@ -261,27 +254,28 @@ def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: i
             scale = 0.5 ** taps.bit_length()
             weights = np.broadcast_to(scale, (taps,))
             passes.append(Pass(axis, weights, _before(taps, shift), _border(border), divisor=taps * scale))
-    return Separable(passes)
+    return Separable(passes, WIDE)
 
 
-@_cached
+@planned
 def edge_detector(rank: int, axis: int, mode: Any, middle: int) -> Separable:
     """A central difference along `axis`, then ``[1, middle, 1]`` along the others."""
     (axis,), modes = _axes(axis, rank), _each(mode, rank, "mode")
-    smoothing = [Pass(other, np.array([1, middle, 1]), 1, _border(modes[other])) for other in range(rank)]
+    smoothing = [Pass(other, np.array([1.0, middle, 1.0]), 1, _border(modes[other])) for other in range(rank)]
     del smoothing[axis]
-    return Separable([Pass(axis, np.array([-1, 0, 1]), 1, _border(modes[axis])), *smoothing])
+    return Separable([Pass(axis, np.array([-1.0, 0.0, 1.0]), 1, _border(modes[axis])), *smoothing])
 
 
-@_cached
-def laplacian(rank: int, axes: Any, mode: Any, truncates_terms: bool) -> Filter:
+@planned
+def laplacian(rank: int, axes: Any, mode: Any, is_exact: bool) -> Filter:
+    """If no term is rounded, one kernel gives the same as their sum."""
     axes = _axes(axes, rank)
     borders = [_border(border) for border in _each(mode, len(axes), "mode")]
     if not axes:
         return Separable(())
-    if len(axes) > 3 or len(set(borders)) > 1 or truncates_terms:
-        passes = [Pass(axis, np.array([1, -2, 1]), 1, border) for axis, border in zip(axes, borders, strict=True)]
+    if len(axes) > 3 or len(set(borders)) > 1 or not is_exact:
+        passes = [Pass(axis, np.array([1.0, -2.0, 1.0]), 1, border) for axis, border in zip(axes, borders, strict=True)]
         return Combined([Separable([step]) for step in passes], is_magnitude=False)
     steps_from_centre = np.abs(np.indices((3,) * len(axes)) - 1).sum(axis=0)
     cross = np.select([steps_from_centre == 0, steps_from_centre == 1], [-2 * len(axes), 1])
-    return Dense(cross, Window(tuple(sorted(axes)), (1,) * len(axes), borders[0], skips_zeros=True))
+    return Dense(cross, Window(tuple(sorted(axes)), (1,) * len(axes), borders[0], skips_zeros=True, method=SCIPY))

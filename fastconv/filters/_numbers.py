@@ -1,17 +1,16 @@
-"""The precision that sums are made in, and how they become cells of the output's dtype."""
+"""The precision that sums are made in, and how they become elements of the output's dtype."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastconv import _runtime
 from fastconv._arrays import FLOAT32, FLOAT64
-from fastconv.filters._window import DONE, KEEP, SATURATE, TRUNCATE, Window
+from fastconv.filters._window import ADD, DIRECT, DONE, KEEP, REPLACE, SATURATE, TRUNCATE, Rules, Window
 
 EXACT_IN_FLOAT32 = 2**24
 EXACT_IN_FLOAT64 = 2**53
-_MEASURED_NATIVELY = 4096
 _ONE = np.ones(())
 
 
@@ -19,64 +18,83 @@ class DoesNotFitError(Exception):
     """A sum lies outside the output's dtype. The public functions turn this into advice."""
 
 
+class Whole(NamedTuple):
+    """The size of an array of whole numbers."""
+
+    largest: float
+    total: float  # of the magnitudes
+    squares: float
+
+
 def stencil(dtype: np.dtype) -> Any:
     return _runtime.kernels(dtype, "_filter_kernels")
 
 
 def is_common(dtype: np.dtype) -> bool:
-    """Whether the stencil reads and writes this type of number."""
+    """Whether compiled code reads this type of number, in either byte order."""
     return dtype.kind in "biu" or dtype.char in "fd"
 
 
-def is_native(array: np.ndarray) -> bool:
+def is_writable(array: np.ndarray) -> bool:
+    """Whether compiled code can write the array."""
     return is_common(array.dtype) and array.dtype.byteorder in "=|" and array.flags.aligned
 
 
-def working_dtype(source: np.dtype, target: np.dtype, rounding: int) -> np.dtype:
-    """float32 where the input has no more digits, and the output cannot tell."""
+def working_dtype(source: np.dtype, target: np.dtype, rounding: int, method: int) -> np.dtype:
+    """float32 where the method allows it, the input has no more digits, and the output cannot tell."""
     is_narrow = source.itemsize <= 2 or source.char == "f"
     widest_target = 4 if rounding == KEEP else 2 if rounding == SATURATE else 0
-    return FLOAT32 if is_narrow and target.itemsize <= widest_target else FLOAT64
+    return FLOAT32 if method >= DIRECT and is_narrow and target.itemsize <= widest_target else FLOAT64
 
 
-def largest_magnitude(array: np.ndarray) -> float:
-    measured = stencil(FLOAT64).measure(array) if array.size <= _MEASURED_NATIVELY else None
-    return measured[0] if measured else max(abs(float(array.min())), abs(float(array.max())))
-
-
-def whole_gain(weights: np.ndarray) -> float | None:
-    """The sum of the weights' magnitudes, if all are whole numbers."""
-    if weights.dtype.kind not in "biuf":
+def measure(array: np.ndarray) -> Whole | None:
+    """None unless all elements are whole numbers. That is soon found for ordinary data."""
+    if array.dtype.kind not in "biuf":
         return None
-    _, total, is_whole = stencil(FLOAT64).measure(weights) or stencil(FLOAT64).measure(weights.astype(np.float64))
-    return total if is_whole else None
+    if not is_common(array.dtype):
+        array = array.astype(np.float64)
+    found = stencil(FLOAT64).measure(array.ravel("K") if array.flags.forc else array)
+    return Whole(*found) if found else None
+
+
+def value_range(dtype: np.dtype) -> tuple[float, float]:
+    if dtype.kind not in "iu":
+        return (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+    count = 256**dtype.itemsize
+    return (0, count - 1) if dtype.kind == "u" else (-count // 2, count // 2 - 1)
+
+
+def is_whole_fill(fill: Any) -> bool:
+    return not isinstance(fill, complex) and fill % 1 == 0
 
 
 def integer_bound(input: np.ndarray, gain: float | None, fill: Any) -> float | None:
-    """A bound on every partial sum if all the terms are integers, and otherwise None."""
-    if gain is None or input.dtype.kind not in "biu" or isinstance(fill, complex) or fill % 1 != 0:
+    """A bound on every partial sum of an integer input with whole weights of this `gain`, and otherwise None."""
+    if gain is None or input.dtype.kind not in "biu" or not is_whole_fill(fill):
         return None
-    largest = 256.0**input.itemsize
-    if gain * largest >= EXACT_IN_FLOAT64 / 1024:
-        largest = largest_magnitude(input)
+    largest = float(max(map(abs, value_range(input.dtype))))
+    if gain * largest >= EXACT_IN_FLOAT64:
+        largest = stencil(FLOAT64).measure(input)[0]
     return max(gain, 1) * max(largest, abs(fill), 1)
 
 
-def store(values: np.ndarray, out: np.ndarray, rounding: int) -> None:
+def store(values: np.ndarray, out: np.ndarray, rules: Rules) -> None:
     """Write sums into `out`, or raise `DoesNotFitError`."""
+    if rules.writing != REPLACE:
+        values = out + values if rules.writing == ADD else out / np.where(values, values / rules.divisor, np.nan)
     if values.dtype.kind in "biuO" and out.dtype.kind in "iu":
         limits = np.iinfo(out.dtype)
         if int(values.min()) < limits.min or int(values.max()) > limits.max:
-            if rounding != SATURATE:
+            if rules.rounding != SATURATE:
                 raise DoesNotFitError
             values = values.astype(object).clip(limits.min, limits.max)
         out[...] = values
-    elif rounding == KEEP or values.dtype.kind != "f":
+    elif rules.rounding == KEEP or values.dtype.kind != "f":
         out[...] = values
     else:
-        values = values if is_native(values) else values.astype(np.float64)
-        target = out if is_native(out) else np.empty(out.shape, out.dtype.name)
-        if stencil(FLOAT64).bind(values, _ONE, target, Window((), ()), 0.0, rounding, 1)() != DONE:
+        values = values if is_common(values.dtype) else values.astype(np.float64)
+        target = out if is_writable(out) else np.empty(out.shape, out.dtype.name)
+        if stencil(FLOAT64).bind(values, _ONE, target, Window((), ()), Rules(0.0, rules.rounding), 1)() != DONE:
             raise DoesNotFitError
         if target is not out:
             out[...] = target
@@ -88,8 +106,8 @@ def rounding_for(dtype: np.dtype) -> int:
 
 def roomy_dtype(input: np.ndarray, gain: float, fill: float, dtype: np.dtype) -> str:
     """The narrowest dtype that is sure to hold a result which did not fit `dtype`."""
-    bound = gain * max(largest_magnitude(input), abs(fill))
-    if input.dtype.kind in "biu" and math.isfinite(bound + fill):
+    if input.dtype.kind in "biu" and math.isfinite(gain + fill):
+        bound = gain * max(stencil(FLOAT64).measure(input)[0], abs(fill))
         for name in ("int16", "int32", "int64"):
             if bound < np.iinfo(name).max and name != dtype.name:
                 return name

@@ -11,6 +11,7 @@ from fastconv import _runtime
 from fastconv._replay import Step
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_MOST_STEPS = 4
 _Entry = tuple[Step | None, float, np.ndarray | None]
 
 
@@ -25,7 +26,7 @@ _log = _Log()
 
 def note(step: Step | None, cycles: float = 0, weights: np.ndarray | None = None) -> None:
     """Say that a step ran. None stands for work that depends on the arrays' values, or that NumPy does."""
-    if _log.steps is not None and len(_log.steps) < 2:
+    if _log.steps is not None and len(_log.steps) <= _MOST_STEPS:
         _log.steps.append((step, cycles, weights))
 
 
@@ -34,7 +35,7 @@ def repeatable(function: _Function) -> _Function:
     replays = _runtime.replays()
 
     @functools.wraps(function)
-    def face(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         count = 2 if len(arguments) > 1 and type(arguments[1]) is np.ndarray else 1
         arrays, key = arguments[:count], (arguments[count:], *keywords.items())
         result = replays.repeat(arrays, key)
@@ -46,13 +47,14 @@ def repeatable(function: _Function) -> _Function:
             result = function(*arguments, **keywords)
         finally:
             _log.steps = None
-        if len(steps) == 1 and type(result) is np.ndarray and result.dtype.kind == "f":
-            ((step, cycles, weights),) = steps
+        if 0 < len(steps) <= _MOST_STEPS and type(result) is np.ndarray and result.dtype.kind != "c":
+            compiled, cycles, (weights, *_) = zip(*steps, strict=True)
             # Weights that are no argument follow from the others, as a named kernel does. An array that is not the
             # weights, such as one of sigmas, would be ignored from now on.
             if count == 1 or weights is not None:
                 fixed = (weights,) if count == 1 else ()
-                replays.record(arrays, key, result, [step], cycles < _runtime.FEWEST_SHARED_CYCLES, fixed)
+                is_brief = max(cycles) < _runtime.FEWEST_SHARED_CYCLES
+                replays.record(arrays, key, result, list(compiled), is_brief, fixed)
         return result
 
-    return cast(_Function, face)
+    return cast(_Function, wrapper)

@@ -3,28 +3,36 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-BORDERS = ("constant", "edge", "wrap", "reflect", "symmetric")  # np.pad's names
-CONSTANT, EDGE, WRAP, REFLECT, SYMMETRIC = range(5)
+from fastconv._borders import CONSTANT
+
 KEEP, TRUNCATE, SATURATE = range(3)  # what becomes of a sum; saturation also rounds to the nearest integer
+PLAIN, NAN_AS_ZERO, PRESENCE = range(3)  # how the input is read; presence is 0 for a NaN and otherwise 1
+REPLACE, ADD, DIVIDE = range(3)  # what a result does to the element that `out` holds
 DONE, OVERFLOWED, DECLINED = range(3)
 
-BLOCK_CELLS = 1 << 18
+# How a filter may sum. Any may take a shortcut that provably changes nothing, as on whole numbers.
+SCIPY = 0  # in float64, in the order of `scipy.ndimage`
+WIDE = 1  # in float64, in any order that is the same for every window
+DIRECT = 2  # the same, in float32 where the input and the output have no more digits
+FASTEST = 3  # by any way, the FFT too
+
+BLOCK_ELEMENTS = 1 << 18
 
 
 class Window(NamedTuple):
-    """Where a kernel lies: output cell ``i`` sums the input from ``i - before`` on, along ascending axes."""
+    """Where a kernel lies: output ``i`` sums the input from ``i - before`` on, along ascending axes."""
 
     axes: tuple[int, ...]
     before: tuple[int, ...]
     border: int = CONSTANT
     is_flipped: bool = False
-    skips_zeros: bool = False  # a zero weight leaves out its cell, even a NaN
-    skips_border: bool = False  # a border cell leaves out its weight, even a NaN
-    allows_fft: bool = True
+    skips_zeros: bool = False  # a zero weight leaves out its element, even a NaN
+    skips_border: bool = False  # an element of the border leaves out its weight, even a NaN
+    method: int = FASTEST
 
 
 class Pass(NamedTuple):
@@ -37,15 +45,24 @@ class Pass(NamedTuple):
     divisor: float = 1.0
     fill_gain: float = 1.0
     skips_zeros: bool = False
-    float32_weights: np.ndarray | None = None  # for sums in float32, where plain rounding is not the best
 
 
-def blocks(shape: Sequence[int], overlaps: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Cut an array into boxes of bounded size, yet far longer than the cells by which their inputs overlap."""
+class Rules(NamedTuple):
+    """How a filter reads its input and writes its output."""
+
+    fill: Any = 0.0
+    rounding: int = KEEP
+    reading: int = PLAIN
+    writing: int = REPLACE
+    divisor: float = 1.0
+
+
+def blocks(shape: Sequence[int], overlaps: Sequence[int], times: int = 1) -> Iterator[tuple[slice, ...]]:
+    """Cut an array into boxes of bounded size, yet far longer than the elements by which their inputs overlap."""
     sides = list(shape)
     shortest = [max(4 * overlap, 1) for overlap in overlaps]
     shortest[-1] = max(shortest[-1], 64)
-    while math.prod(side + overlap for side, overlap in zip(sides, overlaps, strict=True)) > BLOCK_CELLS:
+    while math.prod(side + overlap for side, overlap in zip(sides, overlaps, strict=True)) > times * BLOCK_ELEMENTS:
         slack, axis = max((side / shortest[axis], axis) for axis, side in enumerate(sides))
         if slack <= 1:
             break

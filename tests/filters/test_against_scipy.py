@@ -1,6 +1,7 @@
 """Random problems, compared with SciPy where it is right."""
 
 import inspect
+import platform
 
 import numpy as np
 import pytest
@@ -54,12 +55,16 @@ def compare(name, input, *arguments, **options):
     if input.dtype.kind in "iu":
         options.setdefault("output", np.float64)
     result, expected = (getattr(module, name)(input, *arguments, **options) for module in (ndimage, scipy_ndimage))
-    assert_matches(result, expected, (name, input.shape, input.dtype, arguments, options))
+    context = (name, input.shape, input.dtype, input.strides, arguments, options)
+    assert_matches(result, expected, context)
+    assert result.flags.c_contiguous
+    if name != "uniform_filter" and platform.machine() == "x86_64":
+        assert result.tobytes() == expected.tobytes(), context
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(_window, "BLOCK_CELLS", 3000)
+    monkeypatch.setattr(_window, "BLOCK_ELEMENTS", 3000)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(signal, scipy_signal), (ndimage, scipy_ndimage)])

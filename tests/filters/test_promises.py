@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastconv as fc
-from fastconv import _fft, ndimage, signal
-from fastconv.filters import _engine, _window
+from fastconv import ndimage, signal
+from fastconv.filters import _window
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.standard_normal((150, 170))
@@ -29,15 +29,6 @@ FILTERS = {  # name: the filter, and the side of its window
 def direct(image, kernel, mode="symmetric"):
     padding = [(taps // 2, (taps - 1) // 2) for taps in kernel.shape] + [(0, 0)] * (image.ndim - 2)
     return np.einsum("...ij,ij->...", sliding_window_view(np.pad(image, padding, mode), kernel.shape, (0, 1)), kernel)
-
-
-@pytest.fixture
-def prefer_fft(monkeypatch):
-    """Make the FFT look free, and check that it ran."""
-    calls, correlate = [], _fft.correlate
-    monkeypatch.setattr(_engine, "rival_cycles", lambda problem: 0)
-    monkeypatch.setattr(_fft, "correlate", lambda *arguments: calls.append(correlate(*arguments)))
-    return calls
 
 
 def test_scipy_is_not_imported():
@@ -182,16 +173,9 @@ def test_rows_more_than_two_gigabytes_apart():
     assert target[:, 0].tolist() == [0, 3, 6]
 
 
-def test_float32_blur_keeps_the_total():
-    spike = np.zeros(101, np.float32)
-    spike[50] = 1
-    for sigma in (1, 1.5, 2, 3, 5, 8):
-        assert abs(ndimage.gaussian_filter(spike, sigma).sum(dtype=np.float64) - 1) < 2.0**-26
-
-
 def test_float32_error_bound(instruction_set):
     image, kernel = IMAGE.astype(np.float32), KERNEL[:11, :11]
-    error = np.abs(ndimage.correlate(image, kernel) - direct(image.astype(float), kernel))
+    error = np.abs(fc.filter2d(image, kernel) - direct(image.astype(float), kernel))
     assert (error <= (kernel.size + 1) * 2.0**-24 * direct(np.abs(image), np.abs(kernel))).all()
 
 
@@ -246,7 +230,7 @@ def test_filter2d_names_and_rounding(instruction_set):
 
 @pytest.mark.parametrize("mode", ["symmetric", "wrap", "constant"])
 def test_omitted_cells_are_left_out_and_the_rest_rescaled(monkeypatch, mode):
-    monkeypatch.setattr(_window, "BLOCK_CELLS", 3000)
+    monkeypatch.setattr(_window, "BLOCK_ELEMENTS", 3000)
     missing, kernel = IMAGE > 1, np.abs(KERNEL[:3, :5])
     missing[20:40, 20:40] = True
     with np.errstate(invalid="ignore"):

@@ -21,7 +21,7 @@ from isolation import linux_only, run_isolated
 import fastconv as fc
 from fastconv import _runtime, ndimage, signal
 from fastconv._frame import Frame
-from fastconv.filters import _engine
+from fastconv.filters import _direct
 
 IMAGES, WEIGHTS, PICTURE = (2, 4, 9, 8), (6, 4, 3, 3), (14, 17)
 WINOGRAD = {"padding": 1, "algorithm": "winograd"}
@@ -73,7 +73,7 @@ def nothing_is_recorded():
 def replays_only():
     """Fail any call that takes the long way."""
     refuse = mock.Mock(side_effect=AssertionError("the call was not repeated"))
-    with mock.patch.object(Frame, "view", refuse), mock.patch.object(_engine, "_is_done", refuse):
+    with mock.patch.object(Frame, "view", refuse), mock.patch.object(_direct, "_is_done", refuse):
         yield
 
 

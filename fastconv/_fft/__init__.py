@@ -1,0 +1,19 @@
+"""Correlation by FFT, for convolution layers and filters alike."""
+
+from fastconv._fft.gradient import gradient_cycles, weight_gradient
+from fastconv._fft.overlap_save import Guard, Output, Spectra, by_group
+from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, problem_for, rounding_error
+
+__all__ = [
+    "CYCLES_PER_CALL",
+    "Guard",
+    "Output",
+    "Problem",
+    "Spectra",
+    "best_tile",
+    "by_group",
+    "gradient_cycles",
+    "problem_for",
+    "rounding_error",
+    "weight_gradient",
+]

@@ -1,0 +1,208 @@
+# What feeds a stencil: rows of `real` with their borders, from an array of any dtype and strides.
+# Takes conversions from convert.pxi.
+
+from fastconv._native.simd cimport (
+    LANES, divide_up, even_blocks, if_equal, load, odd_blocks, prefetch, real, splat, store, vec,
+)
+from fastconv._native.tensor cimport Border, Size, ZEROS, source_index
+
+cdef enum Reading:  # as in filters/_window.py
+    PLAIN, NAN_AS_ZERO, PRESENCE
+
+cdef enum:
+    TRANSPOSED_ROWS = 32
+    PAGE_BYTES = 4096  # at least
+    READ_PAST_BYTES = 512  # by a sum, at most
+
+ctypedef struct Axis:
+    Size size, out_size, stride, out_stride
+    Size length, before  # of the kernel
+    Border border
+    real fill
+    bint is_filtered
+    int number  # among the filtered axes
+
+ctypedef struct Source:
+    Format format
+    Reading reading
+    Axis planes, rows, columns, channels
+    bint has_real_rows
+    bint is_transposed  # neighbouring rows lie closer in memory than neighbouring columns
+    Size row_step  # of the rows in scratch
+
+# The columns that a task reads. Pixels count along the column axis, and elements count their channels too.
+ctypedef struct Feed:
+    const Source* source
+    char* data
+    Size plane  # of the output
+    Size start, span  # in pixels, borders included
+    Size inside_start, inside_stop  # the part of the span that is not border
+    bint is_in_place
+    bint has_no_border  # and could be read in place but for its end
+    Size* origins  # the pixel that each border pixel copies
+    real* transposed  # TRANSPOSED_ROWS rows for each of the kernel's planes
+    Size* transposed_first  # the first of those rows
+
+
+cdef inline Size border_index(const Axis* axis, Size position) noexcept nogil:
+    return source_index(position, axis.size, axis.border)
+
+
+cdef inline void fill_elements(real* row, Size count, real value) noexcept nogil:
+    cdef Size index
+    for index in range(count):
+        row[index] = value
+
+
+cdef inline void convert_pixels(
+    Format format, char* elements, Size stride, Size channel_stride, Size channels, real* row, Size pixels,
+    bint is_read,
+) noexcept nogil:
+    cdef bint is_one_run = channels == 1 or stride == channels * channel_stride
+    cdef Run run = Run(elements, stride, row, channels, pixels)
+    cdef Size _channel
+    if is_one_run and channels > 1:
+        run = Run(elements, channel_stride, row, 1, pixels * channels)
+    for _channel in range(1 if is_one_run else channels):
+        if is_read:
+            read_run(format, &run)
+        else:
+            write_run(format, &run)
+        run.elements, run.row = run.elements + channel_stride, run.row + 1
+
+
+cdef void read_pixels(const Source* source, char* elements, real* row, Size pixels) noexcept nogil:
+    convert_pixels(
+        source.format, elements, source.columns.stride, source.channels.stride, source.channels.size, row, pixels, True
+    )
+
+
+cdef void open_columns(Feed* feed, Size first, Size stop, bint may_stay_in_place) noexcept nogil:
+    """Prepare to read what the output's columns from `first` to `stop` see."""
+    cdef const Source* source = feed.source
+    cdef Size pixel
+    feed.start, feed.span = first - source.columns.before, stop - first + source.columns.length - 1
+    feed.inside_start = min(max(-feed.start, 0), feed.span)
+    feed.inside_stop = min(max(source.columns.size - feed.start, 0), feed.span)
+    feed.has_no_border = may_stay_in_place and source.rows.stride < PAGE_BYTES and (
+        feed.inside_stop - feed.inside_start == feed.span
+    )
+    if source.columns.border != ZEROS:
+        for pixel in range(feed.inside_start):
+            feed.origins[pixel] = border_index(&source.columns, feed.start + pixel)
+        for pixel in range(feed.inside_stop, feed.span):
+            feed.origins[pixel] = border_index(&source.columns, feed.start + pixel)
+    for pixel in range(source.planes.length if source.is_transposed else 0):
+        feed.transposed_first[pixel] = -1
+
+
+cdef inline void read_border(const Feed* feed, char* elements, real* row, Size start, Size stop) noexcept nogil:
+    cdef const Source* source = feed.source
+    cdef Size channels = source.channels.size, pixel, origin, place, channel
+    if source.columns.border == ZEROS:
+        fill_elements(row + start * channels, (stop - start) * channels, source.columns.fill)
+        return
+    for pixel in range(start, stop):
+        origin = feed.origins[pixel]
+        place = origin - feed.start
+        if source.has_real_rows and channels == 1:
+            row[pixel] = (<const real*>elements)[origin]
+        elif not feed.inside_start <= place < feed.inside_stop:
+            read_pixels(source, elements + origin * source.columns.stride, row + pixel * channels, 1)
+        elif channels == 1:
+            row[pixel] = row[place]
+        else:
+            for channel in range(channels):
+                row[pixel * channels + channel] = row[place * channels + channel]
+
+
+cdef inline void transpose_lanes(vec* square) noexcept nogil:
+    cdef vec upper
+    cdef int level, row, size
+    for level in range(4):
+        size = 8 >> level
+        for row in range(LANES if size < LANES else 0):
+            if not row & size:
+                upper = square[row]
+                square[row] = even_blocks(upper, square[row + size], size)
+                square[row + size] = odd_blocks(upper, square[row + size], size)
+
+
+cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target) noexcept nogil:
+    """Read the inside of up to TRANSPOSED_ROWS rows, along the columns in which they lie together."""
+    cdef const Source* source = feed.source
+    cdef real columns[LANES * TRANSPOSED_ROWS]
+    cdef vec square[LANES]
+    cdef Size channels = source.channels.size, count = (feed.inside_stop - feed.inside_start) * channels
+    cdef Size element, first, line, channel = 0, ahead = 4 * LANES * source.columns.stride
+    cdef Run run = Run(NULL, source.rows.stride, NULL, 1, rows)
+    cdef int index
+    for element in range(divide_up(count, LANES)):
+        for index in range(lanes_within(count - element * LANES)):
+            run.elements, run.row = corner + channel * source.channels.stride, columns + index * TRANSPOSED_ROWS
+            for line in range(rows * source.format.size // 64 + 1):
+                prefetch(run.elements + ahead + 64 * line)
+            read_run(source.format, &run)
+            channel += 1
+            if channel == channels:
+                corner, channel = corner + source.columns.stride, 0
+        for first in range(divide_up(rows, LANES)):
+            for index in range(LANES):
+                square[index] = load(columns + index * TRANSPOSED_ROWS + first * LANES)
+            transpose_lanes(square)
+            for index in range(LANES):
+                store(target + (first * LANES + index) * source.row_step + element * LANES, square[index])
+
+
+cdef void read_transposed(const Feed* feed, Size depth, Size index, char* inside, real* row) noexcept nogil:
+    cdef const Source* source = feed.source
+    cdef Size first = index - index % TRANSPOSED_ROWS
+    cdef real* rows = feed.transposed + depth * TRANSPOSED_ROWS * source.row_step
+    if feed.transposed_first[depth] != first:
+        feed.transposed_first[depth] = first
+        transpose_rows(
+            feed, inside - (index - first) * source.rows.stride, min(source.rows.size - first, TRANSPOSED_ROWS), rows
+        )
+    memcpy(
+        row,
+        rows + (index - first) * source.row_step,
+        (feed.inside_stop - feed.inside_start) * source.channels.size * sizeof(real),
+    )
+
+
+cdef void replace_nan(real* row, Size count, Reading reading) noexcept nogil:
+    cdef Size column
+    cdef vec value
+    for column in range(divide_up(count, LANES)):
+        value = load(row + column * LANES)
+        store(row + column * LANES, if_equal(value, value, splat(1) if reading == PRESENCE else value, splat(0)))
+
+
+cdef inline const real* read_row(const Feed* feed, Size depth, Size index, real* row) noexcept nogil:
+    """Give row `index`, or the constant for -1, in the kernel's plane number `depth`: in place, or else in `row`."""
+    cdef const Source* source = feed.source
+    cdef Size plane = border_index(&source.planes, feed.plane - source.planes.before + depth)
+    cdef Size channels = source.channels.size, pixels = feed.inside_stop - feed.inside_start
+    cdef char* elements
+    cdef char* inside
+    if plane < 0 or index < 0:
+        fill_elements(row, feed.span * channels, source.rows.fill if index < 0 else source.planes.fill)
+    else:
+        elements = feed.data + plane * source.planes.stride + index * source.rows.stride
+        inside = elements + (feed.start + feed.inside_start) * source.columns.stride
+        # Sums read past a row's end, which does no harm while more rows lie close behind it.
+        if feed.is_in_place or (
+            feed.has_no_border and (source.rows.size - 1 - index) * source.rows.stride >= READ_PAST_BYTES
+        ):
+            return <const real*>inside
+        if pixels > 0 and source.has_real_rows:
+            memcpy(row + feed.inside_start * channels, inside, pixels * channels * sizeof(real))
+        elif pixels > 0 and source.is_transposed and sizeof(real) > 2:
+            read_transposed(feed, depth, index, inside, row + feed.inside_start * channels)
+        elif pixels > 0:
+            read_pixels(source, inside, row + feed.inside_start * channels, pixels)
+        read_border(feed, elements, row, 0, feed.inside_start)
+        read_border(feed, elements, row, feed.inside_stop, feed.span)
+    if source.reading != PLAIN:
+        replace_nan(row, feed.span * channels, source.reading)
+    return row

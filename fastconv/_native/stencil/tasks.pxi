@@ -1,0 +1,271 @@
+# One task filters a band of rows by a strip of columns, from a sliding table of pointers to input rows.
+# Takes its rows from rows.pxi, and its arithmetic from sums.pxi and terms.pxi.
+
+from fastconv._native.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
+from fastconv._native.tensor cimport Size, ZEROS
+from fastconv._parallel cimport Worker
+
+cdef enum Writing:  # as in filters/_window.py
+    REPLACE, ADD, DIVIDE
+
+ctypedef struct Job:
+    Source source
+    char* input
+    char* out
+    Format out_format
+    const Axis* batch
+    int batch_rank
+    Sum down  # over the table: a whole dense kernel, or the pass along the rows' axis
+    Sum across  # the pass along the columns' axis
+    bint is_across_first
+    Levels down_levels, across_levels  # if these passes are long moving sums
+    Output middle, output  # of the first of two passes, and of the last
+    Rounding rounding
+    bint rounds_each_pass
+    Writing writing
+    bint reads_in_place, writes_in_place
+    int group  # output rows made at a time
+    Size strip, band, strips, bands, ring_rows
+    bint* fits
+
+# Some columns of a task, and its scratch.
+ctypedef struct Segment:
+    const Job* job
+    Feed feed
+    char* out
+    Size elements  # in a row of the output
+    Size widest  # elements in a row that `down` reads
+    real* ring
+    real* middles  # between the two passes
+    real* results
+    real* spare
+    real* levels
+    const real** table
+
+
+cdef inline real* take_rows(size_t* address, Size rows, Size row_step) noexcept nogil:
+    address[0] += rows * row_step * sizeof(real)
+    return <real*>(address[0] - rows * row_step * sizeof(real))
+
+
+cdef size_t lay_out(const Job* job, Segment* segment, size_t address) noexcept nogil:
+    """Divide the scratch memory at an address, and return where it ends."""
+    cdef Size step = job.source.row_step, planes = job.source.planes.length
+    segment.ring = take_rows(&address, job.ring_rows * planes, step)
+    segment.middles = take_rows(&address, job.group * (job.across.form != ABSENT), step)
+    segment.results = take_rows(&address, job.group * (not job.writes_in_place), step)
+    segment.spare = take_rows(&address, job.is_across_first or job.writing != REPLACE, step)
+    segment.levels = take_rows(&address, job.across_levels.count, step)
+    segment.feed.transposed = take_rows(&address, TRANSPOSED_ROWS * planes * job.source.is_transposed, step)
+    segment.table = <const real**>address
+    segment.feed.transposed_first = <Size*>(segment.table + job.ring_rows * planes)
+    segment.feed.origins = segment.feed.transposed_first + planes
+    return <size_t>(segment.feed.origins + job.strip + job.source.columns.length)
+
+
+cdef inline void add_up(
+    const Term* terms, Size count, const real** rows, const Output* output, char* out, Size elements,
+) noexcept nogil:
+    cdef Sum sum = Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0)
+    sum_rows(&sum, rows, output, &out, 1, elements)
+
+
+cdef void sum_across(const Segment* segment, const real* row, const Output* output, char* out) noexcept nogil:
+    cdef const Job* job = segment.job
+    cdef const real* rows[MOST_LEVELS + 1]
+    cdef Term terms[4]
+    cdef Output scratch = scratch_output()
+    cdef Size step = job.source.channels.size, elements = segment.feed.span * step, tap
+    cdef int level
+    rows[0] = row
+    for level in range(job.across_levels.count):
+        for tap in range(job.across_levels.radix[level]):
+            terms[tap] = Term(level, tap * step, 1 if level else job.across_levels.weight)
+        elements -= (job.across_levels.radix[level] - 1) * step
+        step *= job.across_levels.radix[level]
+        rows[level + 1] = segment.levels + level * job.source.row_step
+        add_up(terms, job.across_levels.radix[level], rows, &scratch, <char*>rows[level + 1], elements)
+    sum_rows(&job.across, rows, output, &out, 1, segment.elements)
+
+
+cdef const real* fetch_row(const Segment* segment, Size depth, Size position, real* row) noexcept nogil:
+    """A row of the table, at a position of the padded row axis."""
+    cdef const Job* job = segment.job
+    cdef Size index = border_index(&job.source.rows, position - job.source.rows.before)
+    if not job.is_across_first or index < 0:
+        return read_row(&segment.feed, depth, index, row)
+    sum_across(segment, read_row(&segment.feed, depth, index, segment.spare), &job.middle, <char*>row)
+    if job.rounds_each_pass:
+        round_row(row, segment.elements, job.rounding)
+    return row
+
+
+cdef void slide_table(const Segment* segment, Size top, Size done, int count) noexcept nogil:
+    """Point the table at the input of `count` output rows, which follow `done` others in the band from `top`."""
+    cdef const Job* job = segment.job
+    cdef Size kept = job.source.rows.length - 1 if done else 0, needed = job.source.rows.length - 1 + count
+    cdef Size depth, row, slot, first_slot = (done + kept) % job.ring_rows
+    cdef const real** table
+    for depth in range(job.source.planes.length):
+        table = segment.table + depth * job.ring_rows
+        for row in range(kept):
+            table[row] = table[row + job.group]
+        slot = first_slot
+        for row in range(kept, needed):
+            table[row] = fetch_row(
+                segment, depth, top + done + row, segment.ring + (depth * job.ring_rows + slot) * job.source.row_step
+            )
+            slot = slot + 1 if slot + 1 < job.ring_rows else 0
+        for row in range(needed, job.ring_rows):
+            table[row] = table[0]
+
+
+cdef inline real* level_row(const Segment* segment, int level, Size position) noexcept nogil:
+    """Each level has a ring of its own, for the sums that end at the latest positions."""
+    cdef const Levels* levels = &segment.job.down_levels
+    cdef Size first = levels.first_row[level]
+    return segment.ring + (first + position % (levels.first_row[level + 1] - first)) * segment.job.source.row_step
+
+
+cdef void sum_levels_down(const Segment* segment, Size top, Size done, const Output* output, char* out) noexcept nogil:
+    """Write the next row of a moving sum."""
+    cdef const Job* job = segment.job
+    cdef const Levels* levels = &job.down_levels
+    cdef Output scratch = scratch_output()
+    cdef const real* rows[MOST_LEVEL_TERMS]
+    cdef Term terms[MOST_LEVEL_TERMS]
+    cdef Size newest = done + job.source.rows.length - 1, position, step, tap
+    cdef int level
+    for position in range(newest if done else 0, newest + 1):
+        fetch_row(segment, 0, top + position, level_row(segment, 0, position))
+        step = 1
+        for level in range(levels.count):
+            if position < step * levels.radix[level] - 1:
+                break
+            for tap in range(levels.radix[level]):
+                rows[tap] = level_row(segment, level, position - tap * step)
+                terms[tap] = Term(tap, 0, 1 if level else levels.weight)
+            step *= levels.radix[level]
+            add_up(
+                terms, levels.radix[level], rows, &scratch, <char*>level_row(segment, level + 1, position),
+                segment.widest,
+            )
+    for tap in range(job.down.count):
+        rows[tap] = level_row(segment, job.down.terms[tap].row, newest - job.down.terms[tap].offset)
+        terms[tap] = Term(tap, 0, job.down.terms[tap].weight)
+    add_up(terms, job.down.count, rows, output, out, segment.widest)
+
+
+cdef void filter_group(const Segment* segment, Size top, Size done, int count, char** outs) noexcept nogil:
+    cdef const Job* job = segment.job
+    cdef const Feed* feed = &segment.feed
+    cdef bint ends_across = job.across.form != ABSENT and not job.is_across_first
+    cdef const Output* output = &job.middle if ends_across else &job.output
+    cdef Size channels = job.source.channels.size
+    cdef char* firsts[GROUP]
+    cdef real* middle
+    cdef int row
+    for row in range(count):
+        firsts[row] = <char*>(segment.middles + row * job.source.row_step) if ends_across else outs[row]
+    if job.down_levels.count:
+        sum_levels_down(segment, top, done, output, firsts[0])
+    else:
+        slide_table(segment, top, done, count)
+        if job.down.form != ABSENT:
+            sum_rows(&job.down, segment.table, output, firsts, count, segment.widest)
+    for row in range(count if ends_across else 0):
+        middle = <real*>firsts[row]
+        if job.down.form == ABSENT:
+            middle = <real*>segment.table[row]
+        else:
+            if job.rounds_each_pass:
+                round_row(middle, segment.widest, job.rounding)
+            if job.source.columns.border == ZEROS:
+                fill_border(feed, middle)
+        sum_across(segment, middle, &job.output, outs[row])
+
+
+cdef inline void fill_border(const Feed* feed, real* row) noexcept nogil:
+    """The second pass sees the constant, and not what the first made of it."""
+    cdef Size channels = feed.source.channels.size
+    cdef real fill = feed.source.columns.fill
+    if fill != fill and feed.source.reading != PLAIN:
+        fill = 0
+    elif feed.source.reading == PRESENCE:
+        fill = 1
+    fill_elements(row, feed.inside_start * channels, fill)
+    fill_elements(row + feed.inside_stop * channels, (feed.span - feed.inside_stop) * channels, fill)
+
+
+cdef void write_row(const Segment* segment, real* row, char* elements) noexcept nogil:
+    cdef const Job* job = segment.job
+    cdef Size channels = job.source.channels.size, pixels = segment.elements // channels, column
+    cdef Size stride = job.source.columns.out_stride, channel_stride = job.source.channels.out_stride
+    cdef vec old, new
+    if job.writing != REPLACE:
+        convert_pixels(job.out_format, elements, stride, channel_stride, channels, segment.spare, pixels, True)
+        for column in range(divide_up(segment.elements, LANES)):
+            old, new = load(segment.spare + column * LANES), load(row + column * LANES)
+            store(row + column * LANES, old + new if job.writing == ADD else if_equal(new, splat(0), new, old) / new)
+    if not fit_row(row, segment.elements, job.out_format.kind, job.rounding):
+        job.fits[0] = False
+    # A broadcast output is a trial run, which only asks whether the result fits.
+    if stride or job.source.columns.out_size == 1:
+        convert_pixels(job.out_format, elements, stride, channel_stride, channels, row, pixels, False)
+
+
+cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint is_in_place) noexcept nogil:
+    cdef const Job* job = segment.job
+    cdef const Source* source = &job.source
+    cdef Size height = min(job.band, source.rows.out_size - top), done = 0
+    cdef char* outs[GROUP]
+    cdef char* corner
+    cdef int count, row
+    if first == stop:
+        return
+    open_columns(&segment.feed, first, stop, job.reads_in_place)
+    segment.feed.is_in_place = is_in_place
+    segment.widest = segment.elements = (stop - first) * source.channels.size
+    if job.across.form != ABSENT and not job.is_across_first:
+        segment.widest = segment.feed.span * source.channels.size
+    while done < height:
+        count = min(job.group, height - done)
+        corner = segment.out + (top + done) * source.rows.out_stride + first * source.columns.out_stride
+        for row in range(count):
+            outs[row] = corner + row * source.rows.out_stride
+            if not job.writes_in_place:
+                outs[row] = <char*>(segment.results + row * source.row_step)
+        filter_group(segment, top, done, count, outs)
+        for row in range(0 if job.writes_in_place or sizeof(real) == 2 else count):
+            write_row(segment, <real*>outs[row], corner + row * source.rows.out_stride)
+        done += count
+
+
+cdef void filter_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>shared
+    cdef const Axis* columns = &job.source.columns
+    cdef Segment segment
+    cdef int axis
+    lay_out(job, &segment, <size_t>worker.scratch)
+    # Planes run fastest, so that a task finds most of its input in the cache.
+    segment.job, segment.feed.source, segment.feed.plane = job, &job.source, index % job.source.planes.out_size
+    index //= job.source.planes.out_size
+    cdef Size first = index % job.strips * job.strip, stop = min(first + job.strip, columns.out_size)
+    cdef Size top = index // job.strips % job.bands * job.band
+    index //= job.strips * job.bands
+    segment.feed.data, segment.out = job.input, job.out + segment.feed.plane * job.source.planes.out_stride
+    for axis in range(job.batch_rank - 1, -1, -1):
+        segment.feed.data += index % job.batch[axis].size * job.batch[axis].stride
+        segment.out += index % job.batch[axis].size * job.batch[axis].out_stride
+        index //= job.batch[axis].size
+
+    # The middle, away from the borders by a block that may be read ahead, needs no copy.
+    cdef Size left = max(first, divide_up(columns.before, TILE_ELEMENTS) * TILE_ELEMENTS)
+    cdef Size right = min(stop, columns.size + columns.before - columns.length - BLOCK_ELEMENTS)
+    if right < stop:
+        right -= (right - left) % BLOCK_ELEMENTS
+    if job.reads_in_place and right - left >= 4 * BLOCK_ELEMENTS:
+        filter_segment(&segment, top, left, right, True)
+        filter_segment(&segment, top, first, left, False)
+        first = right
+    filter_segment(&segment, top, first, stop, False)
