@@ -15,6 +15,7 @@ ctypedef struct Direct:
     # Byte offsets into each thread's scratch memory.
     Size patch
     Size staging
+    Size totals
     Size bias
     Size row_offsets
     Size depth_offsets
@@ -31,6 +32,10 @@ cdef bint is_pointwise(const Plan* plan) noexcept nogil:
         if window.kernel > 1 or not (window.output - 1) * window.stride - window.input < window.before <= 0:
             return False
     return True
+
+
+cdef inline bint carries(const Job* job) noexcept nogil:
+    return job.plan.inputs * job.taps > MOST_UNCARRIED
 
 
 cdef Size lay_out_direct(Direct* direct) noexcept nogil:
@@ -51,6 +56,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
     cdef Size staged = pixels // plan.box[X] * direct.window_step[2] if plan.joins_rows else pixels
     direct.staging = reserve(&total, (off_power_of_two(staged) if by_pixels else staged) * plan.panel, sizeof(real))
+    direct.totals = reserve(&total, staged * plan.panel if carries(job) else 0, sizeof(real))
     direct.bias = reserve(&total, plan.panel, sizeof(real))
     direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
@@ -95,7 +101,7 @@ cdef void multiply_panel(
             weights = job.prepared + part.offset
         elif not is_on_shelf(&direct.shelf, panel_index * job.chunks + chunk, scratch, &weights):
             move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
-        product.depth = part.inputs * job.taps
+        product.first_term, product.depth = part.first_input * job.taps, part.inputs * job.taps
         product.bias = bias if chunk == job.chunks - 1 else NULL
         product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
         product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
@@ -135,6 +141,7 @@ cdef void multiply_rows(
         product.out, product.addend = out + offset, addend + offset if addend else NULL
         for chunk in range(job.chunks):
             first = chunk * job.plan.chunk
+            product.first_term = first * job.taps
             product.depth = min(job.plan.chunk, job.plan.inputs - first) * job.taps
             product.bias = bias if chunk == job.chunks - 1 else NULL
             product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
@@ -221,6 +228,8 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
     spread_wishes(&wishes, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
     product.wishes = &wishes
+    if carries(job):
+        product.totals, product.terms = <real*>(worker.scratch + direct.totals), plan.inputs * job.taps
     product.row_offsets, product.depth_offsets = row_offsets, depth_offsets
     product.bias = bias_of(job, &panel, <real*>(worker.scratch + direct.bias))
     if by_pixels:

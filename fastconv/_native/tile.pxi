@@ -11,6 +11,9 @@ from fastconv._native.tensor cimport Size
 cdef enum:
     # Longer sums are made in parts, which keeps their rounding error small.
     MOST_DEPTH = 256
+    # Past this many terms, the parts are in turn carried into totals at intervals. As in _planner/model.py.
+    MOST_UNCARRIED = 1 << 16
+    CARRIED_TERMS = 1 << 14
     TALL_ROWS = 8  # in a tile of one vector, where fewer sums would wait for the FMA's latency
     MOST_SPARSE_VECTORS = 64  # as in _planner/model.py
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
@@ -52,6 +55,9 @@ ctypedef struct Product:
     const char* ahead  # memory that the caller needs next, fetched a little on every step
     Size ahead_step
     Wishes* wishes  # optional
+    real* totals  # optional, rows by columns, for a very long sum of which this product is a stretch
+    Size first_term
+    Size terms
 
 
 cdef inline Activation no_activation() noexcept nogil:
@@ -252,6 +258,34 @@ cdef void multiply_sparse_row(Product* product) noexcept nogil:
         finish_tile(product, tile, 0, column * LANES, 1, 1, CHANNELS)
 
 
+cdef inline void add_vectors(real* sums, const real* terms, Size count) noexcept nogil:
+    cdef Size index
+    for index in range(count):
+        sums[index] += terms[index]
+
+
+cdef void carry(real* totals, real* sums, Size count, bint is_first) noexcept nogil:
+    """Move running sums into totals, and leave behind what that rounds off, so no error grows with the length."""
+    cdef Size index
+    cdef real before, rest
+    for index in range(count):
+        before = 0 if is_first else totals[index]
+        totals[index] = before + sums[index]
+        rest = sums[index] - (totals[index] - before)
+        sums[index] = rest if rest - rest == 0 else 0
+
+
+cdef void carry_rows(const Product* part, Size done) noexcept nogil:
+    """Call it before each part of a very long sum. Before the last, `out` gets the totals back."""
+    cdef Size row
+    if done + part.depth == part.terms:
+        for row in range(part.rows):
+            add_vectors(part.out + row * part.out_step, part.totals + row * part.columns, part.columns)
+    elif done % CARRIED_TERMS + part.depth >= CARRIED_TERMS:
+        for row in range(part.rows):
+            carry(part.totals + row * part.columns, part.out + row * part.out_step, part.columns, done < CARRIED_TERMS)
+
+
 cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
     cdef Product part = whole[0]
     cdef Size remaining = whole.depth
@@ -261,6 +295,8 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
         part.ahead = <const char*>part.row_offsets
     while remaining > 0:
         part.depth = min(remaining, <Size>MOST_DEPTH)
+        if part.totals:
+            carry_rows(&part, part.first_term + whole.depth - remaining)
         remaining -= part.depth
         part.bias = NULL if remaining else whole.bias
         part.activation = NULL if remaining else whole.activation
@@ -284,6 +320,7 @@ cdef inline Product plain_product() noexcept nogil:
     product.activation = NULL
     product.ahead = NULL
     product.wishes = NULL
+    product.totals = NULL
     product.vector_offsets = NULL
     product.vector_step = 0
     return product

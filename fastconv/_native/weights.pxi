@@ -122,23 +122,6 @@ cdef inline bint is_on_shelf(const Shelf* shelf, Size index, char* scratch, real
     return found
 
 
-cdef inline void add_vectors(real* sums, const real* terms, Size count) noexcept nogil:
-    cdef Size index
-    for index in range(count):
-        sums[index] += terms[index]
-
-
-cdef void carry(real* totals, real* sums, Size count, bint is_first) noexcept nogil:
-    """Move running sums into totals, and leave behind what that rounds off, so no error grows with the length."""
-    cdef Size index
-    cdef real before, rest
-    for index in range(count):
-        before = 0 if is_first else totals[index]
-        totals[index] = before + sums[index]
-        rest = sums[index] - (totals[index] - before)
-        sums[index] = rest if rest - rest == 0 else 0
-
-
 cdef inline void keep_sums_short(real* totals, real* sums, Size count, Size done, Size boxes) noexcept nogil:
     """Call it after each of a partition's `boxes`. After the last, `sums` has the whole."""
     if done == boxes and boxes > CARRIED_BOXES:

@@ -12,7 +12,7 @@ RAW, PACKED, TRANSFORMED = range(3)
 
 CACHE_BYTES = 1 << 20  # a core's second-level cache
 PANEL_BYTES = 256  # of output channels that are computed together
-MOST_DEPTH, MOST_SPARSE_VECTORS = 256, 64  # as in _native/tile.pxi
+MOST_DEPTH, MOST_UNCARRIED, MOST_SPARSE_VECTORS = 256, 1 << 16, 64  # as in _native/tile.pxi
 KEPT_BYTES = 5 * CACHE_BYTES // 2  # of weights that each thread prepares for itself
 PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
 

@@ -5,7 +5,7 @@ import itertools
 import math
 
 from fastconv._geometry import Axis, Layer, divide_up, fit_box
-from fastconv._planner.model import MOST_DEPTH, product_cycles
+from fastconv._planner.model import MOST_DEPTH, MOST_UNCARRIED, product_cycles
 
 POSITIONS = 400  # in a box, so that the blocks at its edges still fill register tiles
 _MOST_BLOCKS = 128  # as in _native/padding.pxi
@@ -32,7 +32,7 @@ def _runs(axis: Axis) -> list[tuple[int, int]]:
 def skipping(layer: Layer, vectors: int, chunk: int) -> tuple[float, int]:
     """What remains of the products' time, and the `skipped_axes` that leave so little."""
     found = [(1.0, 0)]
-    if layer.border != "zeros" or not 1 < layer.taps <= MOST_DEPTH:
+    if layer.border != "zeros" or not 1 < layer.taps <= MOST_DEPTH or layer.inputs * layer.taps > MOST_UNCARRIED:
         return found[0]
     box, runs = fit_box(layer.size, POSITIONS), [[(axis.output, axis.kernel)] for axis in layer.axes]
     whole = math.prod(layer.size) * product_cycles(48, vectors, chunk * layer.taps) / 48

@@ -1,7 +1,6 @@
 """Convolutions and matrix products, which both run on `Convolution`."""
 
 import functools
-import itertools
 import math
 import weakref
 from typing import Any
@@ -17,12 +16,11 @@ from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
 from fastconv._pages import Arena
 from fastconv._routes import Route
 from fastconv.conv import conv1d
-from fastconv.graph.elementwise import NO_ACTIVATION, add, check_float, common_dtype, is_float
+from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
 from fastconv.graph.movement import reshape
-from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, cut, transpose
+from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
 
 _FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
-_MOST_TERMS = 1 << 17  # in one sum of a matrix product; a longer one is made in halves, to keep its accuracy
 
 
 class _Borrowing(Convolution):
@@ -205,10 +203,6 @@ def matrix_product(left: Value, right: Value) -> Value:
     dtype = common_dtype(left, right)
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
         raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
-    if is_float(dtype) and left.shape[-1] > _MOST_TERMS:
-        halves = slice(left.shape[-1] // 2), slice(left.shape[-1] // 2, None)
-        parts = ((cut(left, {left.ndim - 1: half}), cut(right, {max(right.ndim - 2, 0): half})) for half in halves)
-        return add(*itertools.starmap(matrix_product, parts))
     if isinstance(left, Tensor) and isinstance(right, np.ndarray) and right.ndim == 2 and is_float(dtype):
         return _constant_product(left, right.T)
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()

@@ -27,6 +27,8 @@ from fastconv.graph.tensors import (
     view_of,
 )
 
+_MOST_TAPS = 128  # that a resampling adds one after another
+
 
 class Reshape(Step):
     """A copy into an output that can be viewed in the input's shape."""
@@ -118,7 +120,7 @@ def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any =
 
 
 class Resampling(Step):
-    """Along `axis`, output ``i`` is the sum of ``weights[i] * input[cells[i]]``."""
+    """Along `axis`, output ``i`` is the sum of ``weights[i] * input[cells[i]]``, without weights of zero."""
 
     operation = "resample"
 
@@ -141,7 +143,13 @@ class Resampling(Step):
 def resample(value: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> Value:
     """See `Resampling`. The cells must lie inside the axis."""
     check_float(value.dtype)
-    shape = _with_length(value, axis, len(cells))
+    count, taps = cells.shape
+    if taps > _MOST_TAPS:
+        cells, weights = (np.pad(table, ((0, 0), (0, -taps % _MOST_TAPS))) for table in (cells, weights))
+        parts = resample(value, axis, cells.reshape(-1, _MOST_TAPS), weights.reshape(-1, _MOST_TAPS))
+        cells = np.arange(parts.shape[axis]).reshape(count, -1)
+        return resample(parts, axis, cells, np.ones(cells.shape))
+    shape = _with_length(value, axis, count)
     return Resampling(value, axis, cells, weights).emit(shape, value.dtype, memory_order(value))
 
 

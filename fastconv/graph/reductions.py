@@ -15,7 +15,10 @@ _PAIRWISE_TERMS = 8192  # that NumPy adds pairwise, if they are adjacent in memo
 
 
 def total(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
-    """`out` keeps the summed axes, with length one. Integers wrap around only if the sum itself does not fit."""
+    """`out` keeps the summed axes, with length one."""
+    if array.dtype.kind in "iu":
+        _reduce_integers(np.add, "sum", array, axes, out)
+        return
     is_adjacent = array.flags.c_contiguous and min(axes, default=0) == array.ndim - len(axes)
     most = _PAIRWISE_TERMS if is_adjacent else _MOST_TERMS
     if array.dtype.kind != "f" or not array.size or _count(array, axes) <= most:
@@ -40,6 +43,15 @@ def total(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
         array = shorter
     out = out.reshape([1 if axis in summed else length for axis, length in enumerate(shape)])
     np.add.reduce(array, tuple(summed), out=out, keepdims=True)
+
+
+def _reduce_integers(ufunc: np.ufunc, name: str, array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
+    """Wrapping on the way does no harm. A result that has wrapped is far from its estimate in floats."""
+    estimate = ufunc.reduce(array, axes, FLOAT64, keepdims=True)
+    ufunc.reduce(array, axes, out.dtype, out, keepdims=True)
+    wrapped = np.abs(estimate - out) >= 2.0 ** (8 * out.itemsize - 1)
+    if wrapped.any():
+        raise ValueError(f"a {name} of {estimate[wrapped][0]:.4g} does not fit {out.dtype}; cast to a wider type first")
 
 
 def _partial_sums(array: np.ndarray, axes: Sequence[int]) -> np.ndarray | None:
@@ -84,6 +96,9 @@ def mean(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
 
 def product(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
     """Every factor adds a rounding error, in whatever order, so many are multiplied in float64."""
+    if array.dtype.kind in "iu":
+        _reduce_integers(np.multiply, "product", array, axes, out)
+        return
     is_long = array.dtype.kind == "f" and _count(array, axes) > _MOST_TERMS
     out[...] = np.multiply.reduce(array, axes, FLOAT64 if is_long else array.dtype, keepdims=True)
 

@@ -56,3 +56,33 @@ def test_averages(order, dtype, instruction_set):
     means = (3000 * input[0, :, 0, 0].astype(float) + input[0, :, -1, 0]) / 3001
     assert_all_near(fc.adaptive_avg_pool2d(input, 1).ravel(), means)
     assert_all_near(fc.avg_pool2d(input, (3001, 1111)), np.broadcast_to(means[:, None, None], (1, 2, 1, 3)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("data_format", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    ("channels", "taps", "outputs", "length"),
+    [(1 << 20, 1, 2, 1), ((1 << 22) + 1, 1, 1, 1), (100_003, 9, 3, 20), (1, 1 << 21, 1, 70), (5, 1 << 17, 17, 3)],
+)
+def test_windows(channels, taps, outputs, length, data_format, dtype, instruction_set):
+    input = np.broadcast_to(dtype(VALUE), (1, channels, length + taps - 1))
+    input = input if data_format == "channels_first" else input.swapaxes(1, 2)
+    weight = np.full((outputs, channels, taps), GRADIENT, dtype)
+    result = fc.conv1d(input, weight, data_format=data_format, algorithm="direct")
+    assert_all_near(result, channels * taps * float(dtype(VALUE)) * float(dtype(GRADIENT)))
+
+
+@pytest.mark.parametrize("data_format", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("channels", "outputs", "size"), [(7282, 20, 4), (9103, 1, 17), (16384, 3, 5)])
+def test_long_windows_of_unlike_terms(channels, outputs, size, data_format, instruction_set):
+    random = np.random.default_rng(0)
+    input, weight, bias, residual = (
+        random.standard_normal(shape, np.float32)
+        for shape in [(channels, size, size), (outputs, channels, 3, 3), outputs, (outputs, size, size)]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(input, ((0, 0), (1, 1), (1, 1))), (3, 3), (1, 2))
+    expected = np.einsum("cyxij,ocij->oyx", windows, weight, dtype=float) + bias[:, None, None] + residual
+    if data_format == "channels_last":
+        input, residual, expected = (np.moveaxis(array, 0, -1).copy() for array in (input, residual, expected))
+    layer = fc.Convolution(weight, bias, padding=1, activation="relu", data_format=data_format, algorithm="direct")
+    np.testing.assert_allclose(layer(input, residual=residual), np.maximum(expected, 0), rtol=0, atol=1e-3)

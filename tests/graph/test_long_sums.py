@@ -123,3 +123,25 @@ def test_log_softmax_near_zero(axis):
         result = np.moveaxis(run_node("LogSoftmax", np.moveaxis(rows[chosen], 1, axis), axis=axis), axis, 1)
         np.testing.assert_allclose(result[:, 0], np.take(first, chosen), rtol=2e-3)
     np.testing.assert_allclose(run_node("LogSoftmax", rows[1])[1], -math.exp(-65), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32, np.uint64])
+def test_integer_sums_and_products_are_exact_or_refused(dtype):
+    largest = np.iinfo(dtype).max
+    assert run_node("ReduceSum", dtype([largest - 1, 1])).tolist() == [largest]
+    assert run_node("ReduceProd", dtype([largest] * 40 + [0])).tolist() == [0]
+    if np.iinfo(dtype).min:
+        assert run_node("ReduceSum", dtype([largest, largest, -largest])).tolist() == [largest]
+    for kind in ("ReduceSum", "ReduceProd"):
+        with pytest.raises(ValueError, match=f"does not fit {dtype.__name__}"):
+            run_node(kind, dtype([[1, 1], [largest, 2]]), [1])
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("count", [1, 3, 1000])
+def test_extreme_shrinking_with_antialiasing(mode, count, instruction_set):
+    b, input = Builder(19), np.full((2, 600_000), 0.7311, np.float32)
+    input[1, 0] = np.inf
+    result = load(b.model(b.Resize("x", "", "", [2, count], mode=mode, antialias=1)))(input)
+    np.testing.assert_allclose(result[0], 0.7311, rtol=1e-5)
+    assert np.isfinite(result[1, 2:]).all() and not np.isfinite(result[1, 0])
