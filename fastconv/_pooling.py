@@ -67,12 +67,13 @@ class Pooling:
         # With whole vectors, adding to zeros takes less time than asking which cells an earlier window has written.
         overlaps = self.channels >= 16 and any(axis.kernel > axis.stride for axis in axes)
         self.clears_gradient = not self.adaptive and (overlaps or not covers)
-        self.windows_on_a_cell = math.prod(
+        windows_on_a_cell = math.prod(
             divide_up(axis.output, axis.input) + 1
             if self.adaptive
             else min(divide_up(axis.kernel, axis.stride), axis.output)
             for axis in axes
         )
+        self.widens_gradient = self.dtype != FLOAT64 and windows_on_a_cell > _MOST_FLOAT32_TERMS
         self.size = [axis.output for axis in self.axes]
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
@@ -240,7 +241,7 @@ def pool_backward(
     result = frame.allocate(input.shape, dtype)
     if not result.size:
         return result
-    if dtype != FLOAT64 and plan.windows_on_a_cell > _MOST_FLOAT32_TERMS:
+    if plan.widens_gradient:
         precise = pool_backward(rank, kind, grad_output.astype(FLOAT64), input, window, data_format, indices)
         with np.errstate(all="ignore"):
             return delivered(precise, result)

@@ -1,21 +1,16 @@
 """Pooling layers."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64
 from fastconv._geometry import Padding, Shape, Sizes, each_axis, pool_stride, whole_number
-from fastconv._pooling import OutputSize, plan_pooling
+from fastconv._pooling import OutputSize, plan_pooling, pool_backward
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
 from fastconv.nn._passes import channels_first, channels_last, dense
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
-
-# The gradient adds a term for each window that a cell is in. Longer sums than this need double precision.
-_MOST_OVERLAP = 1024
 
 
 class Pool(Layer):
@@ -28,15 +23,11 @@ class Pool(Layer):
         """As `Pooling` takes it."""
         raise NotImplementedError
 
-    def _overlap(self, before: Shape, after: Shape) -> float:
-        """About how many windows a cell is in, given channels-last shapes."""
-        return math.prod(max(new / old, 1) for old, new in zip(before, after, strict=True))
-
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         check_input(x, self.rank)
         x = channels_last(dense(x))
-        shape, dtype = x.shape, x.dtype
-        plan = plan_pooling(self.rank, shape, x.strides, dtype, "channels_last", self.kind, self._window())
+        shape, dtype, window = x.shape, x.dtype, self._window()
+        plan = plan_pooling(self.rank, shape, x.strides, dtype, "channels_last", self.kind, window)
         output, view = allocate(plan.shape, dtype), plan.frame.view
         plan.run(view(x), view(output), None)
         if not needed:
@@ -47,12 +38,13 @@ class Pool(Layer):
             values = x
 
         def backward(gradient: np.ndarray) -> np.ndarray:
-            if dtype != FLOAT64 and self._overlap(shape, plan.shape) > _MOST_OVERLAP:
-                wide = np.zeros(shape) if values is None else values.astype(FLOAT64)
-                return self._apply(channels_first(wide), True)[1](gradient).astype(dtype)  # type: ignore[misc]
-            result = allocate(shape, dtype)
-            source, target = view(channels_last(dense(gradient, dtype))), view(result)
-            plan.kernel(True, True).bind_gradient(source, target if values is None else view(values), target)()
+            result, gradient = allocate(shape, dtype), channels_last(dense(gradient, dtype))
+            if plan.widens_gradient:
+                input = result if values is None else values
+                result[...] = pool_backward(self.rank, self.kind, gradient, input, window, "channels_last")
+            else:
+                source, target = view(gradient), view(result)
+                plan.kernel(True, True).bind_gradient(source, target if values is None else view(values), target)()
             return channels_first(result)
 
         return channels_first(output), backward
@@ -65,9 +57,6 @@ class SlidingPool(Pool):
         self.kernel_size = sizes(kernel_size, "kernel_size", self.rank)
         self.stride = sizes(pool_stride(stride, self.kernel_size), "stride", self.rank)
         self.padding, self.ceil_mode = checked_padding(padding, self.rank), bool(ceil_mode)
-
-    def _overlap(self, before: Shape, after: Shape) -> float:
-        return math.prod(max(size / stride, 1) for size, stride in zip(self.kernel_size, self.stride, strict=True))
 
 
 class MaxPool(SlidingPool):
