@@ -1,6 +1,7 @@
 """Bound threads, forks at awkward moments, and limits that leave no room for threads."""
 
 import importlib.util
+import io
 import json
 import os
 import queue
@@ -110,6 +111,12 @@ def plan_a_network():
     assert network(np.ones((1, 3, 10, 10), np.float32)).shape == (1, 8, 4, 4)
 
 
+def first_onnx_load():
+    # The bytes of a model that is one Relu. Making them here would import protobuf before `load` does.
+    model = bytes.fromhex("080e3a200a0c0a0178120179220452656c7512005a090a017812040a02080162030a017942040a00100d")
+    assert fc.onnx.load(model)(np.float32([-1, 2])).tolist() == [0, 2]
+
+
 def fork_all_through(name):
     """A thread stops for a fork whenever it enters a new file of ours or a new package. Each child does its job."""
     job, requests, seen = globals()[name], queue.SimpleQueue(), set()
@@ -149,9 +156,43 @@ def fork_all_through(name):
     assert len(seen) > 3
 
 
-@pytest.mark.parametrize("job", [first_calls, plan_a_network])
+@pytest.mark.parametrize("job", [first_calls, plan_a_network, first_onnx_load])
 def test_a_child_works_wherever_another_thread_was(job):
+    if job is first_onnx_load:
+        pytest.importorskip("onnx")
     run_isolated(fork_all_through, job.__name__)
+
+
+def fork_while_progress_is_drawn():
+    drawing, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+    class SlowStream(io.StringIO):
+        def write(self, text):
+            if os.getpid() == parent and not drawing.is_set():
+                drawing.set()
+                forked.wait(0.5)  # a fork may rightly wait for this thread
+            return super().write(text)
+
+    def train():
+        fc.nn.fit(fc.nn.Linear(2, 2), np.ones((4, 2)), [0, 1, 0, 1])
+
+    sys.stderr = SlowStream()
+    threading.Thread(target=train).start()
+    drawing.wait()
+    child = os.fork()
+    if not child:
+        try:
+            signal.alarm(240)  # A child that hangs must not outlive the test.
+            train()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_child_trains_if_another_thread_was_drawing_its_progress():
+    run_isolated(fork_while_progress_is_drawn)
 
 
 def call_with_little_memory(spare, is_warm):
