@@ -389,6 +389,15 @@ def test_the_size_limit_lies_above_real_photos(refused):
     refused("huge.pgm out.png", "2,147,483,648 pixels")
 
 
+@pytest.mark.parametrize("size", [(4_000_000, 1), (1, 1_000_001)])
+def test_the_longest_side_of_a_png(size, refused):
+    for source, target in ("in.png", "out.tif"), ("in.tif", "out.png"):
+        Image.new("L", size).save(source)
+        refused(f"{source} {target}", f"{size[0]}x{size[1]} is past the limit of 1,000,000 pixels")
+    Image.new("L", (1_000_000, 1)).save("in.png")
+    assert opened(run("in.png out.png")).size == (1_000_000, 1)
+
+
 @pytest.mark.parametrize(
     ("values", "options", "output", "cause"),
     [

@@ -21,6 +21,7 @@ from fastconv.cli._pictures.model import Lose, Metadata, Picture, Stack, full_sc
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_LONGEST_SIDE = 1_000_000  # libpng's limit
 _METRES_PER_INCH = 0.0254
 # Chunks that stay true although their names do not mark them as safe to copy.
 _STILL_TRUE = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"sCAL", b"pCAL", b"tIME")
@@ -35,8 +36,14 @@ def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
         yield name, data
 
 
+def _check_sides(width: int, height: int) -> None:
+    if max(width, height) > _LONGEST_SIDE:
+        raise ValueError(f"{width}x{height} is past the limit of {_LONGEST_SIDE:,} pixels for a side of a PNG file")
+
+
 def frames(file: Any, path: Path) -> Iterator[Picture]:
     """The pixels, times and chunks of a file that Pillow has opened."""
+    _check_sides(*file.size)
     times: list[float | None] = []
     kept, blends = [], []
     with path.open("rb") as stream:
@@ -101,6 +108,7 @@ def write(file: BinaryIO, stack: Stack, lose: Lose) -> None:
 
 
 def _encoded(picture: Picture) -> BinaryIO:
+    _check_sides(*picture.pixels.shape[1::-1])
     if picture.pixels.dtype != bool:
         return io.BytesIO(imagecodecs.png_encode(np.ascontiguousarray(picture.layers())))
     file = io.BytesIO()
