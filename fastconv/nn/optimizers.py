@@ -1,6 +1,7 @@
 """Optimisers, with PyTorch's formulas, and learning-rate schedules."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -92,6 +93,13 @@ class Optimizer:
         self._moments: list[list[np.ndarray]] = [[] for _ in self.params]
         self._updates = [0] * len(self.params)
         self._checked_since: object = None  # as of which change to any model a training step found `params` current
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self).__module__ == __name__ and name not in vars(self) and name[0] != "_":
+            settings = [*inspect.signature(type(self)).parameters, "steps"]
+            if name not in settings:
+                raise AttributeError(f"{type(self).__name__} has no setting {name}; it has {', '.join(settings[1:])}")
+        super().__setattr__(name, value)
 
     def _rule(self, lr: float, update: int) -> Rule:
         raise NotImplementedError

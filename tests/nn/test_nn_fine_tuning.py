@@ -285,3 +285,10 @@ def test_momentum_that_is_switched_on_later_can_be_resumed(tmp_path):
     optimizer.momentum = 0.9
     nn.save(model, tmp_path / "model", optimizer)
     assert nn.load_optimizer(tmp_path / "model", model).momentum == 0.9
+
+
+@pytest.mark.parametrize(("kind", "name"), [(nn.Adam, "learning_rate"), (nn.AdamW, "momentum"), (nn.SGD, "betas")])
+def test_an_optimiser_refuses_a_setting_that_it_would_not_read(kind, name):
+    optimizer = kind(small_classifier().parameters())
+    with pytest.raises(AttributeError, match=f"{kind.__name__} has no setting {name}; it has lr"):
+        setattr(optimizer, name, 0.1)
