@@ -61,7 +61,7 @@ def main():
         raise SystemExit(f"{arguments.folder} must have a sub-folder for each of at least two classes")
 
     nn.manual_seed(0)
-    scaling = nn.Standardize(np.multiply(models.IMAGENET_MEAN, 255), np.multiply(models.IMAGENET_STD, 255))
+    scaling = nn.Standardize(*np.multiply(models.input_statistics(arguments.weights), 255))
     backbone = nn.Sequential(scaling, models.pretrained(arguments.weights)[:-1])
     train, test = [], []
     for label, folder in enumerate(folders):

@@ -152,7 +152,7 @@ class Config:
         fits = isinstance(values, list) and len(values) in (1, channels)
         fits = fits and all(_is_number(value, -1e30, 1e30) and (value or key == "mean") for value in values)
         self.require(fits, key, values, f'one number or one for each of {channels} channels, and no "std" of 0')
-        return values
+        return values * (channels // len(values))
 
     def class_names(self, count: int) -> dict[int, str]:
         """The classes that have a name, each with its description if there is one, or else the name."""

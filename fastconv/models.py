@@ -23,6 +23,7 @@ __all__ = [
     "alexnet",
     "alphago_zero",
     "imagenet_classes",
+    "input_statistics",
     "lenet",
     "pretrained",
     "resnet18",
@@ -274,6 +275,12 @@ def pretrained(source: str | os.PathLike[str], num_classes: int | None = None) -
     if architecture not in _RESNETS:
         raise ValueError(f"{os.fspath(source)} is a {architecture:.80}, and fastconv.models has {', '.join(_RESNETS)}")
     return _classifier(architecture, num_classes, source)
+
+
+def input_statistics(source: str | os.PathLike[str]) -> tuple[list[float], list[float]]:
+    """The mean and the deviation by which the input of ``pretrained(source)``, from 0 to 1, must be standardised."""
+    config = _config(source)
+    return config.per_channel("mean", IMAGENET_MEAN), config.per_channel("std", IMAGENET_STD)
 
 
 def imagenet_classes(source: str | os.PathLike[str] = "microsoft/resnet-50") -> list[str]:

@@ -58,7 +58,7 @@ def test_photo_folder(percentages, tmp_path):
     image, random = pytest.importorskip("PIL.Image"), np.random.default_rng(0)
     nn.manual_seed(0)
     save_file(models.resnet18().state_dict(), tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "mean": [0.2], "std": [0.5, 1, 0.25]}')
     for name, colour in (("red", (200, 0, 0)), ("sky blue", (50, 150, 200))):
         folder = tmp_path / "photos" / name
         folder.mkdir(parents=True)
@@ -67,7 +67,9 @@ def test_photo_folder(percentages, tmp_path):
             image.fromarray((random.integers(50, size=(30, 40, 3)) + colour).astype("u1")).save(folder / f"{index}.JPG")
     assert percentages("photo_classifier.py", "photos", "--weights", ".", "--save", "colours.safetensors") == [100]
     red = np.broadcast_to(np.array([220, 20, 20], np.uint8)[:, None, None], (1, 3, 224, 224))
-    assert nn.load(tmp_path / "colours.safetensors").predict(red).argmax() == 0
+    model = nn.load(tmp_path / "colours.safetensors")
+    assert model.predict(red).argmax() == 0
+    np.testing.assert_allclose(model["0.0"](red)[0, :, 0, 0], (red[0, :, 0, 0] / 255 - 0.2) / [0.5, 1, 0.25], rtol=1e-5)
 
 
 def test_a_sixteen_bit_photo_is_read_like_an_eight_bit_one(tmp_path):
