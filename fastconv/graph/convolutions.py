@@ -18,6 +18,7 @@ from fastconv._routes import Route
 from fastconv.conv import conv1d
 from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
 from fastconv.graph.movement import reshape
+from fastconv.graph.reductions import refuse_wrapped
 from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
 
 _FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
@@ -198,6 +199,13 @@ def _multiply_matrices(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> 
         conv1d(left[index], right[index].T[:, :, None], data_format="channels_last", out=out[index])
 
 
+def _multiply_integers(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    np.matmul(left, right, out=out)
+    estimate = np.empty(out.shape)
+    _multiply_matrices(left, right.astype(FLOAT64), estimate)
+    refuse_wrapped("matrix product", out, estimate)
+
+
 def matrix_product(left: Value, right: Value) -> Value:
     """Like `np.matmul`."""
     dtype = common_dtype(left, right)
@@ -208,6 +216,6 @@ def matrix_product(left: Value, right: Value) -> Value:
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = broadcast(left, (*stack, 1, 1)), right if columns else reshape(right, (right.size, 1))
-    function = _multiply_matrices if is_float(dtype) else np.matmul
+    function = _multiply_matrices if is_float(dtype) else _multiply_integers
     step = Function(function, left, broadcast(right, (*stack, 1, 1)), operation="matrix product")
     return reshape(step.emit((*stack, left.shape[-2], right.shape[-1]), dtype), (*stack, *rows, *columns))

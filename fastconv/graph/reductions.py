@@ -46,12 +46,15 @@ def total(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
 
 
 def _reduce_integers(ufunc: np.ufunc, name: str, array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
-    """Wrapping on the way does no harm. A result that has wrapped is far from its estimate in floats."""
-    estimate = ufunc.reduce(array, axes, FLOAT64, keepdims=True)
     ufunc.reduce(array, axes, out.dtype, out, keepdims=True)
-    wrapped = np.abs(estimate - out) >= 2.0 ** (8 * out.itemsize - 1)
+    refuse_wrapped(name, out, ufunc.reduce(array, axes, FLOAT64, keepdims=True))
+
+
+def refuse_wrapped(name: str, integers: np.ndarray, estimate: np.ndarray) -> None:
+    """Wrapping on the way does no harm. A result that has wrapped is far from its estimate in floats."""
+    wrapped = np.abs(estimate - integers) >= 2.0 ** (8 * integers.itemsize - 1)
     if wrapped.any():
-        raise ValueError(f"a {name} of {estimate[wrapped][0]:.4g} does not fit {out.dtype}; cast to a wider type first")
+        raise ValueError(f"a {name} of {estimate[wrapped][0]:.4g} does not fit {integers.dtype}; cast to a wider type")
 
 
 def _partial_sums(array: np.ndarray, axes: Sequence[int]) -> np.ndarray | None:

@@ -135,6 +135,9 @@ def test_integer_sums_and_products_are_exact_or_refused(dtype):
     for kind in ("ReduceSum", "ReduceProd"):
         with pytest.raises(ValueError, match=f"does not fit {dtype.__name__}"):
             run_node(kind, dtype([[1, 1], [largest, 2]]), [1])
+    assert run_node("MatMul", dtype([[largest - 1, 1]]), dtype([1, 1])).tolist() == [largest]
+    with pytest.raises(ValueError, match=f"does not fit {dtype.__name__}"):
+        run_node("MatMul", dtype([[1, 1], [largest, 1]]), dtype([1, 1]))
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
