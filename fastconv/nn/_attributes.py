@@ -49,14 +49,18 @@ def members(attributes: dict[str, Any], kind: type) -> dict[str, Any]:
     return found
 
 
-def with_item(collection: Any, keys: list[str], item: Any) -> Any:
-    """Replace or add an item in nested lists, tuples and dicts, or with None remove it."""
+def put_member(layer: "Layer", name: str, member: Any) -> None:
+    """Replace or add what `members` would list under this name, or with None remove it."""
+    _with_item(vars(layer), name.split("."), member)
+
+
+def _with_item(collection: Any, keys: list[str], item: Any) -> Any:
     if isinstance(collection, tuple):
-        return tuple(with_item(list(collection), keys, item))
+        return tuple(_with_item(list(collection), keys, item))
     is_dict = isinstance(collection, dict)
     key = next((key for key in collection if str(key) == keys[0]), keys[0]) if is_dict else int(keys[0])
     if keys[1:]:
-        collection[key] = with_item(collection[key], keys[1:], item)
+        collection[key] = _with_item(collection[key], keys[1:], item)
     elif item is None:
         del collection[key]
     elif not is_dict and key == len(collection):

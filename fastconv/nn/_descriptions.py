@@ -10,7 +10,7 @@ import numpy as np
 
 from fastconv._geometry import hashable
 from fastconv.nn import _modes
-from fastconv.nn._attributes import is_built_in, with_item
+from fastconv.nn._attributes import is_built_in, put_member
 from fastconv.nn._context import context, setting
 from fastconv.nn.containers import MOST_DEPTH, Container, Residual
 from fastconv.nn.layer import Layer, joined
@@ -171,19 +171,16 @@ class _Builder:
         return layer
 
     def change(self, layer: Layer, change: Any, depth: int) -> None:
-        path = change["path"]
+        path, layers = change["path"], dict(layer.named_layers())
         if "attributes" in change:
             self.set_attributes(layer[path], change["attributes"])
         elif change["layer"] is None:
             del layer[path]
-        elif path in dict(layer.named_layers()):
+        elif path in layers:
             layer[path] = self.layer(change["layer"], depth + 1)
         else:
-            layers = dict(layer.named_layers())
             owner = max((name for name in layers if path.startswith(f"{name}.")), key=len, default="")
-            attribute, *keys = path.removeprefix(f"{owner}.").split(".")
-            added, attributes = self.layer(change["layer"], depth + 1), vars(layers[owner])
-            attributes[attribute] = with_item(attributes[attribute], keys, added) if keys else added
+            put_member(layers[owner], path.removeprefix(f"{owner}."), self.layer(change["layer"], depth + 1))
 
     def set_attributes(self, layer: Layer, attributes: Mapping[str, Any]) -> None:
         for name, value in attributes.items():
@@ -217,12 +214,9 @@ def build(metadata: Mapping[str, str], state: Mapping[str, np.ndarray], custom_l
     _check_arrays(model, state, {name for name, (_, key) in places.items() if "." in key and not is_recent})
     parameters = model.named_parameters()
     for name, first in json.loads(metadata.get("tied", "{}")).items():
-        layer, (attribute, *keys) = places[name][0], places[name][1].split(".")
         if parameters[name].shape != parameters[first].shape:
             raise ValueError(f"it ties {name} to {first}, which has another shape")
-        vars(layer)[attribute] = (
-            with_item(vars(layer)[attribute], keys, parameters[first]) if keys else parameters[first]
-        )
+        put_member(*places[name], parameters[first])
     frozen = {parameters[name] for name in json.loads(metadata["frozen"])}
     for parameter in parameters.values():
         parameter.requires_grad = parameter not in frozen

@@ -144,9 +144,9 @@ class Layer:
 
     def _put(self, name: str, layer: "Layer | None") -> None:
         """Replace a layer directly inside this one, or with None remove it."""
-        old, (attribute, *keys) = self[name], name.split(".")
-        if keys:
-            vars(self)[attribute] = _attributes.with_item(vars(self)[attribute], keys, layer)
+        old = self[name]
+        if "." in name:
+            _attributes.put_member(self, name, layer)
         elif layer is None:
             delattr(self, name)
         else:
