@@ -45,10 +45,6 @@ def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, A
         "steps": optimizer.steps,
         "updates": dict(zip(keys, optimizer._updates, strict=True)),
     }
-    try:
-        type(optimizer)(optimizer.params, **{**arguments, "lr": optimizer.lr})
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"the optimiser cannot be saved: {error}") from error
     moments = zip(keys, optimizer._moments, strict=True)
     return description, {f"{_MOMENTS}{key}.{order}": array for key, each in moments for order, array in enumerate(each)}
 

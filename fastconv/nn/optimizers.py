@@ -69,13 +69,30 @@ class Rule(NamedTuple):
     nesterov: bool = False
 
 
+def _checked_betas(betas: Iterable[float]) -> tuple[float, ...]:
+    checked = tuple(number(beta, "betas", 0, 1) for beta in betas)
+    if len(checked) != 2 or 1 in checked:
+        raise ValueError(f"betas must be two numbers below 1, got {betas}")
+    return checked
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "lr": lambda lr: lr if callable(lr) else number(lr, "lr", 0),
+    "momentum": lambda momentum: number(momentum, "momentum", 0, 1),
+    "weight_decay": lambda decay: number(decay, "weight_decay", 0),
+    "nesterov": bool,
+    "betas": _checked_betas,
+    "eps": lambda eps: number(eps, "eps", 1e-30),
+}
+
+
 class Optimizer:
     """What the optimisers share.
 
     Attributes
     ----------
     lr : float or callable
-        May be changed between steps.
+        It and the constructor's other settings may be changed between steps.
     steps : int
         How many steps have been taken.
     """
@@ -87,8 +104,7 @@ class Optimizer:
         self.params = list(dict.fromkeys(params))
         if len({parameter.data.dtype for parameter in self.params}) > 1:
             raise TypeError("params mixes float32 and float64; model.astype gives a model of one dtype")
-        self.lr = lr if callable(lr) else number(lr, "lr", 0)
-        self.weight_decay, self.steps = number(weight_decay, "weight_decay", 0), 0
+        self.lr, self.weight_decay, self.steps = lr, weight_decay, 0
         # Each parameter's moments, flat, and how often it has been updated: less than `steps` if it was frozen.
         self._moments: list[list[np.ndarray]] = [[] for _ in self.params]
         self._updates = [0] * len(self.params)
@@ -99,7 +115,7 @@ class Optimizer:
             settings = [*inspect.signature(type(self)).parameters, "steps"]
             if name not in settings:
                 raise AttributeError(f"{type(self).__name__} has no setting {name}; it has {', '.join(settings[1:])}")
-        super().__setattr__(name, value)
+        super().__setattr__(name, _CHECKS[name](value) if name in _CHECKS else value)
 
     def _rule(self, lr: float, update: int) -> Rule:
         raise NotImplementedError
@@ -175,7 +191,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
     ) -> None:
         super().__init__(params, lr, weight_decay)
-        self.momentum, self.nesterov = number(momentum, "momentum", 0, 1), bool(nesterov)
+        self.momentum, self.nesterov = momentum, nesterov
 
     def _moment_count(self) -> int:
         return int(self.momentum > 0)
@@ -199,9 +215,7 @@ class Adam(Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(params, lr, weight_decay)
-        self.betas, self.eps = tuple(number(beta, "betas", 0, 1) for beta in betas), number(eps, "eps", 1e-30)
-        if len(self.betas) != 2 or 1 in self.betas:
-            raise ValueError(f"betas must be two numbers below 1, got {betas}")
+        self.betas, self.eps = betas, eps
 
     def _moment_count(self) -> int:
         return 2

@@ -292,3 +292,9 @@ def test_an_optimiser_refuses_a_setting_that_it_would_not_read(kind, name):
     optimizer = kind(small_classifier().parameters())
     with pytest.raises(AttributeError, match=f"{kind.__name__} has no setting {name}; it has lr"):
         setattr(optimizer, name, 0.1)
+
+
+@pytest.mark.parametrize(("name", "value"), [("lr", -1), ("weight_decay", -1), ("betas", (0.9, 1)), ("eps", 0)])
+def test_an_optimiser_checks_a_setting_that_is_assigned(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        setattr(nn.Adam(small_classifier().parameters()), name, value)
