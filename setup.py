@@ -45,7 +45,7 @@ class BuildTargets(build_ext):
     def build_extensions(self) -> None:
         compile_flags, link_flags = self.openmp_flags()
         for extension in self.extensions:
-            if extension.name == "fastconv._parallel":
+            if extension.name == "fastconv._core.parallel":
                 extension.extra_compile_args += compile_flags
                 extension.extra_link_args += link_flags
         super().build_extensions()
@@ -80,8 +80,8 @@ def instruction_sets() -> dict[str, list[str]]:
 
 
 def variants(extension: Extension) -> list[Extension]:
-    leaf = extension.name.removeprefix("fastconv.")
-    if not is_kernel_source(leaf) or "." in leaf:
+    leaf = extension.name.rpartition(".")[2]
+    if not is_kernel_source(leaf) or "._targets." in extension.name:
         return [extension]
     found = []
     for instruction_set, flags in instruction_sets().items():
@@ -108,20 +108,20 @@ def extensions() -> list[Extension]:
     checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if CHECKED else []
     flags = ["-O1", "-g1", *checks] if CHECKED else ["-O3", "-g0"]
     sources = [
-        source for source in sorted(Path("fastconv").glob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)
+        source for source in sorted(Path("fastconv").rglob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)
     ]
     return cythonize(
         [
             Extension(
                 name,
                 [path],
-                include_dirs=["fastconv/_native"],
+                include_dirs=["fastconv/_native/base"],
                 depends=sorted(map(str, Path("fastconv/_native").rglob("*.h"))),
                 extra_compile_args=[*flags, "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-w"],
                 extra_link_args=list(checks),
             )
             for name, path in [
-                *((f"fastconv.{source.stem}", str(source)) for source in sources),
+                *((".".join(source.with_suffix("").parts), str(source)) for source in sources),
                 ("fastconv._memoryviews", "build/_memoryviews.c"),
             ]
         ],

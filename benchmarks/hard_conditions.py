@@ -13,8 +13,8 @@ from functools import partial
 import numpy as np
 
 import fastconv as fc
-from fastconv._convolve import plan_call
-from fastconv._geometry import divide_up
+from fastconv._conv.forward import plan_call
+from fastconv._core.geometry import divide_up
 from fastconv.bench.suites import suite
 
 random = np.random.default_rng(0)

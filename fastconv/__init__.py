@@ -3,21 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastconv._binding import unpinned as _unpinned
+from fastconv._core.binding import unpinned as _unpinned
 
 try:
     with _unpinned():  # this loads OpenMP
-        importlib.import_module("fastconv._parallel")
+        importlib.import_module("fastconv._core.parallel")
 except ModuleNotFoundError as error:
     raise ImportError(
         f"fastconv was imported from the source folder {__path__[0]}, which is not built. "
         "Start Python in another folder to use the installed package, or build this one with `pip install -e .`"
     ) from error
 
-from fastconv._backward import Gradients
-from fastconv._convolution import Convolution, Explanation
-from fastconv._runtime import get_num_threads, set_num_threads, show_config, threads
-from fastconv.conv import (
+from fastconv._conv.backward import Gradients
+from fastconv._conv.convolution import Convolution, Explanation
+from fastconv._conv.functions import (
     conv1d,
     conv1d_backward,
     conv2d,
@@ -31,7 +30,9 @@ from fastconv.conv import (
     conv_transpose3d,
     conv_transpose3d_backward,
 )
-from fastconv.pool import (
+from fastconv._conv.shapes import conv_output_shape, conv_transpose_output_shape, pool_output_shape
+from fastconv._core.runtime import get_num_threads, set_num_threads, show_config, threads
+from fastconv._pool.functions import (
     adaptive_avg_pool1d,
     adaptive_avg_pool1d_backward,
     adaptive_avg_pool2d,
@@ -57,7 +58,6 @@ from fastconv.pool import (
     max_pool3d,
     max_pool3d_backward,
 )
-from fastconv.shapes import conv_output_shape, conv_transpose_output_shape, pool_output_shape
 
 if TYPE_CHECKING:
     from fastconv import models as models

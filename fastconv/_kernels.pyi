@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._replay import Step
+from fastconv._core.replay import Step
 
 lanes: int
 finest_divisor: int

@@ -5,32 +5,32 @@ from libc.limits cimport INT_MAX
 from libc.stdlib cimport free
 from libc.string cimport memset
 
-from fastconv._native.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
-from fastconv._native.tensor cimport (
+from fastconv._core.parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
+from fastconv._core.replay cimport Step
+from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
+from fastconv._native.base.tensor cimport (
     AXES, X, Border, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
 )
-from fastconv._parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
-from fastconv._replay cimport Step
 from fastconv.api cimport Runner
 
-include "_native/copy.pxi"
-include "_native/reader.pxi"
-include "_native/prefetch.pxi"
-include "_native/tile.pxi"
-include "_native/job.pxi"
-include "_native/exact.pxi"
-include "_native/weights.pxi"
-include "_native/padding.pxi"
-include "_native/direct.pxi"
-include "_native/direct_gradient.pxi"
-include "_native/depthwise.pxi"
-include "_native/transforms.pxi"
-include "_native/tiling.pxi"
-include "_native/winograd.pxi"
-include "_native/winograd_gradient.pxi"
-include "_native/scatter.pxi"
-include "_native/fold.pxi"
-include "_native/limits.pxi"
+include "_native/base/copy.pxi"
+include "_native/conv/reader.pxi"
+include "_native/conv/prefetch.pxi"
+include "_native/conv/tile.pxi"
+include "_native/conv/job.pxi"
+include "_native/conv/exact.pxi"
+include "_native/conv/weights.pxi"
+include "_native/conv/padding.pxi"
+include "_native/conv/direct.pxi"
+include "_native/conv/direct_gradient.pxi"
+include "_native/conv/depthwise.pxi"
+include "_native/winograd/transforms.pxi"
+include "_native/winograd/tiling.pxi"
+include "_native/winograd/forward.pxi"
+include "_native/winograd/gradient.pxi"
+include "_native/conv/scatter.pxi"
+include "_native/conv/fold.pxi"
+include "_native/conv/limits.pxi"
 
 lanes = LANES
 finest_divisor = FINEST_DIVISOR
@@ -335,7 +335,7 @@ cdef class BoundGradient(Step):
         return 0
 
 
-include "_native/program.pxi"
+include "_native/conv/program.pxi"
 
 
 def fold_border(const real[:, :, :, :, :] padded, first, int border, real[:, :, :, :, :] gradient, int threads):

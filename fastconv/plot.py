@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array
-from fastconv._geometry import divide_up, whole_number
+from fastconv._core.arrays import as_array
+from fastconv._core.geometry import divide_up, whole_number
 from fastconv.graph import Network
 from fastconv.nn import History, Layer, Sequential, Sigmoid, Softmax
 from fastconv.nn.weighted import Conv, Weighted

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array, empty
-from fastconv._borders import CONSTANT, SYMMETRIC, WRAP
+from fastconv._core.arrays import as_array, empty
+from fastconv._core.borders import CONSTANT, SYMMETRIC, WRAP
 from fastconv.filters import _engine
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
 from fastconv.filters._repeats import note, repeatable

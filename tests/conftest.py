@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fastconv import _parallel, _runtime
+from fastconv._core import parallel, runtime
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -9,12 +9,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=_runtime.instruction_sets())
+@pytest.fixture(params=runtime.instruction_sets())
 def instruction_set(request):
     """Run a test on every instruction set that the CPU has, with scratch memory full of NaN."""
-    previous = _runtime.instruction_set()
-    _runtime.use_instruction_set(request.param)
-    _parallel.poison_scratch(True)
+    previous = runtime.instruction_set()
+    runtime.use_instruction_set(request.param)
+    parallel.poison_scratch(True)
     yield request.param
-    _parallel.poison_scratch(False)
-    _runtime.use_instruction_set(previous)
+    parallel.poison_scratch(False)
+    runtime.use_instruction_set(previous)

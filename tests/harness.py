@@ -12,7 +12,7 @@ import reference
 import threadpoolctl
 
 import fastconv as fc
-from fastconv import _runtime
+from fastconv._core import runtime
 
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 PADDING_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
@@ -28,7 +28,7 @@ TOO_DILATED_FOR_THE_FFT = {((3, 3), 256, 36), ((3,), 64, 65_536)}
 
 # NumPy does the FFT's work, alike on every instruction set, so costly tests run it on the best one only.
 KERNELS = [
-    (name, target) for name in ALGORITHMS for target in _runtime.instruction_sets()[: 1 if name == "fft" else None]
+    (name, target) for name in ALGORITHMS for target in runtime.instruction_sets()[: 1 if name == "fft" else None]
 ]
 every_kernel = pytest.mark.parametrize(("algorithm", "instruction_set"), KERNELS, indirect=["instruction_set"])
 
@@ -39,7 +39,7 @@ _BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 def algorithms_to_run():
     """What `every_kernel` gives the instruction set in use, for tests that loop."""
-    return ALGORITHMS if _runtime.instruction_set() == _runtime.instruction_sets()[0] else ALGORITHMS[:-1]
+    return ALGORITHMS if runtime.instruction_set() == runtime.instruction_sets()[0] else ALGORITHMS[:-1]
 
 
 def arrange(values, layout, dtype=None):

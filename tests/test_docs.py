@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fastconv
-from fastconv import _runtime
+from fastconv._core import runtime
 
 ROOT, PACKAGE = Path(__file__).parents[1], Path(fastconv.__file__).parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -47,7 +47,7 @@ def skipping_without_extras():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_runtime, "_chosen_threads", _runtime._chosen_threads)  # undoes a page's set_num_threads
+    monkeypatch.setattr(runtime, "_chosen_threads", runtime._chosen_threads)  # undoes a page's set_num_threads
     namespace = {"__name__": "__main__"}
     with skipping_without_extras():
         for block in blocks(page):

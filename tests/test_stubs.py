@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastconv
-from fastconv import _runtime
+from fastconv._core import runtime
 
 PACKAGE = Path(fastconv.__file__).parent
 
@@ -34,9 +34,12 @@ def built(owner):
             yield from (f"{name}.{member}" for member in built(value)) if isinstance(value, type) else [name]
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in PACKAGE.glob("*.py[ix]")}))
-def test_the_stub_has_the_names_of_the_built_module(name):
+@pytest.mark.parametrize(
+    "path", sorted({path.with_suffix(".pyi") for path in PACKAGE.rglob("*.py[ix]")}), ids=lambda path: path.stem
+)
+def test_the_stub_has_the_names_of_the_built_module(path):
+    name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
     is_per_target = name.endswith("_kernels")
-    module = _runtime.kernels(np.float32, name) if is_per_target else importlib.import_module(f"fastconv.{name}")
-    stub = ast.parse((PACKAGE / f"{name}.pyi").read_text())
+    module = runtime.kernels(np.float32, path.stem) if is_per_target else importlib.import_module(name)
+    stub = ast.parse(path.read_text())
     assert set(declared(stub.body)) == set(built(module))

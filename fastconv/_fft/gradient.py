@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from fastconv._borders import Padding, read_padded
+from fastconv._core.borders import Padding, read_padded
+from fastconv._core.geometry import Shape, divide_up, even_split
+from fastconv._core.parallel import map_on_threads
+from fastconv._core.runtime import get_num_threads
 from fastconv._fft.overlap_save import Box, Guard, Spectra, by_group
 from fastconv._fft.tiling import best_tile, problem_for
-from fastconv._geometry import Shape, divide_up, even_split
-from fastconv._parallel import map_on_threads
-from fastconv._runtime import get_num_threads
 
 _OUTLIER_RATIO = 250
 _PIECE_ELEMENTS = 1 << 17  # threads queue for the GIL between NumPy's calls, so those should be long

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32, FLOAT64, empty
-from fastconv._borders import BORDERS, Padding
+from fastconv._core.arrays import FLOAT32, FLOAT64, empty
+from fastconv._core.borders import BORDERS, Padding
+from fastconv._core.geometry import Shape, divide_up
+from fastconv._core.runtime import kernels, threads_for
 from fastconv._fft.tables import tables
 from fastconv._fft.tiling import Problem, best_tile, three_axes
-from fastconv._geometry import Shape, divide_up
-from fastconv._runtime import kernels, threads_for
 
 _SAFE_OCTAVES = 30  # from 1, within which no product of spectra overflows or underflows
 _MOST_COUNTED_IN_FLOAT32 = 1 << 19

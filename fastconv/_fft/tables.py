@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._caches import capped_cache
+from fastconv._core.caches import capped_cache
 
 ODD_RADICES = {1: (), 3: (3,), 5: (5,), 9: (3, 3), 15: (3, 5)}  # by their product
 _QUARTER_TURNS = np.array([1, 1j, -1, -1j])

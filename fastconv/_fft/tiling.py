@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._borders import Padding
+from fastconv._core.borders import Padding
+from fastconv._core.geometry import Shape, divide_up
+from fastconv._core.runtime import kernels, per_instruction_set
 from fastconv._fft.tables import ODD_RADICES
-from fastconv._geometry import Shape, divide_up
-from fastconv._runtime import kernels, per_instruction_set
 
 _SIZES = sorted(factor << power for factor in ODD_RADICES for power in range(7, 40))
 _TILE_BYTES = 2 << 20  # of all channels; a kernel that is large for these gets more

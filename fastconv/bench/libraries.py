@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastconv
-from fastconv import _runtime
-from fastconv._routes import Route
+from fastconv._conv.routes import Route
+from fastconv._core import runtime
 from fastconv.bench import engines, filters, networks
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
@@ -72,7 +72,7 @@ def _algorithms(call: Callable[[], Any]) -> str:
         if is_run and isinstance(route := frame.f_locals.get("self"), Route):
             names[route.algorithm] = None
 
-    _runtime.forget_plans()
+    runtime.forget_plans()
     previous = sys.getprofile()
     sys.setprofile(watch)
     try:

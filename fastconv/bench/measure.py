@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastconv import _planner, _runtime
+from fastconv._conv import planner
+from fastconv._core import runtime
 from fastconv.bench import libraries
 from fastconv.bench.cases import Case
 from fastconv.bench.worker import Worker, WorkerError
 
 OURS, ONE_THREAD = "fastconv", "1 thread"
-ALGORITHMS = tuple(name for name in _planner.ALGORITHMS if name != "auto")
+ALGORITHMS = tuple(name for name in planner.ALGORITHMS if name != "auto")
 # As a share of the largest output. Wide enough for the peers' own rounding, which is coarser than ours.
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 # PyTorch adds a million terms of a gradient in float32, one after another.
@@ -197,7 +198,7 @@ def measure(cases: list[Case], method: Method) -> tuple[Machine, list[Result]]:
                 stack.callback(workers[key].close)
             return workers[key]
 
-        config = _runtime.config() | {"threads": method.threads}
+        config = runtime.config() | {"threads": method.threads}
         config["instruction set"] = method.instruction_set or config["instruction set"]
         peaks = {dtype: worker(OURS).ask("peak", dtype) for dtype in sorted({case.precision for case in cases})}
         machine = Machine(config, peaks, worker(OURS).ask("bandwidth"))

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._replay import Step
-from fastconv._runtime import threads_for
+from fastconv._core.replay import Step
+from fastconv._core.runtime import threads_for
 from fastconv.filters._factors import Division
 from fastconv.filters._numbers import DoesNotFitError
 from fastconv.filters._repeats import note

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32, FLOAT64
-from fastconv._borders import BORDERS, CONSTANT, read_padded
-from fastconv._runtime import per_instruction_set
+from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._core.borders import BORDERS, CONSTANT, read_padded
+from fastconv._core.runtime import per_instruction_set
 from fastconv.filters._direct import direct_cycles, run_dense, run_passes
 from fastconv.filters._factors import Factors, factors, may_have_lines
 from fastconv.filters._numbers import (

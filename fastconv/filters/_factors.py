@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._caches import capped_cache
+from fastconv._core.caches import capped_cache
 from fastconv.filters._numbers import EXACT_IN_FLOAT64, Whole, measure
 
 LONGEST_FUSED_PASS = 400  # keeps the rows that a task holds to a few MB
@@ -82,7 +82,7 @@ def _lines(weights: np.ndarray, is_whole: bool, error: float) -> tuple[np.ndarra
 
 
 def _division(weights: np.ndarray, divisor: int) -> Division | None:
-    """The `Division` of _native/narrow.h, which rounds ``max(sum, 0) / divisor`` to the nearest, and ties to even.
+    """The `Division` of _native/base/narrow.h, which rounds ``max(sum, 0) / divisor`` to the nearest, and ties to even.
 
     It adds half the divisor, and multiplies by the reciprocal rounded up. Only powers of two may leave ties.
     """

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
-from fastconv._borders import BORDERS
+from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
+from fastconv._core.borders import BORDERS
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
 from fastconv.filters._repeats import repeatable
 from fastconv.filters._window import KEEP, SATURATE, Rules, Window

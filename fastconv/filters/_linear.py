@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64, as_array, is_dask_array
-from fastconv._borders import WRAP
+from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
+from fastconv._core.borders import WRAP
 from fastconv.filters import _engine
 from fastconv.filters._direct import run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
@@ -84,9 +84,9 @@ class Filter:
 
     def map_chunks(self, function: Callable[[np.ndarray], np.ndarray], input: Any, output: Any = None) -> Any:
         """Filter a Dask array lazily, given a `function` that does it in memory."""
-        from fastconv import _chunked
+        from fastconv._conv import chunked
 
-        return _chunked.filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
+        return chunked.filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
 
     def blocks(
         self, input: np.ndarray, out: np.ndarray, times: int = 1

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64, as_array, empty, is_dask_array
-from fastconv._borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
-from fastconv._caches import capped_cache
-from fastconv._runtime import planned
+from fastconv._core.arrays import FLOAT64, as_array, empty, is_dask_array
+from fastconv._core.borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
+from fastconv._core.caches import capped_cache
+from fastconv._core.runtime import planned
 from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
 from fastconv.filters._window import SCIPY, WIDE, Pass, Rules, Window

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._arrays import FLOAT32, FLOAT64
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv.filters._window import ADD, DIRECT, DONE, KEEP, REPLACE, SATURATE, TRUNCATE, Rules, Window
 
 EXACT_IN_FLOAT32 = 2**24
@@ -27,7 +27,7 @@ class Whole(NamedTuple):
 
 
 def stencil(dtype: np.dtype) -> Any:
-    return _runtime.kernels(dtype, "_filter_kernels")
+    return runtime.kernels(dtype, "_filter_kernels")
 
 
 def is_common(dtype: np.dtype) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._replay import Step
+from fastconv._core import runtime
+from fastconv._core.replay import Step
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_STEPS = 4
@@ -32,7 +32,7 @@ def note(step: Step | None, cycles: float = 0, weights: np.ndarray | None = None
 
 def repeatable(function: _Function) -> _Function:
     """For a function whose first argument is the input, and whose second may be the weights."""
-    replays = _runtime.replays()
+    replays = runtime.replays()
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -53,7 +53,7 @@ def repeatable(function: _Function) -> _Function:
             # weights, such as one of sigmas, would be ignored from now on.
             if count == 1 or weights is not None:
                 fixed = (weights,) if count == 1 else ()
-                is_brief = max(cycles) < _runtime.FEWEST_SHARED_CYCLES
+                is_brief = max(cycles) < runtime.FEWEST_SHARED_CYCLES
                 replays.record(arrays, key, result, list(compiled), is_brief, fixed)
         return result
 

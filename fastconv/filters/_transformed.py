@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fastconv import _fft
-from fastconv._arrays import FLOAT32, FLOAT64
-from fastconv._borders import BORDERS, Padding
+from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._core.borders import BORDERS, Padding
 from fastconv._fft import Guard, Output, Problem, Spectra
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT64,

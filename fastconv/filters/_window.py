@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._borders import CONSTANT
+from fastconv._core.borders import CONSTANT
 
 KEEP, TRUNCATE, SATURATE = range(3)  # what becomes of a sum; saturation also rounds to the nearest integer
 PLAIN, NAN_AS_ZERO, PRESENCE = range(3)  # how the input is read; presence is 0 for a NaN and otherwise 1

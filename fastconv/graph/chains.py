@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._geometry import Axis, Layer, divide_up, even_split, fit_box
-from fastconv._planner.model import CACHE_BYTES, GROUP_VECTORS
-from fastconv._routes import Route, route_for
-from fastconv._slabs import cropped_axis
+from fastconv._conv.planner.model import CACHE_BYTES, GROUP_VECTORS
+from fastconv._conv.routes import Route, route_for
+from fastconv._core import runtime
+from fastconv._core.geometry import Axis, Layer, divide_up, even_split, fit_box
+from fastconv._core.slabs import cropped_axis
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.fusion import count_readers
 from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
@@ -65,7 +65,7 @@ class Chain(Step):
 
     def _box(self) -> list[int]:
         """A band that fits the cache, and of which the threads get equal shares."""
-        size, threads = self._wholes[-1].layer.size, _runtime.get_num_threads()
+        size, threads = self._wholes[-1].layer.size, runtime.get_num_threads()
         results = [0, *(link.output.nbytes for link in self.links)]
         most = math.prod(size) * min(_BAND_BYTES / max(map(sum, itertools.pairwise(results))), 1)
         # A band with few rows would spend its time on those that it shares.
@@ -84,7 +84,7 @@ class Chain(Step):
         for cuts in itertools.product(*map(_cuts, by_axis, box)):
             routes = []
             for whole, axes in zip(self._wholes, zip(*(cut.axes for cut in cuts), strict=True), strict=True):
-                with _runtime.threads(1):
+                with runtime.threads(1):
                     options = whole.options._replace(algorithm="direct")
                     routes.append(route_for(whole.layer._replace(axes=axes), "forward", options))
                 if routes[-1].weight_formats != whole.weight_formats or routes[-1].steps[0].choice.skipped_axes:
@@ -95,7 +95,7 @@ class Chain(Step):
     @property
     def pays(self) -> bool:
         """Neighbouring bands both compute the cells that their windows share, and some threads may get none."""
-        threads, bands, cycles = _runtime.get_num_threads(), 0, 0.0
+        threads, bands, cycles = runtime.get_num_threads(), 0, 0.0
         for cuts, routes in self._kinds:
             count = math.prod(len(cut.output_starts) for cut in cuts)
             bands, cycles = bands + count, cycles + count * sum(route.steps[0].choice.cycles for route in routes)
@@ -119,8 +119,8 @@ class Chain(Step):
             output_offsets = _offsets(out, [cut.output_starts for cut in cuts])
             bands.append(np.stack([np.full_like(input_offsets, number), input_offsets, output_offsets], axis=1))
         table = np.concatenate(bands)
-        module = _runtime.kernels(out.dtype)
-        return [module.Program([module.Chain(kinds, table[np.argsort(table[:, 2])])], _runtime.get_num_threads())]
+        module = runtime.kernels(out.dtype)
+        return [module.Program([module.Chain(kinds, table[np.argsort(table[:, 2])])], runtime.get_num_threads())]
 
 
 def _interleaved(layer: Layer, dtype: np.dtype) -> np.ndarray:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _convolve, _runtime
-from fastconv._arrays import FLOAT64, as_native
-from fastconv._caches import cached_property
-from fastconv._convolution import Convolution
-from fastconv._convolve import checked_bias, plan_call
-from fastconv._geometry import Padding, Sizes, hashable, padding_pairs, windows
-from fastconv._pages import Arena
-from fastconv._routes import Route
-from fastconv.conv import conv1d
+from fastconv._conv import forward
+from fastconv._conv.convolution import Convolution
+from fastconv._conv.forward import checked_bias, plan_call
+from fastconv._conv.functions import conv1d
+from fastconv._conv.routes import Route
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT64, as_native
+from fastconv._core.caches import cached_property
+from fastconv._core.geometry import Padding, Sizes, hashable, padding_pairs, windows
+from fastconv._core.pages import Arena
 from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
 from fastconv.graph.movement import reshape
 from fastconv.graph.reductions import refuse_wrapped
@@ -71,7 +72,7 @@ class Convolve(Step):
 
     @property
     def has_whole_weights(self) -> bool:
-        kernels = _runtime.kernels(self.weight.dtype)
+        kernels = runtime.kernels(self.weight.dtype)
         weight = as_native(self.weight, self.weight.dtype)[:, :, *[None] * (5 - self.weight.ndim)]
         return weight.size > 0 and kernels.hold_whole_numbers(weight, weight, kernels.finest_divisor)
 
@@ -100,7 +101,7 @@ class Convolve(Step):
         return found
 
     @property
-    def call(self) -> _convolve.Call:
+    def call(self) -> forward.Call:
         input = self.inputs[0]
         assert input is not None
         return self.packed.convolution._plan(input.shape, None, input.dtype)
@@ -138,7 +139,7 @@ class Convolve(Step):
         parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        return [_runtime.kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
+        return [runtime.kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
 
 
 def convolution(

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._arrays import FLOAT32, FLOAT64
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv.graph.tensors import Call, Function, Step, Value, common_order, memory_order
 
 NO_ACTIVATION = Activation()
@@ -16,7 +16,7 @@ _MOST_COPIED_AXES = 6
 
 
 class Curve(enum.IntEnum):
-    """What a `Map` ends with, in the order of `Curve` in _native/passes.pxi."""
+    """What a `Map` ends with, in the order of `Curve` in _native/ops/passes.pxi."""
 
     CLAMP = 0  # an `Activation`
     SIGMOID = 1
@@ -64,8 +64,8 @@ class Map(Step):
         order = memory_order(out)
         arrays = [np.broadcast_to(array, out.shape).transpose(order) for array in (out, *operands)]
         arrays = [array if array.ndim else array[None] for array in arrays]
-        threads = _runtime.threads_for(out.size * _CYCLES_PER_NUMBER.get(self.curve, 0.4))
-        return [_runtime.kernels(out.dtype, "_graph_kernels").map_pass(arrays, self.curve, *self.activation, threads)]
+        threads = runtime.threads_for(out.size * _CYCLES_PER_NUMBER.get(self.curve, 0.4))
+        return [runtime.kernels(out.dtype, "_graph_kernels").map_pass(arrays, self.curve, *self.activation, threads)]
 
     def result(self) -> Value:
         values = [value for value in self.inputs if value is not None]
@@ -99,8 +99,8 @@ def bind_copy(out: np.ndarray, source: np.ndarray) -> list[Call]:
     """Copy between arrays of one shape and dtype."""
     if not (is_float(out.dtype) and out.size and 1 <= out.ndim <= _MOST_COPIED_AXES):
         return [lambda: np.copyto(out, source)]
-    order, module = memory_order(out), _runtime.kernels(out.dtype, "_graph_kernels")
-    return [module.copy_pass(out.transpose(order), source.transpose(order), _runtime.threads_for(out.size / 2))]
+    order, module = memory_order(out), runtime.kernels(out.dtype, "_graph_kernels")
+    return [module.copy_pass(out.transpose(order), source.transpose(order), runtime.threads_for(out.size / 2))]
 
 
 def apply(function: Callable[..., Any], *values: Value, dtype: np.dtype | None = None) -> Value:

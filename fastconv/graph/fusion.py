@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core.arrays import FLOAT64
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import NO_ACTIVATION, Curve, Map
 from fastconv.graph.tensors import Function, Step, Tensor, Value, same_layout

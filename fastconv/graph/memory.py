@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._pages import Arena, whole_lines
+from fastconv._core.pages import Arena, whole_lines
 from fastconv.graph.chains import Chain
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.movement import Concatenation

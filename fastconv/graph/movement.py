@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._borders import PAD_MODES, border_indices
+from fastconv._core import runtime
+from fastconv._core.borders import PAD_MODES, border_indices
 from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
 from fastconv.graph.tensors import (
     Call,
@@ -134,9 +134,9 @@ class Resampling(Step):
         return [*super().arrays, *self.tables]
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        order, threads = memory_order(out), _runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
+        order, threads = memory_order(out), runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
         arrays = out.transpose(order), inputs[0].transpose(order)
-        module = _runtime.kernels(out.dtype, "_graph_kernels")
+        module = runtime.kernels(out.dtype, "_graph_kernels")
         return [module.resample_pass(*arrays, order.index(self.axis), *self.tables, threads)]
 
 

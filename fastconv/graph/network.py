@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv import _runtime
-from fastconv._arrays import as_array, check_real
-from fastconv._geometry import Shape, whole_number
+from fastconv._core import runtime
+from fastconv._core.arrays import as_array, check_real
+from fastconv._core.geometry import Shape, whole_number
 from fastconv.graph.plans import Plan, Workspace, allocations
 from fastconv.graph.structure import Graph, Input
 
@@ -132,8 +132,8 @@ class Network:
         key = (
             names,
             graph is self._graph or graph.inputs,
-            _runtime.get_num_threads(),
-            _runtime.instruction_set(),
+            runtime.get_num_threads(),
+            runtime.instruction_set(),
             *[(array.shape, array.strides, array.dtype) for array in arrays],
             *[arrays[index].tobytes() for index in graph.static_indices],
         )

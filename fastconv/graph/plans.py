@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import empty
-from fastconv._pages import Arena
+from fastconv._core.arrays import empty
+from fastconv._core.pages import Arena
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64
-from fastconv._geometry import divide_up
+from fastconv._core.arrays import FLOAT64
+from fastconv._core.geometry import divide_up
 from fastconv.graph.tensors import memory_order
 
 _MOST_TERMS = 64  # that are added one after another

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32, FLOAT64
+from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv.graph.elementwise import apply, cast, is_float
 from fastconv.graph.movement import resample, take
 from fastconv.graph.tensors import Value, check_constant_size

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _pooling
-from fastconv._arrays import FLOAT64, is_native
+from fastconv._core.arrays import FLOAT64, is_native
+from fastconv._pool import pooling
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Map, apply, check_float, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
@@ -32,17 +32,17 @@ _MOST_POOLED_TERMS = 1 << 17
 
 
 class Pool(Step):
-    """`kind` and `window` are as for `fastconv._pooling.Pooling`."""
+    """`kind` and `window` are as for `fastconv._pool.pooling.Pooling`."""
 
     def __init__(self, input: Value, kind: str, window: tuple[Any, ...]) -> None:
         super().__init__(input)
         self.kind, self.window, self.operation = kind, window, f"{kind} pool"
 
-    def plan(self, input: Value) -> _pooling.Pooling:
+    def plan(self, input: Value) -> pooling.Pooling:
         if not 3 <= input.ndim <= 5:
             raise ValueError(f"it needs a batch, channels and 1 to 3 spatial axes, got shape {input.shape}")
         arguments = (input.shape, input.strides, input.dtype, "channels_first", self.kind, self.window)
-        return _pooling.plan_pooling(input.ndim - 2, *arguments)
+        return pooling.plan_pooling(input.ndim - 2, *arguments)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])

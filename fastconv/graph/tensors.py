@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import empty
-from fastconv._geometry import Shape
+from fastconv._core.arrays import empty
+from fastconv._core.geometry import Shape
 
 MOST_AXES = 16
 MOST_CONSTANT_BYTES = 1 << 31

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._geometry import Axis, Shape, padding_pairs, per_axis
+from fastconv._core.geometry import Axis, Shape, padding_pairs, per_axis
 
 _SPATIAL_AXES = ("", ", length", ", height, width", ", depth, height, width")
 

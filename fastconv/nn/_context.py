@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import empty
+from fastconv._core.arrays import empty
 
 _POOLED_FROM_BYTES = 1 << 15
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from fastconv._arrays import as_array
+from fastconv._core.arrays import as_array
 from fastconv.nn._context import context, setting
 from fastconv.nn._passes import long_sum
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._geometry import hashable
+from fastconv._core.geometry import hashable
 from fastconv.nn import _modes
 from fastconv.nn._attributes import is_built_in, put_member
 from fastconv.nn._context import context, setting

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._arrays import FLOAT32, FLOAT64, working_dtype
-from fastconv._caches import capped_cache
-from fastconv._geometry import Shape, divide_up, fit_box
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT32, FLOAT64, working_dtype
+from fastconv._core.caches import capped_cache
+from fastconv._core.geometry import Shape, divide_up, fit_box
 from fastconv.nn._context import allocate
 
 IDENTITY = Activation()
@@ -40,7 +40,7 @@ class Operation(enum.IntEnum):
 
 
 class Windows(NamedTuple):
-    """Pooling windows that tile an activation, as in `Windows` of _native/sweep.pxi."""
+    """Pooling windows that tile an activation, as in `Windows` of _native/ops/sweep.pxi."""
 
     origins: np.ndarray
     offsets: np.ndarray
@@ -48,7 +48,7 @@ class Windows(NamedTuple):
 
 
 def kernels(dtype: np.dtype) -> Any:
-    return _runtime.kernels(dtype, "_layer_kernels")
+    return runtime.kernels(dtype, "_layer_kernels")
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
         return target
     index = (slice(None), slice(None), *[None] * (5 - source.ndim))
     box = _copied_box(source.shape)
-    kernels(source.dtype).move(source[index], target[index], box, _runtime.threads_for(source.size / 2))
+    kernels(source.dtype).move(source[index], target[index], box, runtime.threads_for(source.size / 2))
     return target
 
 
@@ -139,7 +139,7 @@ def sweep(
         channels,
         width,
         tasks,
-        _runtime.threads_for(values.size / 2),
+        runtime.threads_for(values.size / 2),
     )
     return out if totals is None else np.add.reduce(totals)
 

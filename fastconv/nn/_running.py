@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastconv._arrays import as_array, check_real
+from fastconv._core.arrays import as_array, check_real
 from fastconv.nn._context import context, setting
 from fastconv.nn._derivation import derive, plain
 from fastconv.nn.parameter import learns

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from fastconv._geometry import whole_number
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core.geometry import whole_number
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
 from fastconv.nn._passes import Operation, dense, long_sum, mapped, new_dense, sweep

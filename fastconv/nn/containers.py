@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
 from fastconv.nn._attributes import members
 from fastconv.nn._fusion import next_steps, take
 from fastconv.nn._passes import IDENTITY, Operation, copy, float_dtype, mapped, new_dense

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
+from fastconv._core.arrays import FLOAT32
 from fastconv.graph import Network, convolutions, elementwise, movement, statistics
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.graph.tensors import Function, Value, checked_axis, memory_order

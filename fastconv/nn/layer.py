@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._geometry import whole_number
+from fastconv._core.geometry import whole_number
 from fastconv.nn import _attributes, _modes
 from fastconv.nn._context import Pool, context, interrupts_deferred, setting
 from fastconv.nn._running import (

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv import _runtime
-from fastconv._arrays import as_array, check_real
-from fastconv._geometry import Shape, divide_up
+from fastconv._core import runtime
+from fastconv._core.arrays import as_array, check_real
+from fastconv._core.geometry import Shape, divide_up
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
 from fastconv.nn._passes import channels_last, dense, kernels, new_dense
@@ -123,7 +123,7 @@ def cross_entropy(
     gradient, losses = new_dense(logits.shape, dtype), np.empty(min(divide_up(rows.size, _LOGITS_IN_A_TASK), len(rows)))
     kernels(dtype).cross_entropy(
         *(rows, labels, shares, weights, number(label_smoothing, "label_smoothing", 0, 1), 1 / total if total else 0),
-        *(channels_last(gradient).reshape(rows.shape), losses, _runtime.threads_for(30 * rows.size)),
+        *(channels_last(gradient).reshape(rows.shape), losses, runtime.threads_for(30 * rows.size)),
     )
     loss = float(losses.sum())
     return _reported(Scored("softmax 1", given, loss / total if total else 0.0, gradient, loss, total, labels, shares))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastconv._geometry import is_sequence, whole_number
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core.geometry import is_sequence, whole_number
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
 from fastconv.nn._passes import IDENTITY, Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows

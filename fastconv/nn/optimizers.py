@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._arrays import empty
-from fastconv._geometry import whole_number
+from fastconv._core import runtime
+from fastconv._core.arrays import empty
+from fastconv._core.geometry import whole_number
 from fastconv.nn._arguments import number
 from fastconv.nn._context import interrupts_deferred
 from fastconv.nn._passes import kernels
@@ -51,7 +51,7 @@ class CosineDecay:
 
 
 class Rule(NamedTuple):
-    """One step's numbers for _native/updates.pxi. With ``g = gradient + penalty * value``:
+    """One step's numbers for _native/ops/updates.pxi. With ``g = gradient + penalty * value``:
 
     ``first = first * first_decay + g * first_gain``, and `second` likewise from ``g * g``. An `adaptive` rule then sets
     ``value = value * shrink - rate * first / (sqrt(second) + epsilon)``, and another ``value -= rate * first``.
@@ -154,7 +154,7 @@ class Optimizer:
         for index in chosen:
             groups.setdefault(self._updates[index] + 1, []).append(self._arrays(index))
         dtype = self.params[0].data.dtype
-        threads = _runtime.threads_for(sum(self.params[index].data.size for index in chosen))
+        threads = runtime.threads_for(sum(self.params[index].data.size for index in chosen))
         # The kernel checks the gradients of one group before it updates any.
         is_finite = len(groups) == 1 or all(np.isfinite(arrays[1]).all() for each in groups.values() for arrays in each)
         for update, group in groups.items():

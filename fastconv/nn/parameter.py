@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_real
+from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real
 from fastconv.nn._context import context, initial
 from fastconv.nn._passes import IDENTITY, Operation, sweep
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._geometry import Padding, Shape, Sizes, each_axis, pool_stride, whole_number
-from fastconv._pooling import OutputSize, plan_pooling, pool_backward
+from fastconv._core.geometry import Padding, Shape, Sizes, each_axis, pool_stride, whole_number
+from fastconv._pool.pooling import OutputSize, plan_pooling, pool_backward
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
 from fastconv.nn._passes import channels_first, channels_last, dense

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fastconv import _runtime
-from fastconv._caches import capped_cache
-from fastconv._geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
+from fastconv._core import runtime
+from fastconv._core.caches import capped_cache
+from fastconv._core.geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import allocate, generator
 from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, kernels, new_dense
@@ -56,7 +56,7 @@ class Dropout(Layer):
 
         def drop(values: np.ndarray) -> np.ndarray:
             values = dense(values)
-            result, threads = new_dense(values.shape, values.dtype), _runtime.threads_for(values.size)
+            result, threads = new_dense(values.shape, values.dtype), runtime.threads_for(values.size)
             kernels(values.dtype).drop(values.ravel("K"), result.ravel("K"), seed, threshold, scale, threads)
             return result
 
@@ -67,7 +67,7 @@ class Dropout(Layer):
 def _sparse_rows(
     inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The matrix that resamples an axis, or its transpose, as `Resample` in _native/rearrange.pxi takes it."""
+    """The matrix that resamples an axis, or its transpose, as `Resample` in _native/ops/rearrange.pxi takes it."""
     rows = np.arange(outputs)
     if method == "nearest":
         # PyTorch finds the cell in single precision.
@@ -151,7 +151,7 @@ class Upsample(Layer):
                 result = allocate((*outer, before if adjoint else after, *inner), dtype)
                 lines = [array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result)]
                 matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
-                kernels(dtype).resample(*lines, *matrix, _runtime.threads_for(values.size + result.size))
+                kernels(dtype).resample(*lines, *matrix, runtime.threads_for(values.size + result.size))
                 values = result
             return channels_first(values)
 

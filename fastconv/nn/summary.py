@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._geometry import Shape, checked_shape, divide_up
+from fastconv._core.geometry import Shape, checked_shape, divide_up
 from fastconv.nn._context import setting
 from fastconv.nn._running import checked_batch, run
 from fastconv.nn.activations import Softmax

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array
-from fastconv._geometry import whole_number
+from fastconv._core.arrays import as_array
+from fastconv._core.geometry import whole_number
 from fastconv.nn._context import context, generator, interrupts_deferred, setting
 from fastconv.nn._modes import note_change, start_training
 from fastconv.nn._running import checked_batch, checked_gradient, run

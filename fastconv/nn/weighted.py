@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._backward import convolve_backward
-from fastconv._convolve import Call, plan_call
-from fastconv._geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
-from fastconv._pooling import channel_sums
-from fastconv._routes import Activation, route_for
+from fastconv._conv.backward import convolve_backward
+from fastconv._conv.forward import Call, plan_call
+from fastconv._conv.routes import Activation, route_for
+from fastconv._core.geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
+from fastconv._pool.pooling import channel_sums
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
 from fastconv.nn._passes import IDENTITY, channels_first, channels_last, dense, in_c_order

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._arrays import FLOAT64
-from fastconv._routes import Activation
+from fastconv._conv.routes import Activation
+from fastconv._core.arrays import FLOAT64
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Curve, Map, activate, add, apply, is_float, multiply, number, scale, sigmoid
 from fastconv.graph.movement import reshape

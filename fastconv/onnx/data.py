@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
+from fastconv._core.arrays import FLOAT32
 
 # By their numbers in TensorProto.DataType.
 ElementType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13]

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32, FLOAT64
-from fastconv._geometry import Axis, padding_pairs, per_axis, windows
+from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._core.geometry import Axis, padding_pairs, per_axis, windows
 from fastconv.graph import convolutions, elementwise, movement, statistics
 from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
 from fastconv.onnx.registry import Flag, Ints, below, integers, operator

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
+from fastconv._core.arrays import FLOAT32
 from fastconv.graph import Network, elementwise
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import arithmetic, layers, registry, shapes  # noqa: F401 (they register their operators)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
+from fastconv._core.arrays import FLOAT32
 from fastconv.onnx.data import DTYPES
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)

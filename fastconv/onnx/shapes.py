@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._arrays import FLOAT32
-from fastconv._geometry import divide_up
+from fastconv._core.arrays import FLOAT32
+from fastconv._core.geometry import divide_up
 from fastconv.graph import movement, resizing
 from fastconv.graph.tensors import Value, broadcast, check_constant_size, checked_axes, checked_axis, cut, transpose
 from fastconv.onnx.registry import Flag, Floats, Ints, below, integers, operator

@@ -3,13 +3,14 @@ import sys
 
 import pytest
 
-from fastconv import _runtime, cli
+from fastconv import cli
+from fastconv._core import runtime
 from fastconv.cli.commands import info
 
 
 def test_info_runs_as_a_module(tmp_path):
     printed = subprocess.check_output([sys.executable, "-m", "fastconv", "info"], cwd=tmp_path, text=True)
-    assert f"instruction set: {_runtime.instruction_set()}\n" in printed
+    assert f"instruction set: {runtime.instruction_set()}\n" in printed
 
 
 def test_parsing_imports_no_optional_package(tmp_path):

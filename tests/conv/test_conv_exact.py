@@ -99,7 +99,7 @@ def test_repeated_calls_look_at_the_values_anew(layer, instruction_set):
 
 @pytest.mark.parametrize("layer", [IMAGE, SIGNAL], ids=str)
 def test_integer_dtypes(layer, instruction_set, monkeypatch):
-    monkeypatch.setattr("fastconv._slabs.SLAB_BYTES", 1 << 16)
+    monkeypatch.setattr("fastconv._core.slabs.SLAB_BYTES", 1 << 16)
     arrays = whole_numbers(layer)
     assert_equal(layer.results(*(array.astype(np.int8) for array in arrays)), layer.expected_results(*arrays))
 

@@ -1,6 +1,7 @@
 import pytest
 
-from fastconv import _fft, _runtime
+from fastconv import _fft
+from fastconv._core import runtime
 from fastconv.filters import _engine, _transformed
 
 
@@ -13,11 +14,11 @@ def prefer_fft(monkeypatch):
         runs.append(arguments[0].problem)
         return correlate(*arguments)
 
-    _runtime.forget_plans()
+    runtime.forget_plans()
     monkeypatch.setattr(_engine, "_SMALL_JOB_CYCLES", 0)
     monkeypatch.setattr(_engine, "_SMALL_KERNEL", 0)
     monkeypatch.setattr(_fft, "CYCLES_PER_CALL", 0)
     monkeypatch.setattr(_transformed.Transformed, "cycles", lambda job, dtype: 0)
     monkeypatch.setattr(_fft.Spectra, "correlate", watched)
     yield runs
-    _runtime.forget_plans()
+    runtime.forget_plans()

@@ -13,7 +13,7 @@ from onnx_models import Builder, assert_close, onnx, random, reference
 from reference import conv
 
 import fastconv as fc
-from fastconv import _pages
+from fastconv._core import pages
 from fastconv.graph import convolutions
 from fastconv.graph.plans import Plan, Workspace
 from fastconv.onnx import load
@@ -135,7 +135,7 @@ def test_a_forked_child_and_a_pickled_copy_have_memory_of_their_own():
     tower, input = Tower(), random(2, 32, 72, 72)
     expected = on_threads(2, tower.network, input)
     tower.assert_is_one_program()
-    assert latest_plan(tower.network).layout.nbytes >= _pages._HUGE_PAGE_BYTES
+    assert latest_plan(tower.network).layout.nbytes >= pages._HUGE_PAGE_BYTES
 
     def in_child():
         np.testing.assert_array_equal(on_threads(2, tower.network, input), expected)
@@ -253,7 +253,7 @@ def test_a_scale_that_makes_a_large_layers_weight_infinite():
 
 
 def test_arrays_from_one_arena_never_overlap():
-    arena = _pages.Arena(1 << 20)
+    arena = pages.Arena(1 << 20)
 
     def filled(number):
         array = arena.empty(1 + 7919 * number % 100_000, np.dtype(np.float32 if number % 2 else np.float64))
@@ -270,13 +270,13 @@ def test_arrays_from_one_arena_never_overlap():
 @pytest.fixture
 def mappings(monkeypatch):
     """The mappings that are alive, without any help from the garbage collector."""
-    alive, new = weakref.WeakSet(), _pages.mmap.mmap
+    alive, new = weakref.WeakSet(), pages.mmap.mmap
 
     def record(*arguments):
         alive.add(mapping := new(*arguments))
         return mapping
 
-    monkeypatch.setattr(_pages.mmap, "mmap", record)
+    monkeypatch.setattr(pages.mmap, "mmap", record)
     gc.disable()
     yield alive
     gc.enable()
@@ -312,13 +312,13 @@ def test_small_networks_map_little_more_than_their_weights(mappings):
     networks = [load(model) for _ in range(10)]
     for network in networks:
         network(input)
-    assert sum(map(len, mappings)) <= len(networks) * 3 * _pages._HUGE_PAGE_BYTES
+    assert sum(map(len, mappings)) <= len(networks) * 3 * pages._HUGE_PAGE_BYTES
 
 
 def test_a_network_works_again_after_a_mapping_was_refused(monkeypatch):
     b, input = Builder(), random(1, 128, 48, 48)
     model = b.model(b.conv(b.Relu(b.conv("x", 128, 128)), 128, 128))
-    expected, new = load(model)(input), _pages.mmap.mmap
+    expected, new = load(model)(input), pages.mmap.mmap
     for allowed in range(2):  # the activations, and then the weights
         network, room = load(model), [None] * allowed
 
@@ -329,6 +329,6 @@ def test_a_network_works_again_after_a_mapping_was_refused(monkeypatch):
             return new(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError, match="cannot allocate"):
-            patch.setattr(_pages.mmap, "mmap", refuse)
+            patch.setattr(pages.mmap, "mmap", refuse)
             network(input)
         np.testing.assert_array_equal(network(input), expected)

@@ -5,8 +5,8 @@ import pytest
 from harness import DTYPES, LAYOUTS, VARIANTS, arrange, check_pool, pool
 
 import fastconv as fc
-from fastconv import _runtime
-from fastconv._planner import pooling
+from fastconv._core import runtime
+from fastconv._pool import planner
 
 LARGE_MAXIMA = [
     pool("max", (2, 3, 37, 150), (12, 67), stride=(11, 40), padding=(5, 30), ceil_mode=True),
@@ -37,24 +37,24 @@ CHANNELS = [
     pool("adaptive_avg", (1, 32, 7, 15), (9, 4)),
 ]
 CASES = [
-    *((case, pooling.LARGE_WINDOWS) for case in LARGE_MAXIMA + LARGE_AVERAGES),
-    *((case, pooling.ROWS) for case in ROWS),
-    *((case, pooling.CHANNELS) for case in CHANNELS),
+    *((case, planner.LARGE_WINDOWS) for case in LARGE_MAXIMA + LARGE_AVERAGES),
+    *((case, planner.ROWS) for case in ROWS),
+    *((case, planner.CHANNELS) for case in CHANNELS),
 ]
 
 
 @pytest.fixture
 def methods(monkeypatch):
     """The methods that the planner chooses for forward passes."""
-    chosen, plan_forward = [], pooling.plan_forward
+    chosen, plan_forward = [], planner.plan_forward
 
     def recording(*arguments):
         choice = plan_forward(*arguments)
         chosen.append(choice.method)
         return choice
 
-    _runtime.forget_plans()
-    monkeypatch.setattr(pooling, "plan_forward", recording)
+    runtime.forget_plans()
+    monkeypatch.setattr(planner, "plan_forward", recording)
     return chosen
 
 
@@ -78,7 +78,7 @@ def test_large_maxima_keep_the_first_tie_and_the_last_nan(case, rare, instructio
         for result in (output, case.forward(values.astype(dtype))):
             assert np.array_equal(result, expected, equal_nan=True)
             assert np.array_equal(np.signbit(result[expected == 0]), np.signbit(expected[expected == 0]))
-    assert set(methods) == {pooling.LARGE_WINDOWS}
+    assert set(methods) == {planner.LARGE_WINDOWS}
 
 
 @pytest.mark.parametrize("case", LARGE_AVERAGES + ROWS, ids=str)

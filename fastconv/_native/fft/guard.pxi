@@ -5,8 +5,8 @@ from libc.math cimport INFINITY, fabs, ldexp
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from fastconv._native.simd cimport LANES, absolute, lanes_at_least, load, real, splat
-from fastconv._native.tensor cimport Size, ZEROS
+from fastconv._native.base.simd cimport LANES, absolute, lanes_at_least, load, real, splat
+from fastconv._native.base.tensor cimport Size, ZEROS
 
 cdef enum:
     OUTLIER_RATIO = 250

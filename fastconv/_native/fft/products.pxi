@@ -1,9 +1,9 @@
 # Correlates channels with kernels: transforms, products of spectra and inverse transforms, a cached block at a time.
 # Takes the stages from transform.pxi.
 
-from fastconv._native.simd cimport LANES, divide_up, real, splat
-from fastconv._native.tensor cimport Size
-from fastconv._parallel cimport Task, Worker, run_tasks
+from fastconv._core.parallel cimport Task, Worker, run_tasks
+from fastconv._native.base.simd cimport LANES, divide_up, real, splat
+from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     LEAF_BYTES = 16 << 10

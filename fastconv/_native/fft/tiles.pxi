@@ -4,12 +4,12 @@
 from libc.math cimport INFINITY, NAN
 from libc.string cimport memset
 
-from fastconv._native.simd cimport (
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport (
     LANES, absolute, divide_up, if_equal, if_greater, lane_sum, larger_magnitude, largest_lane, load, real, splat,
     store, vec,
 )
-from fastconv._native.tensor cimport Border, Size, ZEROS, source_index
-from fastconv._parallel cimport Worker
+from fastconv._native.base.tensor cimport Border, Size, ZEROS, source_index
 
 cdef enum:
     CHUNK = 4096  # elements of a tile in one task

@@ -4,8 +4,8 @@
 # A stage splits each block, the remainder modulo x^m - c, into the remainders modulo x^(m / radix) - r for the roots
 # r of c. The bins come out in an order that only the inverse needs to know. _fft/tables.py makes the roots.
 
-from fastconv._native.simd cimport LANES, even_blocks, load, odd_blocks, real, splat, store, vec
-from fastconv._native.tensor cimport Size
+from fastconv._native.base.simd cimport LANES, even_blocks, load, odd_blocks, real, splat, store, vec
+from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     MOST_STAGES = 24

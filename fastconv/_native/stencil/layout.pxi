@@ -1,7 +1,7 @@
 # Gives an array's axes their roles in a `Job` of tasks.pxi, and cuts the job into tasks.
 
-from fastconv._native.simd cimport LANES, divide_up, real, whole_vectors
-from fastconv._native.tensor cimport Size, ZEROS
+from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
+from fastconv._native.base.tensor cimport Size, ZEROS
 
 cdef enum:
     RING_BYTES = 256 << 10  # stays in the second-level cache

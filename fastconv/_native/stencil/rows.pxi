@@ -1,10 +1,10 @@
 # What feeds a stencil: rows of `real` with their borders, from an array of any dtype and strides.
 # Takes conversions from convert.pxi.
 
-from fastconv._native.simd cimport (
+from fastconv._native.base.simd cimport (
     LANES, divide_up, even_blocks, if_equal, load, odd_blocks, prefetch, real, splat, store, vec,
 )
-from fastconv._native.tensor cimport Border, Size, ZEROS, source_index
+from fastconv._native.base.tensor cimport Border, Size, ZEROS, source_index
 
 cdef enum Reading:  # as in filters/_window.py
     PLAIN, NAN_AS_ZERO, PRESENCE

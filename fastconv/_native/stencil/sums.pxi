@@ -3,9 +3,9 @@
 from libc.stdint cimport uint8_t, uint16_t
 from libc.string cimport memcpy
 
-from fastconv._native.narrow cimport Division, divided, nearest_floats, store_bytes, store_floats, store_words
-from fastconv._native.simd cimport LANES, TILE_VECTORS, divide_up, load, real, rounded, splat, store, vec
-from fastconv._native.tensor cimport Size
+from fastconv._native.base.narrow cimport Division, divided, nearest_floats, store_bytes, store_floats, store_words
+from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, load, real, rounded, splat, store, vec
+from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     GROUP = 4  # output rows that are made together

@@ -1,9 +1,9 @@
 # One task filters a band of rows by a strip of columns, from a sliding table of pointers to input rows.
 # Takes its rows from rows.pxi, and its arithmetic from sums.pxi and terms.pxi.
 
-from fastconv._native.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
-from fastconv._native.tensor cimport Size, ZEROS
-from fastconv._parallel cimport Worker
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
+from fastconv._native.base.tensor cimport Size, ZEROS
 
 cdef enum Writing:  # as in filters/_window.py
     REPLACE, ADD, DIVIDE

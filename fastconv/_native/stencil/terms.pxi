@@ -4,8 +4,8 @@ from libc.float cimport DBL_EPSILON
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
-from fastconv._native.simd cimport LANES, real
-from fastconv._native.tensor cimport Size
+from fastconv._native.base.simd cimport LANES, real
+from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     MOST_LEVELS = 40

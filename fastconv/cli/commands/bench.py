@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fastconv
-from fastconv import _runtime
+from fastconv._core import runtime
 
 if TYPE_CHECKING:
     from fastconv.bench.cases import Case
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scaling", action="store_true", help="compare with fastconv on one thread")
     add = parser.add_argument_group("method").add_argument
     add("--threads", type=count, help="for every library (default: as `fastconv info` shows)")
-    add("--isa", choices=_runtime.instruction_sets(), help="hold fastconv and PyTorch to an instruction set")
+    add("--isa", choices=runtime.instruction_sets(), help="hold fastconv and PyTorch to an instruction set")
     add("--quick", action="store_true", help="fewer and shorter rounds")
     add("--rounds", type=count, help="how many turns each library gets on each case")
     add = parser.add_argument_group("output").add_argument

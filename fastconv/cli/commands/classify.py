@@ -13,7 +13,7 @@ import numpy as np
 import fastconv
 
 if TYPE_CHECKING:
-    from fastconv._timm import Config
+    from fastconv.models._timm import Config
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 LARGEST_SIDE = 8192

@@ -1,0 +1,116 @@
+"""The body of the gradients of convolution and transposed convolution, for every rank."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv._conv.forward import plan_call
+from fastconv._conv.routes import Options, route_for
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
+from fastconv._core.frame import check_gradient_shape, delivered
+from fastconv._core.geometry import BORDERS, Layer, one_of
+from fastconv._core.replay import Step
+from fastconv._core.slabs import converted_slabs, transposed_slabs, within_period
+from fastconv._pool.pooling import channel_sums, sum_cycles
+
+_MOST_REPEATS = 1024  # of one cell, whose gradients are then added in float64
+_replays = runtime.replays()
+
+
+class Gradients(NamedTuple):
+    """The gradients of a convolution's arguments. One that was not needed is None."""
+
+    input: Any
+    weight: Any
+    bias: Any
+
+
+def convolve_backward(
+    rank: int, grad_output: Any, input: Any, weight: Any, needs: Collection[str], *arguments: Any
+) -> Gradients:
+    """The gradients of `convolve`."""
+    arrays, key = (input, grad_output, weight), (rank, needs, arguments)
+    if (gradients := _replays.repeat(arrays, key)) is not None:
+        return gradients
+    grad_output = as_array(grad_output, "grad_output")
+    input, weight = as_array(input, "input"), as_array(weight, "weight")
+    if not isinstance(needs, Collection):
+        raise TypeError(f'needs must be a tuple of names such as ("input", "weight"), got {needs!r}')
+    needs = [needs] if isinstance(needs, str) else needs
+    for name in needs:
+        one_of(name, "each of needs", Gradients._fields)
+    dtype = working_dtype(weight=weight.dtype, input=input.dtype, grad_output=grad_output.dtype)
+    call = plan_call(rank, input.shape, input.strides, dtype, weight.shape, dtype, *arguments)
+    check_gradient_shape(grad_output, call.shape)
+    frame, layer, options = call.frame, call.layer, call.options
+    source, gradient = frame.view(input), frame.view(grad_output)
+    input_gradient = weight_gradient = bias_gradient = None
+    steps: list[Step | None] = []
+    routes = []
+    if "weight" in needs:
+        weight_gradient = empty(weight.shape, dtype)
+        routes.append(call.route("gradient"))
+        pair = (source, gradient) if call.kind == "forward" else (gradient, source)
+        if not (is_native(source, dtype) and is_native(gradient, dtype)):
+            _converted_weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
+            steps.append(None)
+        else:
+            if "bias" in needs and call.kind == "forward" and routes[0].sums_gradient:
+                bias_gradient = np.empty(call.channels, dtype)
+            steps.append(routes[0].weight_gradient(*pair, weight_gradient[call.weight_index], bias_gradient))
+    if "bias" in needs and bias_gradient is None:
+        bias_gradient, step = channel_sums(gradient, dtype)
+        steps.append(step)
+    if "input" in needs:
+        input_gradient = frame.allocate(input.shape, dtype)
+        taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
+        kind = "transposed" if call.kind == "forward" else "forward"
+        step = None
+        if layer.border != "zeros" and gradient.size and not (call.route(kind).steps and is_native(gradient, dtype)):
+            _folded_input_gradient(layer, options, gradient, taps, target)
+        elif is_native(gradient, dtype):
+            routes.append(call.route(kind))
+            step = routes[-1].run(gradient, taps, None, target)
+        else:
+            for part_layer, part, index in converted_slabs(layer, kind, gradient, dtype):
+                route_for(part_layer, kind, options).run(part, taps, None, target[index])
+        steps.append(step)
+    gradients = Gradients(input_gradient, weight_gradient, bias_gradient)
+    is_brief = all(route.is_brief for route in routes) and sum_cycles(gradient) < runtime.FEWEST_SHARED_CYCLES
+    _replays.record(arrays, key, gradients, steps, is_brief)
+    return gradients
+
+
+def _converted_weight_gradient(
+    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
+) -> None:
+    total = np.zeros(result.shape)
+    with np.errstate(all="ignore"):
+        for part_layer, part, index in converted_slabs(layer, "gradient", input, options.dtype):
+            terms = as_native(gradient[index], options.dtype)
+            route_for(part_layer, "gradient", options).weight_gradient(part, terms, result)
+            total += result
+        result[...] = total
+
+
+def _folded_input_gradient(
+    layer: Layer, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
+) -> None:
+    """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
+    layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
+    total = result if layer.repeats <= _MOST_REPEATS else np.empty_like(result, FLOAT64)
+    total[...] = 0
+    fold, border = runtime.kernels(total.dtype).fold_border, BORDERS.index(layer.border)
+    axes = tuple(axis._replace(input=axis.span(axis.output), before=0) for axis in layer.axes)
+    for slab, part, box in transposed_slabs(layer._replace(axes=axes, border="zeros"), gradient, options.dtype):
+        if not part.size:
+            continue
+        padded = np.empty_like(result, shape=slab.input_shape)
+        route_for(slab, "transposed", options).run(part, weight, None, padded)
+        first = [cut.start - axis.before for cut, axis in zip(box, layer.axes, strict=True)]
+        if padded.size:
+            fold(padded.astype(total.dtype, copy=False), first, border, total, runtime.threads_for(padded.size / 2))
+    with np.errstate(all="ignore"):
+        delivered(total, result)

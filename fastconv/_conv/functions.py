@@ -1,0 +1,238 @@
+"""Convolution, transposed convolution and their gradients. Each rank is a thin face on one body."""
+
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv._conv.backward import Gradients, convolve_backward
+from fastconv._conv.forward import ActivationArgument, convolve
+from fastconv._core.geometry import Padding, Sizes
+
+# One argument a line would bury the twelve faces in their signatures.
+# fmt: off
+
+
+def conv1d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Convolve signals of shape (batch, channels, length). `conv2d` describes the arguments."""
+    return convolve(
+        1, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
+        algorithm,
+    )
+
+
+def conv2d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Convolve images with a bank of filters, as PyTorch does: a correlation, with no flip.
+
+    Parameters
+    ----------
+    input : array_like
+        Shape (batch, channels, height, width), or without the batch. Any real dtype and any strides. A Dask array
+        gives a lazy Dask array.
+    weight : array_like
+        Shape (out channels, channels / groups, kernel height, kernel width), whatever `data_format` says.
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int, or one for each axis
+        The distance between neighbouring windows, and between a window's taps.
+    padding : int, one int or (before, after) pair for each axis, or str
+        "valid" is none, "full" lets every tap meet every cell, "causal" pads only before, and "same" gives
+        ``ceil(size / stride)`` outputs, with an odd cell of padding last.
+    groups : int
+        Each of so many groups of output channels sees only its own group of input channels.
+    padding_mode : {"zeros", "reflect", "symmetric", "replicate", "circular"}
+        What the padding holds. It may be wider than the input.
+    activation : {None, "relu", "relu6", "leaky_relu", ("leaky_relu", slope)}
+        Applied after the bias, at no extra pass. The default slope is 0.01.
+    data_format : {"channels_first", "channels_last"}
+        "channels_last" takes and gives shapes (batch, height, width, channels).
+    algorithm : {"auto", "direct", "im2col", "winograd", "fft"}
+        A forced one that cannot do the shape raises ValueError. `Convolution.explain` shows what "auto" picks.
+    out : ndarray, optional
+        Receives the result, whose shape and dtype it must have. It may overlap the input.
+
+    Returns
+    -------
+    ndarray
+        Of dtype ``np.result_type(input, weight, np.float32)``, in the input's memory order.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.conv2d(np.arange(9.0).reshape(1, 3, 3), np.ones((1, 1, 2, 2)))
+    array([[[ 8., 12.],
+            [20., 24.]]])
+    """
+    return convolve(
+        2, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
+        algorithm,
+    )
+
+
+def conv3d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Convolve volumes of shape (batch, channels, depth, height, width). `conv2d` describes the arguments."""
+    return convolve(
+        3, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
+        algorithm,
+    )
+
+
+def conv_transpose1d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The adjoint of `conv1d`, on (batch, channels, length). See `conv_transpose2d`."""
+    return convolve(
+        1, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
+        data_format, algorithm,
+    )
+
+
+def conv_transpose2d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Spread each input pixel over a window of the output: the adjoint of `conv2d`, used to upsample.
+
+    Parameters
+    ----------
+    weight : array_like
+        Shape (channels, out channels / groups, kernel height, kernel width).
+    padding : int, one int or (before, after) pair for each axis, or str
+        Cells removed from the output. "same" makes the output `stride` times as large as the input.
+    output_padding : int, or one for each axis
+        Cells added at the end of the output. Smaller than the stride or the dilation.
+
+    The other parameters and the result are as in `conv2d`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.conv_transpose2d([[[1.0, 2.0]]], np.ones((1, 1, 2, 2)), stride=2)
+    array([[[1., 1., 2., 2.],
+            [1., 1., 2., 2.]]])
+    """
+    return convolve(
+        2, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
+        data_format, algorithm,
+    )
+
+
+def conv_transpose3d(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
+    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The adjoint of `conv3d`, on (batch, channels, depth, height, width). See `conv_transpose2d`."""
+    return convolve(
+        3, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
+        data_format, algorithm,
+    )
+
+
+def conv1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv1d`'s input, weight and bias. See `conv2d_backward`."""
+    return convolve_backward(
+        1, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
+        data_format, algorithm,
+    )
+
+
+def conv2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv2d`'s input, weight and bias, given that of its result.
+
+    Parameters
+    ----------
+    grad_output : array_like
+        The gradient of the result, before any activation.
+    needs : collection of {"input", "weight", "bias"}
+        The gradients to compute. The others are None, and cost nothing.
+
+    The other parameters are those of the forward call.
+
+    Returns
+    -------
+    Gradients
+        A named tuple ``(input, weight, bias)``.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> image, weight = np.arange(9.0).reshape(1, 3, 3), np.ones((1, 1, 2, 2))
+    >>> fc.conv2d_backward(np.ones((1, 2, 2)), image, weight, needs=["bias"])
+    Gradients(input=None, weight=None, bias=array([4.]))
+    """
+    return convolve_backward(
+        2, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
+        data_format, algorithm,
+    )
+
+
+def conv3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv3d`'s input, weight and bias. See `conv2d_backward`."""
+    return convolve_backward(
+        3, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
+        data_format, algorithm,
+    )
+
+
+def conv_transpose1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv_transpose1d`'s input, weight and bias. See `conv2d_backward`."""
+    return convolve_backward(
+        1, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
+        data_format, algorithm,
+    )
+
+
+def conv_transpose2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv_transpose2d`'s input, weight and bias. See `conv2d_backward`."""
+    return convolve_backward(
+        2, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
+        data_format, algorithm,
+    )
+
+
+def conv_transpose3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
+    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+) -> Gradients:
+    """The gradients of `conv_transpose3d`'s input, weight and bias. See `conv2d_backward`."""
+    return convolve_backward(
+        3, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
+        data_format, algorithm,
+    )

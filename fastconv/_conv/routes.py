@@ -1,0 +1,243 @@
+"""Planned ways to run a layer, its transpose or its weight gradient, on five-axis views of the working dtype."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv._conv.planner import Choice, Setting, choose, scatter
+from fastconv._conv.planner.model import GROUP_VECTORS
+from fastconv._core import runtime
+from fastconv._core.geometry import BORDERS, Layer, stride_phases
+from fastconv._core.replay import Step
+from fastconv._core.runtime import FEWEST_SHARED_CYCLES
+
+_MOST_SEPARATE_PHASES = 64
+_STEP_CYCLES = 6000
+
+
+class Activation(NamedTuple):
+    """Multiply negative values by `slope`, then clamp."""
+
+    slope: float = 1.0
+    lower: float = -math.inf
+    upper: float = math.inf
+
+    def apply(self, array: np.ndarray) -> None:
+        if self.slope != 1:
+            np.multiply(array, self.slope, out=array, where=array < 0)
+        if self[1:] != (-math.inf, math.inf):
+            np.clip(array, self.lower, self.upper, out=array)
+
+
+class Options(NamedTuple):
+    """What a route depends on, besides the layer and the threads."""
+
+    dtype: np.dtype
+    algorithm: str
+    interleaved: bool
+    activation: Activation = Activation()
+    reused: bool = False
+    cold: bool = False
+    finite: bool = False
+
+
+class PlannedKernel(NamedTuple):
+    """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
+
+    layer: Layer
+    choice: Choice
+    kernel: Any
+    threads: int
+
+    @property
+    def weight_format(self) -> tuple[Any, ...]:
+        """Steps for which this is equal can share prepared weights."""
+        choice = self.choice
+        taps = [
+            (*placement[:3], axis.kernel)
+            for placement, axis in zip(self.layer.placements, self.layer.axes, strict=True)
+        ]
+        return (
+            type(self.kernel),
+            *choice[1:3],
+            choice.panel,
+            choice.chunk,
+            choice.tile_outputs,
+            choice.tile_taps,
+            *taps,
+        )
+
+
+def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
+    slope, lower, upper = options.activation
+    plan = {
+        **choice._asdict(),
+        **layer._asdict(),
+        "axes": [axis._asdict() for axis in layer.axes],
+        "placements": [placement._asdict() for placement in layer.placements],
+        "border": BORDERS.index(layer.border),
+        "exact": options.algorithm == "auto",
+        "activation": {
+            "leaks": slope != 1,
+            "clamps": (lower, upper) != (-math.inf, math.inf),
+            **options.activation._asdict(),
+        },
+    }
+    fallback = choice.fallback and _compile(layer, choice.fallback, options)
+    return runtime.kernels(options.dtype).Kernel(plan, choice.stage, fallback)
+
+
+Chosen = list[tuple[Layer, Choice]]
+
+
+def _total_cycles(chosen: Chosen) -> float:
+    return sum(choice.cycles + _STEP_CYCLES for _, choice in chosen)
+
+
+def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[Chosen, bool]:
+    """Also says whether the steps write every output. With a border other than zeros there may be none."""
+
+    def choose_all(phases: list[Layer]) -> Chosen:
+        return [(phase, choose(phase, setting, algorithm, False)) for phase in phases]
+
+    scattered = scatter.plan(layer, setting) if algorithm in ("auto", "direct") else None
+    if layer.border != "zeros" and not scattered:
+        return [], False
+    phases, covered = stride_phases(layer, merged=True)
+    chosen = choose_all(phases)
+    count = sum(phase.columns // phase.outputs for phase in phases)
+    if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
+        chosen = min(chosen, choose_all(stride_phases(layer, merged=False)[0]), key=_total_cycles)
+    # What NumPy would add: folding the border, or filling the outputs that no tap reaches.
+    cells = math.prod(layer.input_shape)
+    extra = 0 if covered else 50_000 + cells / 2
+    if layer.border != "zeros":
+        padded = math.prod(axis.span(axis.output) / axis.input for axis in layer.axes)
+        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + cells * padded * (0.5 + 10 / layer.axes[-1].input)
+    if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
+        return [scattered], True
+    return (chosen, covered) if layer.border == "zeros" else ([], False)
+
+
+class Route:
+    """The kernels for one job, with `kind` "forward", "transposed" or "gradient"."""
+
+    def __init__(self, layer: Layer, kind: str, options: Options, threads: int) -> None:
+        self.layer, self.kind, self.options = layer, kind, options
+        self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
+        lanes, weights = runtime.kernels(options.dtype).lanes, (options.reused, options.cold, options.finite)
+        setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
+        chosen: Chosen = []
+        if self.writes_everything and kind != "transposed":
+            chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]
+        elif self.writes_everything:
+            chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
+        self.cycles = _total_cycles(chosen)
+        self.steps = [
+            PlannedKernel(
+                part,
+                choice,
+                _compile(part, choice, options),
+                threads if choice.cycles >= FEWEST_SHARED_CYCLES else 1,
+            )
+            for part, choice in chosen
+        ]
+        self.threads = threads
+        self.is_brief = all(choice.cycles < FEWEST_SHARED_CYCLES for _, choice in chosen)
+        self.weight_formats = [step.weight_format for step in self.steps]
+        self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
+        if any(step.choice.algorithm == "winograd" for step in self.steps):
+            self.algorithm = "winograd"
+        elif options.algorithm == "winograd" and self.steps:
+            kernel = tuple(axis.kernel for axis in layer.axes[1:] if axis.kernel > 1)
+            job = f"kernel {kernel} on {layer.inputs} channels and {math.prod(layer.size)} positions"
+            reason = f"{job}: no tile keeps the accuracy and memory bounds" if kernel else "a kernel of one tap"
+            raise ValueError(f'algorithm="winograd" cannot do {reason}; use "auto"')
+
+    def describe(self) -> tuple[int, int, str]:
+        """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
+        sizes = [step.kernel.measure(self.options.interleaved, self.kind == "gradient") for step in self.steps]
+        detail = " + ".join(dict.fromkeys(step.choice.detail for step in self.steps))
+        return sum(tasks for tasks, _ in sizes), max((size for _, size in sizes), default=0), detail
+
+    def run(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        output: np.ndarray,
+        prepared: list[np.ndarray] | None = None,
+        residual: np.ndarray | None = None,
+    ) -> Step | None:
+        """Write the result into `output`. A `residual` has the output's strides and does not overlap it.
+
+        Returns the compiled step that did all the work, if one did.
+        """
+        if not self.writes_everything:
+            output[...] = 0
+            self.finish(output, bias, residual)
+        if not self.steps:
+            return None
+        bound = self.bind(input, weight, bias, output, prepared, residual)
+        bound()
+        return bound if self.writes_everything else None
+
+    def bind(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        output: np.ndarray,
+        prepared: list[np.ndarray] | None,
+        residual: np.ndarray | None,
+    ) -> Any:
+        """All steps as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
+        bound = None
+        for index, step in enumerate(self.steps):
+            packed = prepared[index] if prepared else None
+            bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
+        return bound
+
+    def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
+        """What the kernels' store stage does, for outputs that no kernel wrote."""
+        with np.errstate(all="ignore"):
+            if bias is not None:
+                output += bias[:, None, None, None]
+            if residual is not None:
+                output += residual
+            self.options.activation.apply(output)
+
+    @property
+    def sums_gradient(self) -> bool:
+        """Whether `weight_gradient` can sum the channels of `grad_output` on its way."""
+        return bool(self.steps) and self.steps[0].choice.method == GROUP_VECTORS
+
+    def weight_gradient(
+        self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
+    ) -> Step | None:
+        """Write the weights' gradient, and return what `run` does."""
+        if not self.steps:
+            gradient[...] = 0
+            return None
+        bound = self.steps[0].kernel.bind_gradient(input, grad_output, gradient, sums, self.steps[0].threads)
+        bound()
+        return bound
+
+
+@runtime.per_instruction_set
+def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+    may_transform = kind != "transposed" or layer.border == "zeros"
+    if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
+        from fastconv._conv.fft_route import fft_route
+
+        return fft_route(layer, kind, options, threads)
+    route = Route(layer, kind, options, threads)
+    # Tasks cut for threads that are not worth waking would only add to the time.
+    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief and not options.cold else route
+
+
+def route_for(layer: Layer, kind: str, options: Options) -> Route:
+    # Counting the cores takes an import, which a program of small calls is spared.
+    is_small = layer.multiplications < 2 * FEWEST_SHARED_CYCLES
+    return _cached_route(layer, kind, options, 1 if is_small else runtime.get_num_threads())

@@ -1,0 +1,1 @@
+"""What every operation shares: arrays, windows, borders, memory, threads and replays."""

@@ -1,0 +1,96 @@
+"""How users' arrays map to the (batch, channels, depth, height, width) views that kernels take."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.arrays import empty
+from fastconv._core.geometry import Shape, one_of
+
+
+class Frame:
+    """The rank, batching, axis order and memory order of an input, which its outputs share."""
+
+    __slots__ = ("batched", "channels_last", "index", "interleaved", "order", "rank", "shape")
+
+    def __init__(self, rank: int, shape: Shape, strides: Shape | None, data_format: Any, name: str = "input") -> None:
+        self.rank = rank
+        self.channels_last = one_of(data_format, "data_format", ("channels_first", "channels_last")) == "channels_last"
+        if len(shape) not in (rank + 1, rank + 2):
+            spatial = ("length", "height, width", "depth, height, width")[rank - 1]
+            axes = f"{spatial}, channels" if self.channels_last else f"channels, {spatial}"
+            hint = "; fastconv.signal and fastconv.ndimage take arrays without channels" * (len(shape) == rank)
+            raise ValueError(f"{name} must have shape (batch, {axes}) or ({axes}), got shape {shape}{hint}")
+        self.batched = len(shape) == rank + 2
+        self.index = (slice(None) if self.batched else None, slice(None), *[None] * (3 - rank))
+        first = int(self.batched)
+        self.order = (*range(first), len(shape) - 1, *range(first, len(shape) - 1)) if self.channels_last else None
+        self.shape = self.standard(shape, 1)
+        self.interleaved = self.channels_last if strides is None else self._is_interleaved(self.standard(strides, 0))
+
+    def standard(self, values: Shape, batch: int) -> Shape:
+        """Per-axis values in the order (batch, channels, *spatial)."""
+        values = tuple(values[axis] for axis in self.order) if self.order else tuple(values)
+        return values if self.batched else (batch, *values)
+
+    def _is_interleaved(self, strides: Shape) -> bool:
+        steps = [abs(step) for step, length in zip(strides[2:], self.shape[2:], strict=True) if length > 1 and step]
+        if not steps or not strides[1]:
+            return self.channels_last
+        return abs(strides[1]) <= min(steps)
+
+    def view(self, array: np.ndarray) -> np.ndarray:
+        return (array.transpose(self.order) if self.order else array)[self.index]
+
+    def outer_shape(self, shape: Shape) -> Shape:
+        """The shape that users see, for that of a five-axis view."""
+        batch, spatial = shape[: self.batched], shape[5 - self.rank :]
+        return (*batch, *spatial, shape[1]) if self.channels_last else (*batch, shape[1], *spatial)
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        """An array of a shape that users see, in the input's memory order."""
+        if self.interleaved == self.channels_last:
+            return empty(shape, dtype)
+        stored, shown = _memory_order(len(shape), self.batched, self.interleaved)
+        return empty(stored(shape), dtype).transpose(shown)
+
+    def destination(self, out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
+        """Check `out`, and return it if kernels can write to it while they read the inputs, or else a new array."""
+        if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+            raise TypeError(f"out must be a NumPy array without a mask, got {type(out).__name__}")
+        if out.shape != shape:
+            raise ValueError(f"out must have the result's shape {shape}, got shape {out.shape}")
+        if out.dtype.newbyteorder("=") != dtype:
+            raise TypeError(f"out must have the result's dtype {dtype}, got {out.dtype}")
+        if not out.flags.writeable:
+            raise ValueError("out is read-only; pass a writeable array")
+        overlaps = any(array is not None and np.may_share_memory(out, array) for array in inputs)
+        return (
+            self.allocate(shape, dtype) if overlaps or out.dtype != dtype or not out.flags.aligned else np.asarray(out)
+        )
+
+
+@functools.cache
+def _memory_order(axes: int, batched: bool, interleaved: bool) -> tuple[Callable[[Shape], Shape], Shape]:
+    """What turns a shape into that of the other data format, and the axes that turn such an array back."""
+    first, last = int(batched), axes - 1
+    to_last, to_first = (*range(first), *range(first + 1, axes), first), (*range(first), last, *range(first, last))
+    stored, shown = (to_last, to_first) if interleaved else (to_first, to_last)
+    return operator.itemgetter(*stored), shown
+
+
+def delivered(result: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """The caller's `out`, holding the result, or the result itself without one."""
+    if out is None:
+        return result
+    if result is not out and not np.may_share_memory(result, out):
+        out[...] = result
+    return out
+
+
+def check_gradient_shape(grad_output: np.ndarray, shape: Shape) -> None:
+    if grad_output.shape != shape:
+        raise ValueError(f"grad_output must have the forward result's shape {shape}, got shape {grad_output.shape}")

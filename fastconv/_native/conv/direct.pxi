@@ -1,0 +1,243 @@
+# Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
+
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport real
+from fastconv._native.base.tensor cimport (
+    AXES, X, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
+)
+
+ctypedef struct Direct:
+    Job job
+    Reader reader
+    bint reads_in_place
+    Size window_step[AXES]
+    Shelf shelf
+    # Byte offsets into each thread's scratch memory.
+    Size patch
+    Size staging
+    Size totals
+    Size bias
+    Size row_offsets
+    Size depth_offsets
+    Size out_offsets
+    Size blocks
+
+
+cdef bint is_pointwise(const Plan* plan) noexcept nogil:
+    """Whether each output reads one input position, inside the array."""
+    cdef const Axis* window
+    cdef int axis
+    for axis in range(AXES):
+        window = &plan.axes[axis]
+        if window.kernel > 1 or not (window.output - 1) * window.stride - window.input < window.before <= 0:
+            return False
+    return True
+
+
+cdef inline bint carries(const Job* job) noexcept nogil:
+    return job.plan.inputs * job.taps > MOST_UNCARRIED
+
+
+cdef Size lay_out_direct(Direct* direct) noexcept nogil:
+    cdef const Job* job = &direct.job
+    cdef const Plan* plan = &job.plan
+    cdef bint by_pixels = plan.method == PIXEL_VECTORS
+    cdef Size total = 0, pixels = volume(plan.box)
+    cdef int axis
+    plan_reader(
+        &direct.reader, &job.input, plan.axes, plan.border, plan.box, plan.inputs,
+        ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
+    )
+    direct.reads_in_place = not by_pixels and not plan.unfold and job.input.channel_step == 1 and is_pointwise(plan)
+    output_steps(&direct.reader, direct.reader.step, direct.window_step)
+    if direct.reads_in_place:
+        for axis in range(AXES):
+            direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
+    direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
+    cdef Size staged = pixels // plan.box[X] * direct.window_step[2] if plan.joins_rows else pixels
+    direct.staging = reserve(&total, (off_power_of_two(staged) if by_pixels else staged) * plan.panel, sizeof(real))
+    direct.totals = reserve(&total, staged * plan.panel if carries(job) else 0, sizeof(real))
+    direct.bias = reserve(&total, plan.panel, sizeof(real))
+    direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
+    direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
+    direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
+    direct.out_offsets = reserve(&total, pixels if plan.skipped_axes else 0, sizeof(Size))
+    direct.blocks = reserve(&total, plan.skipped_axes > 0, sizeof(Blocks))
+    return total
+
+
+cdef inline Size single_step(const Size* count, const Size* step) noexcept nogil:
+    """The step between a box's positions in C order if it never changes, and otherwise 0."""
+    cdef Size found = 0, positions = 1
+    cdef int axis
+    for axis in range(X, -1, -1):
+        if count[axis] > 1:
+            if positions == 1:
+                found = step[axis]
+            elif step[axis] != found * positions:
+                return 0
+            positions *= count[axis]
+    return found if positions > 1 else 1
+
+
+cdef void multiply_panel(
+    const Direct* direct, Size panel_index, const real* patch, Product* product, char* scratch,
+) noexcept nogil:
+    """Sum over all input channels, a chunk at a time, into a product whose rows and output are set."""
+    cdef const Job* job = &direct.job
+    cdef const real* bias = product.bias
+    cdef real* weights
+    cdef Size chunk, ahead_bytes = 0
+    cdef bint streams = (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1
+    cdef const char* wished = NULL
+    cdef Part part
+    if not (streams and panel_count(job) * packed_panel_size(job) * sizeof(real) > MOST_RESIDENT_BYTES):
+        # The micro-kernel fetches a single run at no cost, and evenly.
+        wished = take_run(product.wishes, &ahead_bytes)
+        ahead_bytes //= job.chunks
+    for chunk in range(job.chunks):
+        part = part_at(job, panel_index * job.chunks + chunk)
+        if job.stage == PACKED:
+            weights = job.prepared + part.offset
+        elif not is_on_shelf(&direct.shelf, panel_index * job.chunks + chunk, scratch, &weights):
+            move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
+        product.first_term, product.depth = part.first_input * job.taps, part.inputs * job.taps
+        product.bias = bias if chunk == job.chunks - 1 else NULL
+        product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
+        product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
+        if wished:
+            product.ahead = wished + chunk * ahead_bytes
+        elif streams:
+            product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
+        if job.plan.skipped_axes:
+            multiply_blocks(job, <Blocks*>(scratch + direct.blocks), product, ahead_bytes)
+        else:
+            multiply(product, ahead_bytes)
+        product.addend = product.out
+
+
+cdef void multiply_rows(
+    const Direct* direct, Size panel_index, Box box, const real* patch, Product* product, const Size* out_step,
+) noexcept nogil:
+    """With pixels along the vectors, each row of the box is a product of its own."""
+    cdef const Job* job = &direct.job
+    cdef const real* weights = job.prepared + panel_index * packed_panel_size(job)
+    cdef const real* bias = product.bias
+    cdef const real* addend = product.addend
+    cdef real* out = product.out
+    cdef Size position[AXES]
+    cdef Size chunk, first, offset, listed_depth = 0
+    cdef int axis
+    position[:] = [0, 0, 0, 0]
+    if job.plan.joins_rows:
+        box.count[X], box.count[2] = (box.count[2] - 1) * direct.window_step[2] + box.count[X], 1
+    # Rows that follow one another in both the patch and the output make one long row.
+    for axis in range(X - 1, -1, -1):
+        if direct.window_step[axis] == out_step[axis] == box.count[X]:
+            box.count[X], box.count[axis] = box.count[X] * box.count[axis], 1
+    product.columns = box.count[X]
+    while True:
+        offset = offset_of(position, out_step)
+        product.out, product.addend = out + offset, addend + offset if addend else NULL
+        for chunk in range(job.chunks):
+            first = chunk * job.plan.chunk
+            product.first_term = first * job.taps
+            product.depth = min(job.plan.chunk, job.plan.inputs - first) * job.taps
+            product.bias = bias if chunk == job.chunks - 1 else NULL
+            product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
+            if product.depth != listed_depth:
+                listed_depth = product.depth
+                list_multiples(product.rows, listed_depth, <Size*>product.row_offsets)
+            product.scalars = weights + first * job.taps * job.plan.panel
+            product.vectors = patch + offset_of(position, direct.window_step) + first * direct.reader.channel_step
+            multiply(product, 0)
+            product.addend = product.out
+        if not next_row(position, box.count):
+            return
+
+
+cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    cdef const Direct* direct = <const Direct*>shared
+    cdef const Job* job = &direct.job
+    cdef const Plan* plan = &job.plan
+    cdef Size panel_index = index % (plan.groups * job.panels), box_index = index // (plan.groups * job.panels)
+    if job.redo and not job.redo[box_index]:
+        return
+    cdef bint by_pixels = plan.method == PIXEL_VECTORS, staged
+    cdef Box box = box_at(job.size, plan.box, box_index)
+    cdef Panel panel = panel_at(job, panel_index)
+    cdef real* patch = <real*>(worker.scratch + direct.patch)
+    cdef Size* row_offsets = <Size*>(worker.scratch + direct.row_offsets)
+    cdef Size* depth_offsets = <Size*>(worker.scratch + direct.depth_offsets)
+    cdef Size* out_offsets = <Size*>(worker.scratch + direct.out_offsets)
+    cdef Size step[AXES]
+    cdef Size offset = place_outputs(job, box.start, &panel, step)
+    cdef Product product = plain_product()
+    cdef Staging staging
+    cdef Blocks* blocks = <Blocks*>(worker.scratch + direct.blocks)
+    cdef Wishes wishes
+    cdef Box following, room
+    cdef int axis
+
+    if worker.holds < 0:
+        clear_shelf(&direct.shelf, worker.scratch)
+        if plan.skipped_axes:
+            blocks.listed = 0
+        list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
+    cdef bint is_new_box = worker.holds != index // job.panels
+    if is_new_box:
+        worker.holds = index // job.panels
+        if not direct.reads_in_place:
+            read_box(&direct.reader, &box, panel.group * plan.inputs, plan.inputs, patch)
+        if not (by_pixels or plan.skipped_axes):
+            list_pixels(box.count, direct.window_step, row_offsets)
+    if direct.reads_in_place:
+        patch = job.input.data + panel.group * plan.inputs + offset_of(box.start, direct.window_step)
+        for axis in range(AXES):
+            patch -= plan.axes[axis].before * job.input.step[axis]
+
+    product.out_step = job.output.channel_step if by_pixels else single_step(box.count, step)
+    product.out_step = 1 if plan.skipped_axes else product.out_step
+    staged = job.phases > 1 or (step[X] != 1 if by_pixels else job.output.channel_step != 1 or not product.out_step)
+    staged |= plan.joins_rows
+    if staged:
+        room = box
+        room.count[X] = direct.window_step[2] if plan.joins_rows else box.count[X]
+        staging.data = <real*>(worker.scratch + direct.staging)
+        staging.channel_step = off_power_of_two(volume(room.count)) if by_pixels else 1
+        staging.spacing[:] = [1, 1, 1, 1]
+        dense_steps(room.count, 1 if by_pixels else plan.panel, staging.step)
+        product.out, product.out_step = staging.data, staging.channel_step if by_pixels else plan.panel
+        if job.residual:
+            transfer(job, &box, &panel, &staging, True)
+            product.addend = staging.data
+    else:
+        product.out = job.output.data + offset
+        product.addend = job.residual + offset if job.residual else NULL
+    cdef const Size* out_step = &staging.step[0] if staged else &step[0]
+    product.out_offsets = out_offsets
+    if plan.skipped_axes and is_new_box:
+        cut_into_blocks(
+            Cutting(job, &box, depth_offsets, &direct.window_step[0], out_step, row_offsets, out_offsets, blocks)
+        )
+    clear_wishes(&wishes)
+    if panel_index == plan.groups * job.panels - 1 and box_index + 1 < box_count(job.size, plan.box) and not job.redo:
+        following = box_at(job.size, plan.box, box_index + 1)
+        wish_for(&wishes, &job.input, plan.axes, &following, 0, plan.inputs)
+    if staged and plan.placements[X].output_step == 1:
+        wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
+    spread_wishes(&wishes, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
+    product.wishes = &wishes
+    if carries(job):
+        product.totals, product.terms = <real*>(worker.scratch + direct.totals), plan.inputs * job.taps
+    product.row_offsets, product.depth_offsets = row_offsets, depth_offsets
+    product.bias = bias_of(job, &panel, <real*>(worker.scratch + direct.bias))
+    if by_pixels:
+        product.pixel_columns, product.rows = True, panel.count
+        multiply_rows(direct, panel_index, box, patch, &product, out_step)
+    else:
+        product.rows, product.columns, product.vector_step = volume(box.count), panel.count, plan.panel
+        product.skips_zeros = plan.skips_zeros
+        multiply_panel(direct, panel_index, patch, &product, worker.scratch)
+    if staged:
+        transfer(job, &box, &panel, &staging, False)

@@ -1,0 +1,156 @@
+# Weights in the layouts that kernels read, and weight gradients on their way back.
+
+from libc.string cimport memcpy, memset
+
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport LANES, divide_up, real
+from fastconv._native.base.tensor cimport AXES, Size, Tensor, reserve
+
+cdef enum:
+    CARRIED_BOXES = 64  # whose parts of a weight gradient are added plainly
+
+
+cdef inline Size groups_per_vector(const Plan* plan) noexcept nogil:
+    return LANES // max(plan.inputs, plan.outputs)
+
+
+cdef void move_weights(
+    const Job* job, const Panel* panel, Size first_input, Size inputs, real* packed, bint packing,
+) noexcept nogil:
+    """Copy between the weight array and a packed part of it.
+
+    With pixel vectors the layout is [column][input][tap]. Otherwise it is [input][tap][column], where group vectors
+    have the columns of several groups side by side.
+    """
+    cdef const Plan* plan = &job.plan
+    cdef const Tensor* weight = &job.weight
+    cdef Size output_step = weight.channel_step if plan.transposed else weight.step[0]
+    cdef Size input_step = weight.step[0] if plan.transposed else weight.channel_step
+    cdef Size group_step = weight.step[0] * (plan.inputs if plan.transposed else plan.outputs)
+    cdef Size groups = 1, column_step = 1, tap_step = plan.panel, step
+    cdef Size column = panel.first, stop = panel.first + panel.count, channel, channels
+    cdef Size phase[AXES]
+    cdef real* array
+    cdef Copy copy
+    cdef int axis
+    if plan.method == PIXEL_VECTORS:
+        column_step, tap_step = inputs * job.taps, 1
+    elif plan.method == GROUP_VECTORS:
+        groups, tap_step = min(groups_per_vector(plan), plan.groups - panel.group), LANES
+    if packing and plan.method != PIXEL_VECTORS and groups * panel.count < tap_step:
+        memset(packed, 0, inputs * job.taps * tap_step * sizeof(real))
+    while column < stop:
+        split_phase(job, column // plan.outputs, phase)
+        channel = column % plan.outputs
+        channels = min(plan.outputs - channel, stop - column)
+        array = weight.data + panel.group * group_step + channel * output_step + first_input * input_step
+        copy.rank = 0
+        add_axis(&copy, groups, group_step, plan.outputs)
+        add_axis(&copy, channels, output_step, column_step)
+        add_axis(&copy, inputs, input_step, job.taps * tap_step)
+        step = job.taps * tap_step
+        for axis in range(1, AXES):
+            step //= plan.axes[axis].kernel
+            add_axis(&copy, plan.axes[axis].kernel, plan.placements[axis].tap_step * weight.step[axis], step)
+            array += (plan.placements[axis].first_tap + phase[axis]) * weight.step[axis]
+        copy_between(array, packed + (column - panel.first) * column_step, copy, packing)
+        column += channels
+
+
+cdef inline Size panel_count(const Job* job) noexcept nogil:
+    if job.plan.method == GROUP_VECTORS:
+        return divide_up(job.plan.groups, groups_per_vector(&job.plan))
+    return job.plan.groups * job.panels
+
+
+cdef inline Size packed_panel_size(const Job* job) noexcept nogil:
+    return job.plan.inputs * job.taps * (LANES if job.plan.method == GROUP_VECTORS else job.plan.panel)
+
+
+# What one task packs or unpacks: a chunk of a panel's input channels, which starts at `offset` in the packed weights.
+ctypedef struct Part:
+    Panel panel
+    Size first_input
+    Size inputs
+    Size offset
+    Size size
+
+
+cdef Part part_at(const Job* job, Size index) noexcept nogil:
+    cdef Part part
+    cdef Size panel = index // job.chunks % panel_count(job), per_input = packed_panel_size(job) // job.plan.inputs
+    if job.plan.method == GROUP_VECTORS:
+        part.panel = Panel(panel * groups_per_vector(&job.plan), 0, job.plan.outputs)
+    else:
+        part.panel = panel_at(job, panel)
+    part.first_input = index % job.chunks * job.plan.chunk
+    part.inputs = min(job.plan.chunk, job.plan.inputs - part.first_input)
+    part.offset = (panel * job.plan.inputs + part.first_input) * per_input
+    part.size = part.inputs * per_input
+    return part
+
+
+cdef void pack_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>shared
+    cdef Part part = part_at(job, index)
+    move_weights(job, &part.panel, part.first_input, part.inputs, job.prepared + part.offset, True)
+
+
+# Where a thread prepares weights for itself. Taking them from another core's cache would cost more than that.
+ctypedef struct Shelf:
+    Size parts
+    Size part_size
+    Size data  # byte offsets into the thread's scratch memory
+    Size held
+
+
+cdef Shelf reserve_shelf(const Job* job, Size part_size, Size* total) noexcept nogil:
+    cdef Size parts = panel_count(job) * job.chunks if job.plan.keeps else 1
+    return Shelf(parts, part_size, reserve(total, parts * part_size, sizeof(real)), reserve(total, parts, sizeof(Size)))
+
+
+cdef inline void clear_shelf(const Shelf* shelf, char* scratch) noexcept nogil:
+    memset(scratch + shelf.held, 0xFF, shelf.parts * sizeof(Size))
+
+
+cdef inline bint is_on_shelf(const Shelf* shelf, Size index, char* scratch, real** place) noexcept nogil:
+    """Find a part's place. If the part is not there yet, the caller must put it there."""
+    cdef Size slot = index % shelf.parts
+    cdef Size* held = <Size*>(scratch + shelf.held) + slot
+    cdef bint found = held[0] == index
+    held[0], place[0] = index, <real*>(scratch + shelf.data) + slot * shelf.part_size
+    return found
+
+
+cdef inline void keep_sums_short(real* totals, real* sums, Size count, Size done, Size boxes) noexcept nogil:
+    """Call it after each of a partition's `boxes`. After the last, `sums` has the whole."""
+    if done == boxes and boxes > CARRIED_BOXES:
+        add_vectors(sums, totals, count)
+    elif done < boxes and done % CARRIED_BOXES == 0:
+        carry(totals, sums, count, done == CARRIED_BOXES)
+
+
+cdef inline Size partition_start(const Job* job, Size partition, Size count) noexcept nogil:
+    return count * partition // job.plan.partitions
+
+
+cdef void deliver_gradient(const Job* job, const Part* part, Size partition, real* sums) noexcept nogil:
+    """Hand over one partition's sums, which are laid out as packed weights."""
+    if job.plan.partitions == 1:
+        move_weights(job, &part.panel, part.first_input, part.inputs, sums, False)
+    else:
+        memcpy(
+            job.prepared + partition * panel_count(job) * packed_panel_size(job) + part.offset, sums,
+            part.size * sizeof(real),
+        )
+
+
+cdef void add_partitions_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    """Add the partitions' sums in a fixed order, whichever threads made them."""
+    cdef const Job* job = <const Job*>shared
+    cdef Part part = part_at(job, index)
+    cdef real* sums = job.prepared + part.offset
+    cdef Size partition
+    for partition in range(1, job.plan.partitions):
+        add_vectors(sums, sums + partition * panel_count(job) * packed_panel_size(job), part.size)
+    move_weights(job, &part.panel, part.first_input, part.inputs, sums, False)

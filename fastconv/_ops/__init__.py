@@ -1,0 +1,1 @@
+"""The operators of networks besides convolution and pooling."""

@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.replay import Step
+
+lanes: int
+
+class Kernel:
+    def __init__(self, plan: dict[str, Any], method: int, threads: int) -> None: ...
+    def bind(
+        self,
+        input: np.ndarray,
+        output: np.ndarray,
+        indices: np.ndarray | None,
+        corner: Sequence[int] | None = None,
+        origin: Sequence[int] | None = None,
+    ) -> Step: ...
+    def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> Step: ...
+
+def bind_scatter(
+    output_gradient: np.ndarray, indices: np.ndarray, gradient: np.ndarray, channels: int, clears: bool, threads: int
+) -> Step: ...
+
+class BoundSums(Step):
+    def __init__(
+        self, array: np.ndarray, result: np.ndarray, box: Sequence[int], partitions: int, threads: int
+    ) -> None: ...

@@ -1,0 +1,269 @@
+"""Max, average and adaptive pooling, and their gradients. Each rank is a thin face on one body."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv._core.geometry import Padding, Sizes
+from fastconv._pool.pooling import OutputSize, pool, pool_backward
+
+# One argument a line would bury the faces in their signatures.
+# fmt: off
+
+
+def max_pool1d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """`max_pool2d` on (batch, channels, length)."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool(1, "max", input, window, data_format, out, return_indices)
+
+
+def max_pool2d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """The largest value in each window. The first of equal values wins, and a NaN beats everything.
+
+    Parameters
+    ----------
+    input : array_like
+        Shape (batch, channels, height, width), or without the batch. Any real dtype, which the result keeps.
+    kernel_size, stride, dilation : int, or one for each axis
+        The stride defaults to the kernel's size.
+    padding : int, one int or (before, after) pair for each axis, or str
+        As in `conv2d`. Padding never wins, and a window of padding alone raises ValueError.
+    ceil_mode : bool
+        Keep a last window that reaches past the padding, if it starts inside the input.
+    return_indices : bool
+        Also return where each maximum is, as an int64 index into its channel's flattened input.
+    data_format, out
+        As in `conv2d`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.max_pool2d(np.arange(8, dtype=np.uint8).reshape(1, 2, 4), 2)
+    array([[[5, 7]]], dtype=uint8)
+    """
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool(2, "max", input, window, data_format, out, return_indices)
+
+
+def max_pool3d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """`max_pool2d` on (batch, channels, depth, height, width)."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool(3, "max", input, window, data_format, out, return_indices)
+
+
+def max_pool1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `max_pool1d`'s input. Without `indices`, it finds the maxima again."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool_backward(1, "max", grad_output, input, window, data_format, indices)
+
+
+def max_pool2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `max_pool2d`'s input. Without `indices`, it finds the maxima again."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool_backward(2, "max", grad_output, input, window, data_format, indices)
+
+
+def max_pool3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `max_pool3d`'s input. Without `indices`, it finds the maxima again."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
+    return pool_backward(3, "max", grad_output, input, window, data_format, indices)
+
+
+def avg_pool1d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """`avg_pool2d` on (batch, channels, length)."""
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool(1, "average", input, window, data_format, out)
+
+
+def avg_pool2d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The mean of each window, of dtype ``np.result_type(input, np.float32)``.
+
+    Parameters
+    ----------
+    count_include_pad : bool
+        Count the padding's zeros in the mean.
+    divisor_override : int, optional
+        Divide each window's sum by this instead.
+
+    The other parameters are as in `max_pool2d`.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 2)
+    array([[[2.5, 4.5]]])
+    """
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool(2, "average", input, window, data_format, out)
+
+
+def avg_pool3d(
+    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """`avg_pool2d` on (batch, channels, depth, height, width)."""
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool(3, "average", input, window, data_format, out)
+
+
+def avg_pool1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `avg_pool1d`'s input."""
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool_backward(1, "average", grad_output, input, window, data_format)
+
+
+def avg_pool2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `avg_pool2d`'s input."""
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool_backward(2, "average", grad_output, input, window, data_format)
+
+
+def avg_pool3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `avg_pool3d`'s input."""
+    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
+    return pool_backward(3, "average", grad_output, input, window, data_format)
+
+
+def adaptive_avg_pool1d(
+    input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """`adaptive_avg_pool2d` on (batch, channels, length)."""
+    return pool(1, "average", input, (output_size,), data_format, out)
+
+
+def adaptive_avg_pool2d(
+    input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The means of as many windows as `output_size` says. None for an axis keeps its size.
+
+    Of ``n`` windows on ``size`` cells, window ``i`` spans ``floor(i * size / n)`` to ``ceil((i + 1) * size / n)``.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.adaptive_avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 1)
+    array([[[3.5]]])
+    """
+    return pool(2, "average", input, (output_size,), data_format, out)
+
+
+def adaptive_avg_pool3d(
+    input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
+) -> np.ndarray:
+    """`adaptive_avg_pool2d` on (batch, channels, depth, height, width)."""
+    return pool(3, "average", input, (output_size,), data_format, out)
+
+
+def adaptive_avg_pool1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_avg_pool1d`'s input."""
+    return pool_backward(1, "average", grad_output, input, (output_size,), data_format)
+
+
+def adaptive_avg_pool2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_avg_pool2d`'s input."""
+    return pool_backward(2, "average", grad_output, input, (output_size,), data_format)
+
+
+def adaptive_avg_pool3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_avg_pool3d`'s input."""
+    return pool_backward(3, "average", grad_output, input, (output_size,), data_format)
+
+
+def adaptive_max_pool1d(
+    input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """`adaptive_max_pool2d` on (batch, channels, length)."""
+    return pool(1, "max", input, (output_size,), data_format, out, return_indices)
+
+
+def adaptive_max_pool2d(
+    input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """Like `max_pool2d`, on the windows of `adaptive_avg_pool2d`."""
+    return pool(2, "max", input, (output_size,), data_format, out, return_indices)
+
+
+def adaptive_max_pool3d(
+    input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
+    out: np.ndarray | None = None,
+) -> Any:
+    """`adaptive_max_pool2d` on (batch, channels, depth, height, width)."""
+    return pool(3, "max", input, (output_size,), data_format, out, return_indices)
+
+
+def adaptive_max_pool1d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_max_pool1d`'s input. Without `indices`, it finds the maxima again."""
+    return pool_backward(1, "max", grad_output, input, (output_size,), data_format, indices)
+
+
+def adaptive_max_pool2d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_max_pool2d`'s input. Without `indices`, it finds the maxima again."""
+    return pool_backward(2, "max", grad_output, input, (output_size,), data_format, indices)
+
+
+def adaptive_max_pool3d_backward(
+    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
+    data_format: str = "channels_first",
+) -> np.ndarray:
+    """The gradient of `adaptive_max_pool3d`'s input. Without `indices`, it finds the maxima again."""
+    return pool_backward(3, "max", grad_output, input, (output_size,), data_format, indices)

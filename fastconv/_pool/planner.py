@@ -1,0 +1,125 @@
+"""Plans for pooling: which kernel, and how many positions and channels go into a task."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastconv._conv.planner.model import CACHE_BYTES, Setting
+from fastconv._core.geometry import Axis, divide_up, even_split, fit_box
+
+# `Method` of _pool_kernels.pyx.
+CHANNELS, ROWS, LARGE_WINDOWS = range(3)
+# What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
+NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
+_MOST_SUMMED_CELLS = 128  # in the working precision
+_MOST_WHOLE_ROW = 16
+_TASK_BYTES = 1 << 16
+_MOST_PATCH_BYTES = 2 * CACHE_BYTES
+
+
+class PoolChoice(NamedTuple):
+    """The fields of `PoolPlan` in _native/pool/plan.pxi that the planner sets."""
+
+    method: int
+    box: Sequence[int]
+    channels: int
+    region: int = 0
+    loads_whole_rows: bool = False
+
+
+def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
+    seen = [min(axis.span(count), axis.input) for axis, count in zip(axes, box, strict=True)]
+    return [*seen[:-1], axes[-1].input if axes[-1].input <= _MOST_WHOLE_ROW else seen[-1]]
+
+
+def _channels(channels: int, positions: int, setting: Setting) -> int:
+    if setting.interleaved:
+        return even_split(channels, 512, setting.lanes)
+    # Planes are transposed in a patch. Where one vector of channels would not fit, they go one at a time, in place.
+    most = min(_TASK_BYTES // (positions * setting.itemsize), 4 * setting.lanes)
+    return (
+        1
+        if positions * setting.lanes * setting.itemsize > _MOST_PATCH_BYTES
+        else even_split(channels, most, setting.lanes)
+    )
+
+
+def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) -> bool:
+    """Whether walking each window's contiguous rows takes less time than putting channels along the vectors."""
+    cells, width = math.prod(axis.kernel for axis in axes), 1
+    for axis in reversed(axes):
+        width *= axis.kernel
+        if axis.kernel < axis.input:
+            break
+    by_rows = cells / width * (1.5 * setting.vectors(width) + 3) + 20 + 60 / channels
+    is_planar = (channels == 1 or not setting.interleaved) and all(axis.dilation == 1 for axis in axes)
+    return is_planar and by_rows < cells * (1.5 if channels == 1 else 10 * setting.vectors(channels) / channels)
+
+
+def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> PoolChoice:
+    size, cells = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
+    inputs_per_output = max(math.prod(axis.input for axis in axes) / math.prod(size), 1)
+    row = axes[-1]
+    few = channels * row.stride <= setting.lanes // 2 or channels == 1
+    is_long = (row.input >= 24 and row.input * size[2] >= 192) or channels < setting.lanes // 2
+    by_rows = rows == REGULAR_ROWS and row.reach <= 4096 and row.stride <= 256
+    by_rows = by_rows and (few or (is_long and row.stride <= 4 and not setting.interleaved))
+    if (averages and cells > _MOST_SUMMED_CELLS) or (
+        rows and not (by_rows and row.stride <= 8) and _suits_large_windows(axes, channels, setting)
+    ):
+        per_task = even_split(channels, _TASK_BYTES // (cells * setting.itemsize))
+        if setting.interleaved:
+            parts = divide_up(setting.threads, math.prod(size))
+            per_task = min(
+                even_split(channels, min(channels // parts + setting.lanes - 1, 512), setting.lanes), channels
+            )
+        return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
+    if by_rows:
+        cell = channels if setting.interleaved else 1
+        box = fit_box(size, 4096 / (row.stride * cell), setting.lanes)
+        box[:3] = fit_box(size[:3], min(math.prod(box[:3]), 8192 / ((row.span(box[3]) + 32) * cell)))
+        box[0] = box[0] if channels == cell else 1
+        planes = even_split(channels, int(_TASK_BYTES / (math.prod(box) * inputs_per_output * setting.itemsize)))
+        return PoolChoice(ROWS, box, channels if setting.interleaved else planes)
+    per_task = _channels(channels, math.prod(_region(axes, [1, 1, min(size[2], 2), min(size[3], 64)])), setting)
+    wanted = _TASK_BYTES * 2 / (max(per_task, setting.lanes) * setting.itemsize * inputs_per_output)
+    box = fit_box(size, wanted)
+    while math.prod(_region(axes, box)) * per_task * setting.itemsize > _MOST_PATCH_BYTES and math.prod(box) > 1:
+        box = fit_box(size, math.prod(box) / 2)
+    return PoolChoice(CHANNELS, box, per_task, math.prod(_region(axes, box)), row.input <= _MOST_WHOLE_ROW)
+
+
+def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: Setting) -> PoolChoice:
+    size = [axis.input for axis in axes]
+    # Windows that straddle two boxes are visited by both, so a box spans several, and whole strides.
+    fewest = [axis.stride if axis.reach <= axis.stride else 4 * axis.reach for axis in axes]
+    fewest = [1 if averages and count > 64 else count for count in fewest]
+
+    def box_for(per_task: int) -> list[int]:
+        box = fit_box(size, _TASK_BYTES * 2 / (max(per_task, setting.lanes) * setting.itemsize))
+        return [
+            min(divide_up(count, least) * least, length) for count, least, length in zip(box, fewest, size, strict=True)
+        ]
+
+    def region_for(box: Sequence[int]) -> int:
+        seeing = [
+            min(
+                divide_up((count + axis.reach) * max(axis.output, 1), axis.input) + (count + axis.reach) // axis.stride,
+                axis.output,
+            )
+            for axis, count in zip(axes, box, strict=True)
+        ]
+        seen = [min(count + 2 * axis.reach, axis.input) for axis, count in zip(axes, box, strict=True)]
+        return max(math.prod(seeing), math.prod(box if averages else seen))
+
+    per_task = _channels(channels, region_for(box_for(4 * setting.lanes)), setting)
+    cells = math.prod(axis.kernel for axis in axes)
+    is_wide = (
+        (axes[-1].kernel >= setting.lanes and math.prod(size[1:]) >= 256)
+        or (cells >= 16 and channels * 4 <= setting.lanes)
+        or channels == 2
+    )
+    if averages and is_wide and not setting.interleaved:
+        per_task = 1  # filling rows where they lie takes less time than transposing
+    box = box_for(per_task)
+    return PoolChoice(CHANNELS, box, per_task, region_for(box))

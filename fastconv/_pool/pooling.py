@@ -1,0 +1,302 @@
+"""The bodies of pooling and its gradients, for every rank."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastconv._conv.planner import Setting
+from fastconv._core import runtime
+from fastconv._core.arrays import FLOAT64, as_array, as_native, is_native, working_dtype
+from fastconv._core.frame import Frame, check_gradient_shape, delivered
+from fastconv._core.geometry import (
+    LARGEST_ARGUMENT,
+    Axis,
+    Shape,
+    divide_up,
+    each_axis,
+    fit_box,
+    padding_pairs,
+    per_axis,
+    pool_stride,
+    slide,
+    whole_number,
+    windows,
+    with_unit_axes,
+)
+from fastconv._core.replay import Step
+from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
+from fastconv._pool import planner
+
+OutputSize = int | Sequence[int | None] | None
+_MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
+_FEWEST_SCATTERED_CELLS = 16  # in a window of a planar max pool, whose gradient is then mostly zeros
+_GRADIENT_COST = 2  # relative to the forward pass
+_INDEX = np.dtype(np.int64)
+
+
+class Pooling:
+    """All that follows from a pool's shapes and arguments.
+
+    `window` is ``(output_size,)`` for an adaptive pool, and otherwise
+    ``(kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override)``.
+    """
+
+    def __init__(
+        self, rank: int, shape: Shape, strides: Shape | None, dtype: np.dtype, data_format: Any, kind: str, window: Any
+    ) -> None:
+        self.frame = Frame(rank, shape, strides, data_format)
+        batch, self.channels, *size = self.frame.shape
+        if 0 in size:
+            raise ValueError(f"input must have at least one cell along each spatial axis, got size {tuple(size)}")
+        self.dtype = working_dtype(input=dtype)
+        self.averages, self.adaptive = kind == "average", len(window) == 1
+        self.result_dtype = self.dtype if self.averages else dtype.newbyteorder("=")
+        self.counts_padding, self.divisor = False, 0
+        axes, stops = _adaptive_axes(size, *window) if self.adaptive else _regular_axes(size, *window[:5])
+        if not self.adaptive:
+            self.counts_padding = bool(window[5])
+            self.divisor = 0 if window[6] is None else whole_number(window[6], "divisor_override", -LARGEST_ARGUMENT)
+            if window[6] == 0:
+                raise ValueError("divisor_override must not be 0")
+        self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
+        covers = all(
+            axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
+            for axis in axes
+        )
+        # With whole vectors, adding to zeros takes less time than asking which cells an earlier window has written.
+        overlaps = self.channels >= 16 and any(axis.kernel > axis.stride for axis in axes)
+        self.clears_gradient = not self.adaptive and (overlaps or not covers)
+        windows_on_a_cell = math.prod(
+            divide_up(axis.output, axis.input) + 1
+            if self.adaptive
+            else min(divide_up(axis.kernel, axis.stride), axis.output)
+            for axis in axes
+        )
+        self.widens_gradient = self.dtype != FLOAT64 and windows_on_a_cell > _MOST_FLOAT32_TERMS
+        self.size = [axis.output for axis in self.axes]
+        self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
+        vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
+        self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
+        self.cycles += (
+            batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
+        )
+        self.is_brief = _GRADIENT_COST * self.cycles < runtime.FEWEST_SHARED_CYCLES
+        self._kernels: dict[tuple[Any, ...], Any] = {}
+
+    def kernel(self, gradient: bool, interleaved: bool, rows: int = planner.NO_ROWS) -> Any:
+        threads = runtime.threads_for(self.cycles * (_GRADIENT_COST if gradient else 1))
+        key = (gradient, interleaved, rows, threads)
+        if key not in self._kernels:
+            module = runtime.kernels(self.dtype, "_pool_kernels")
+            setting = Setting(module.lanes, self.dtype.itemsize, threads, interleaved)
+            if gradient:
+                choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
+            else:
+                choice = planner.plan_forward(self.axes, self.channels, self.averages, rows, setting)
+            plan = {**vars(self), **choice._asdict(), "axes": [axis._asdict() for axis in self.axes]}
+            self._kernels[key] = module.Kernel(plan, choice.method, threads)
+        return self._kernels[key]
+
+    def check_indexable(self) -> None:
+        """Kernels keep a maximum's place in its window in a lane as wide as the data's."""
+        extent = 0
+        for axis in self.axes[1:]:
+            extent = extent * axis.input + min(axis.reach, axis.input) - 1
+        if extent >= 2 ** (8 * self.dtype.itemsize - 1):
+            raise ValueError(
+                f"a window spans {extent + 1} cells of the input; past 2**31 its indices need float64 data"
+            )
+
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> Step | None:
+        """Returns the compiled step that did all the work, if one did."""
+        if is_native(input, self.dtype):
+            return _run(self.bind(input, output, indices))
+        for index, values, found in self.converted_parts(input, indices is not None):
+            output[index] = values
+            if indices is not None:
+                indices[index] = found
+        return None
+
+    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> Step:
+        interleaved = input.strides[1] == input.itemsize or self.channels == 1
+        row_step = input.itemsize * (self.channels if interleaved else 1)
+        rows = planner.INPUT_ROWS if input.strides[4] == row_step else planner.NO_ROWS
+        is_regular = indices is None and not self.adaptive and output.strides[4] == row_step
+        if rows and is_regular and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize):
+            rows = planner.REGULAR_ROWS
+        return self.kernel(False, interleaved, rows).bind(input, output, indices, *offsets)
+
+    def converted_parts(self, input: np.ndarray, with_indices: bool) -> Iterator[tuple[Box, np.ndarray, Any]]:
+        """Pool another dtype a slab at a time, in floats that hold it exactly: (index, values, indices) for each."""
+        for box in slabs(self.size, input.size / math.prod(self.size) * self.dtype.itemsize * 4):
+            region = tuple(self._seen(axis, part) for axis, part in zip(self.axes, box, strict=True))
+            part, index, values = input[all_channels(region)], all_channels(box), None
+            shape = (len(part), self.channels, *(cut.stop - cut.start for cut in box[1:]))
+            if self.adaptive and part.size > SLAB_BYTES // 4 and shape[2:] == (1, 1, 1) and not with_indices:
+                # One huge window, which NumPy converts a little at a time.
+                whole = part.mean((2, 3, 4), FLOAT64) if self.averages else part.max((2, 3, 4))
+                yield index, whole.reshape(shape), None
+                continue
+            if part.dtype.kind in "iu" and part.itemsize == 8 and not self.averages and _exceeds_floats(part):
+                values, ranks = np.unique(part, return_inverse=True)
+                part = ranks.reshape(part.shape)
+            part = part.astype(self.dtype)
+            pooled = np.empty_like(part, shape=shape)
+            indices = np.empty_like(pooled, _INDEX) if with_indices else None
+            self.bind(part, pooled, indices, [cut.start for cut in region], [cut.start for cut in box])()
+            yield index, pooled if values is None else values[pooled.astype(np.intp)], indices
+
+    def _seen(self, axis: Axis, outputs: slice) -> slice:
+        if self.adaptive:
+            return slice(outputs.start * axis.input // axis.output, divide_up(outputs.stop * axis.input, axis.output))
+        start = outputs.start * axis.stride - axis.before
+        return slice(max(start, 0), start + axis.span(outputs.stop - outputs.start))
+
+
+plan_pooling = runtime.planned(Pooling)
+_replays, _backward_replays = runtime.replays(), runtime.replays()
+
+
+def _run(step: Step) -> Step:
+    step()
+    return step
+
+
+def _exceeds_floats(integers: np.ndarray) -> bool:
+    return max(int(integers.max()), -int(integers.min())) > 2 ** (np.finfo(FLOAT64).nmant + 1)
+
+
+def _adaptive_axes(size: list[int], output_size: Any) -> tuple[list[Axis], list[int]]:
+    """Their kernel and stride are upper bounds, for the planner."""
+    axes = []
+    for length, wanted in zip(size, each_axis(output_size, "output_size", len(size)), strict=True):
+        count = length if wanted is None else whole_number(wanted, "output_size", 1)
+        stride = divide_up(length, count)
+        axes.append(Axis(length, count, stride + (length % count > 0), stride))
+    return axes, size
+
+
+def _regular_axes(
+    size: list[int], kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+) -> tuple[list[Axis], list[int]]:
+    kernel = per_axis(kernel_size, "kernel_size", len(size))
+    axes = windows(tuple(size), kernel, pool_stride(stride, kernel), dilation)
+    pairs = padding_pairs(padding, axes)
+    axes = [slide(axis, *pair, bool(ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
+    for axis, pair in zip(axes, pairs, strict=True):
+        misses = axis.before >= axis.reach or (axis.output - 1) * axis.stride - axis.before >= axis.input
+        if not misses and axis.dilation > axis.input:
+            # Taps can step over the whole input. Where they land repeats after `dilation` windows.
+            count = min(axis.output, divide_up(axis.before, axis.stride), axis.input + 1)
+            misses = bool(((np.arange(count) * axis.stride - axis.before) % axis.dilation >= axis.input).any())
+        if misses:
+            raise ValueError(
+                f"padding {pair} leaves a window of padding alone, with kernel_size={axis.kernel} and "
+                f"dilation={axis.dilation} on {axis.input} cells; use less padding"
+            )
+    return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
+
+
+def pool(
+    rank: int, kind: str, input: Any, window: Any, data_format: Any, out: Any, return_indices: bool = False
+) -> Any:
+    """Pool, with `kind` "max" or "average"."""
+    arrays, key = (input,), (rank, kind, window, data_format, return_indices)
+    if out is None and (results := _replays.repeat(arrays, key)) is not None:
+        return results
+    input = as_array(input, "input")
+    plan = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+    frame, indices = plan.frame, None
+    if return_indices:
+        plan.check_indexable()
+        indices = frame.allocate(plan.shape, _INDEX)
+    if out is None:
+        result = frame.allocate(plan.shape, plan.result_dtype)
+    else:
+        result = frame.destination(out, plan.shape, plan.result_dtype, input)
+    step = None
+    if result.size:
+        step = plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
+    results = (delivered(result, out), indices) if return_indices else delivered(result, out)
+    if out is None:
+        _replays.record(arrays, key, results, [step], plan.is_brief)
+    return results
+
+
+def pool_backward(
+    rank: int, kind: str, grad_output: Any, input: Any, window: Any, data_format: Any, indices: Any = None
+) -> np.ndarray:
+    """The gradient of `pool`'s input."""
+    arrays, key = (input, grad_output, indices), (rank, kind, window, data_format)
+    if (result := _backward_replays.repeat(arrays, key)) is not None:
+        return result
+    grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
+    dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
+    plan = plan_pooling(rank, input.shape, input.strides, dtype, data_format, kind, window)
+    check_gradient_shape(grad_output, plan.shape)
+    frame = plan.frame
+    if indices is not None:
+        indices = _checked_indices(indices, plan)
+    result = frame.allocate(input.shape, dtype)
+    if not result.size:
+        return result
+    if plan.widens_gradient:
+        precise = pool_backward(rank, kind, grad_output.astype(FLOAT64), input, window, data_format, indices)
+        with np.errstate(all="ignore"):
+            return delivered(precise, result)
+    source, target = frame.view(grad_output), frame.view(result)
+    if kind == "max" and indices is None and not is_native(input, dtype):
+        forward = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+        forward.check_indexable()
+        target[...] = 0
+        for index, _, found in forward.converted_parts(frame.view(input), True):
+            _scatter(plan, as_native(source[index], dtype), found, target[index[0]], clears=False)
+        return result
+    source, values = as_native(source, dtype), target
+    if kind == "max" and indices is None:
+        plan.check_indexable()
+        values = frame.view(input)
+        if not frame.interleaved and math.prod(axis.kernel for axis in plan.axes) >= _FEWEST_SCATTERED_CELLS:
+            indices = frame.allocate(plan.shape, _INDEX)
+            plan.run(values, np.empty_like(source), frame.view(indices))
+    if indices is not None:
+        step = _scatter(plan, source, frame.view(indices), target, clears=True)
+    else:
+        is_adjacent = source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
+        step = _run(plan.kernel(True, plan.channels == 1 or is_adjacent).bind_gradient(source, values, target))
+    _backward_replays.record(arrays, key, result, [step], plan.is_brief)
+    return result
+
+
+def _scatter(plan: Pooling, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> Step:
+    flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), runtime.threads_for(plan.cycles)
+    # Small planes go several at a time, which repays a task's start.
+    channels = 64 if plan.frame.interleaved else max(4096 // flat.shape[-1], 1)
+    module = runtime.kernels(target.dtype, "_pool_kernels")
+    return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
+
+
+def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
+    indices = as_array(indices, "indices")
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got dtype {indices.dtype}")
+    if indices.shape != plan.shape:
+        raise ValueError(f"indices must have the forward result's shape {plan.shape}, got shape {indices.shape}")
+    return as_native(indices, _INDEX)
+
+
+def sum_cycles(array: np.ndarray) -> float:
+    return array.size / 4
+
+
+def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Step | None]:
+    """Sum a five-axis view over everything but its channels. Also returns the compiled step, if one did that."""
+    if not (array.size and is_native(array, dtype)):
+        with np.errstate(all="ignore"):
+            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype), None
+    size, sums = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype)
+    box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
+    partitions, threads = min(math.prod(map(divide_up, size, box)), 256), runtime.threads_for(sum_cycles(array))
+    return sums, _run(runtime.kernels(dtype, "_pool_kernels").BoundSums(array, sums, box, partitions, threads))

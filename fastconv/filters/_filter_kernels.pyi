@@ -1,0 +1,29 @@
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.replay import Step
+
+lanes: int
+
+def bind(
+    input: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+    window: tuple[Any, ...],
+    rules: tuple[Any, ...],
+    threads: int,
+    division: tuple[int, ...] | None = None,
+    declines_products: bool = False,
+) -> Step | None: ...
+def bind_passes(
+    input: np.ndarray,
+    passes: tuple[Any, ...],
+    out: np.ndarray,
+    method: int,
+    rules: tuple[Any, ...],
+    rounds_each_pass: bool,
+    threads: int,
+    division: tuple[int, ...] | None = None,
+) -> Step | None: ...
+def measure(array: np.ndarray) -> tuple[float, float, float] | None: ...

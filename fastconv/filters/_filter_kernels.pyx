@@ -1,0 +1,360 @@
+"""The stencil under every image and signal filter: a dense kernel on up to three axes of any array, or two passes."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from libc.math cimport INFINITY, fabs, isfinite
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
+
+from fastconv._core.parallel cimport run_tasks
+from fastconv._core.replay cimport Step
+from fastconv._native.base.simd cimport LANES, lane_sum, larger_magnitude, largest_lane, real
+from fastconv._native.base.tensor cimport Border, Size
+
+include "../_native/base/convert.pxi"
+include "../_native/stencil/rows.pxi"
+include "../_native/stencil/sums.pxi"
+include "../_native/stencil/terms.pxi"
+include "../_native/stencil/tasks.pxi"
+include "../_native/stencil/layout.pxi"
+
+cdef enum Outcome:  # as in filters/_window.py
+    DONE, OVERFLOWED, DECLINED
+
+cdef enum:
+    SCIPY = 0  # the method of filters/_window.py that fixes the order of a sum
+    MOST_AXES = 64
+    MEASURED_ELEMENTS = 512
+
+lanes = LANES
+
+# An array of weights, as it lies in memory.
+ctypedef struct Weights:
+    Format format
+    int rank
+    Size count
+    Size shape[3]
+    Size strides[3]
+    bint is_flipped
+    bint skips_zeros, skips_border
+
+ctypedef struct Measure:
+    double largest, total, squares
+    bint is_whole
+
+
+@cython.final
+cdef class Stencil(Step):
+    """A job on an input, an output and perhaps dense weights. It returns an `Outcome`."""
+
+    cdef Job job
+    cdef int rank
+    cdef int threads
+    cdef int method
+    cdef Size tasks
+    cdef Weights dense
+    cdef bint is_dense, declines_products
+    cdef Axis* axes
+    cdef char* passes[2]
+
+    def __dealloc__(self):
+        free(self.axes)
+        free(self.passes[0])
+        free(self.passes[1])
+
+    cdef int open(self, input, out, rules, int method) except -1:
+        """Describe the axes as unfiltered. Returns whether both dtypes can be handled."""
+        cdef Job* job = &self.job
+        cdef Py_buffer source, target
+        cdef int axis
+        self.method, job.middle, job.output = method, scratch_output(), scratch_output()
+        job.rounding, job.source.reading, job.writing = rules[1], rules[2], rules[3]
+        memset(&source, 0, sizeof(source))
+        memset(&target, 0, sizeof(target))
+        try:
+            PyObject_GetBuffer(input, &source, PyBUF_RECORDS_RO)
+            PyObject_GetBuffer(out, &target, PyBUF_RECORDS)
+            if not 0 < source.ndim == target.ndim <= MOST_AXES or not source.len or not target.len:
+                raise ValueError("the input and the output must have the same number of axes, and hold elements")
+            self.arrays[0], job.source.format = source.buf, format_of(&source)
+            self.arrays[1], job.out_format = target.buf, format_of(&target)
+            self.rank, self.axes = source.ndim, <Axis*>allocate(source.ndim, sizeof(Axis))
+            for axis in range(self.rank):
+                self.axes[axis] = unit_axis()
+                self.axes[axis].size, self.axes[axis].stride = source.shape[axis], source.strides[axis]
+                self.axes[axis].out_size, self.axes[axis].out_stride = target.shape[axis], target.strides[axis]
+        finally:
+            PyBuffer_Release(&source)
+            PyBuffer_Release(&target)
+        return job.source.format.kind != UNKNOWN and job.out_format.kind != UNKNOWN and not job.out_format.is_foreign
+
+    cdef int filter(self, int number, int axis, Size length, Size before, Border border, double fill) except -1:
+        """Returns whether `real` holds the fill value."""
+        if not 0 <= axis < self.rank or self.axes[axis].is_filtered:
+            raise ValueError(f"cannot filter along axis {axis}")
+        cdef Axis* found = &self.axes[axis]
+        found.is_filtered, found.number, found.length, found.before = True, number, length, before
+        found.border, found.fill = border, as_real(fill)
+        return fabs(<double>found.fill) != INFINITY or fabs(fill) == INFINITY
+
+    cdef int assign(self, double divisor, division) except -1:
+        """Returns whether this build's lanes can write the output."""
+        cdef int axis
+        for axis in range(self.rank):
+            if not self.axes[axis].is_filtered and self.axes[axis].size != self.axes[axis].out_size:
+                raise ValueError(f"axis {axis} is not filtered, so it must keep its size")
+        assign_roles(&self.job, self.axes, self.rank)
+        choose_stores(&self.job)
+        divide_by(&self.job, &self.job.output, divisor)
+        if division:
+            self.job.output.division = Division(division[0], division[1], division[2], division[3], division[4])
+        return sizeof(real) > 2 or self.job.output.store == BYTES
+
+    cdef Taps taps(self, const Weights* array, const double* weights, int first_number) noexcept nogil:
+        """Say where the axes of the weights, which are numbered from `first_number`, lie among the rows."""
+        cdef const Source* source = &self.job.source
+        cdef Taps taps
+        cdef int axis, number
+        taps.weights, taps.count = weights, array.count
+        for axis in range(3):
+            number = first_number + axis
+            taps.shape[axis] = array.shape[axis] if axis < array.rank else 1
+            taps.row_step[axis] = taps.offset_step[axis] = 0
+            if source.columns.is_filtered and source.columns.number == number:
+                taps.offset_step[axis] = source.channels.size
+            else:
+                taps.row_step[axis] = 1 if source.rows.number == number else self.job.ring_rows
+        return taps
+
+    cdef void order(self, Sum* sum, const Weights* array, char* memory, int number, bint has_group) noexcept nogil:
+        """`memory` holds what `read_weights` put there, and takes the terms."""
+        cdef Taps taps = self.taps(array, <double*>memory, number)
+        cdef Term* terms = <Term*>(memory + array.count * sizeof(double))
+        cdef bint is_scipys = self.method == SCIPY
+        cdef bint may_skip = self.job.source.format.kind < FLOAT32 and self.job.source.columns.border != ZEROS
+        sum.fuses = not is_scipys
+        if is_scipys and not array.skips_zeros:
+            order_as_line(sum, &taps, terms, symmetry(&taps, negligible(&taps)))
+            return
+        list_terms(sum, &taps, terms, negligible(&taps) if is_scipys else 0 if array.skips_zeros or may_skip else -1)
+        if sum.count == array.count:
+            share_loads(sum, &taps, <real*>(terms + array.count), has_group)
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Job job = self.job
+        cdef Segment segment
+        cdef bint fits = True
+        cdef char* memory = allocate_terms(self.dense.count) if self.is_dense else NULL
+        job.input, job.out, job.fits = <char*>arrays[0], <char*>arrays[1], &fits
+        try:
+            if self.is_dense:
+                if not read_weights(&self.dense, <char*>arrays[2], <double*>memory):
+                    return DECLINED
+                if self.declines_products and may_be_product(&self.dense, <double*>memory):
+                    return DECLINED
+                self.order(&job.down, &self.dense, memory, 0, job.group == GROUP)
+            run_tasks(filter_task, &job, self.tasks, lay_out(&job, &segment, 0), self.threads)
+        finally:
+            free(memory)
+        return DONE if fits else OVERFLOWED
+
+
+cdef void* allocate(size_t count, size_t item_bytes) except NULL nogil:
+    cdef void* memory = malloc(count * item_bytes + 1) if count < <size_t>1 << 56 else NULL
+    if memory == NULL:
+        with gil:
+            raise MemoryError(f"cannot allocate {count} weights")
+    return memory
+
+
+cdef inline char* allocate_terms(Size count) except NULL nogil:
+    return <char*>allocate(count, sizeof(double) + sizeof(Term) + sizeof(real))
+
+
+cdef void divide_by(const Job* job, Output* output, double divisor) noexcept:
+    """Multiplying is quicker, and as good unless the output has all the digits of the sums."""
+    if divisor != 1:
+        output.scaling = DIVIDED if job.out_format.kind == FLOAT64 else MULTIPLIED
+        output.scale = as_real(divisor if output.scaling == DIVIDED else 1 / divisor)
+
+
+cdef char* describe_weights(array, int rank, Weights* weights) except? NULL:
+    """Returns where they start."""
+    cdef Py_buffer view
+    cdef int axis
+    PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
+    try:
+        if view.ndim != rank or not view.len:
+            raise ValueError(f"the weights must have {rank} axes, and hold elements")
+        weights.format, weights.rank, weights.count = format_of(&view), rank, view.len // view.itemsize
+        for axis in range(3):
+            weights.shape[axis] = view.shape[axis] if axis < rank else 1
+            weights.strides[axis] = view.strides[axis] if axis < rank else 0
+        return <char*>view.buf
+    finally:
+        PyBuffer_Release(&view)
+
+
+cdef inline bint is_readable(const Weights* weights) noexcept nogil:
+    return weights.format.kind != UNKNOWN and not weights.format.is_foreign
+
+
+cdef bint read_weights(const Weights* array, char* elements, double* weights) noexcept nogil:
+    """Returns whether the sums can take these weights."""
+    cdef Size plane, row, tap, index = array.count - 1 if array.is_flipped else 0
+    cdef double largest = 0
+    cdef bint is_finite = True
+    cdef char* line
+    cdef real converted
+    cdef Run run = Run(NULL, 0, &converted, 0, 1)
+    for plane in range(array.shape[0]):
+        for row in range(array.shape[1]):
+            line = elements + plane * array.strides[0] + row * array.strides[1]
+            for tap in range(array.shape[2]):
+                run.elements = line + tap * array.strides[2]
+                if array.format.kind == FLOAT64:
+                    weights[index] = (<double*>run.elements)[0]
+                elif array.format.kind == FLOAT32:
+                    weights[index] = (<float*>run.elements)[0]
+                else:
+                    read_run(array.format, &run)
+                    weights[index] = converted
+                largest = max(largest, fabs(weights[index]))
+                is_finite &= isfinite(weights[index]) != 0
+                index += -1 if array.is_flipped else 1
+    if sizeof(real) < 8:
+        return is_finite and 1e-30 < largest < 1e26
+    return is_finite or not array.skips_border
+
+
+cdef bint may_be_product(const Weights* array, const double* weights) noexcept nogil:
+    """A glance at whether a kernel could be split into passes: it is constant, or its rows are multiples of one."""
+    cdef Size width = array.shape[array.rank - 1], column
+    cdef const double* middle = weights + array.count // width // 2 * width
+    cdef double left, right
+    for column in range(width):
+        left, right = weights[column] * middle[width // 2], weights[width // 2] * middle[column]
+        if (fabs(left - right) > 1e-5 * fabs(left) if array.rank > 1 else weights[column] != weights[0]):
+            return False
+    return True
+
+
+cdef bint is_long_box(const double* weights, Size count) noexcept nogil:
+    cdef Size tap
+    for tap in range(count):
+        if weights[tap] != weights[0]:
+            return False
+    return count > MOST_BOX_TERMS and weights[0] != 0
+
+
+def bind(input, weights, out, window, rules, int threads, division=None, bint declines_products=False):
+    """A call that correlates along up to three ascending axes, or None. The tuples are of filters/_window.py."""
+    cdef tuple axes, before
+    cdef Border border
+    cdef Stencil call = Stencil.__new__(Stencil)
+    cdef int index, method
+    axes, before, border, call.dense.is_flipped, call.dense.skips_zeros, call.dense.skips_border, method = (
+        <tuple>window
+    )
+    call.is_dense, call.declines_products = True, declines_products and len(axes) > 0
+    if len(axes) > 3 or not call.open(input, out, rules, method):
+        return None
+    call.arrays[2] = describe_weights(weights, len(axes), &call.dense)
+    for index in range(len(axes)):
+        if not call.filter(index, axes[index], call.dense.shape[index], before[index], border, rules[0]):
+            return None
+    if not is_readable(&call.dense) or not call.assign(rules[4], division):
+        return None
+    call.threads, call.tasks = threads, cut_tasks(&call.job, threads)
+    return call
+
+
+def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pass, int threads, division=None):
+    """A call that runs one `Pass` of filters/_window.py, or two of which one is along the output's rows, or None."""
+    cdef Weights arrays[2]
+    cdef Sum* sums[2]
+    cdef Levels* levels
+    cdef char* elements
+    cdef bint is_across
+    cdef int index, count = len(passes)
+    cdef Stencil call = Stencil.__new__(Stencil)
+    cdef Job* job = &call.job
+    if not 0 < count <= 2 or not call.open(input, out, rules, method):
+        return None
+    for index in range(count):
+        axis, weights, before, border, _, fill_gain, arrays[index].skips_zeros = <tuple>passes[index]
+        arrays[index].is_flipped = arrays[index].skips_border = False
+        elements = describe_weights(weights, 1, &arrays[index])
+        call.passes[index] = allocate_terms(arrays[index].count)
+        if not (
+            is_readable(&arrays[index])
+            and read_weights(&arrays[index], elements, <double*>call.passes[index])
+            and call.filter(index, axis, arrays[index].count, before, border, rules[0] * fill_gain)
+        ):
+            return None
+    if not call.assign(passes[count - 1][4] * rules[4], division) or job.source.planes.is_filtered:
+        return None
+    job.rounds_each_pass = rounds_each_pass and job.rounding != KEEP
+    job.is_across_first = count == 2 and job.source.columns.number == 0
+    divide_by(job, &job.middle, passes[0][4])
+    if method == SCIPY and sizeof(real) == 8 and job.out_format.kind == FLOAT32:
+        job.middle.store = NEAREST_FLOATS
+    for index in range(count):
+        is_across = job.source.columns.is_filtered and job.source.columns.number == index
+        sums[index], levels = (&job.across, &job.across_levels) if is_across else (&job.down, &job.down_levels)
+        sums[index].form, sums[index].fuses = LISTED, True
+        if method != SCIPY and is_long_box(<double*>call.passes[index], arrays[index].count):
+            order_as_levels(
+                sums[index],
+                levels,
+                <Term*>(call.passes[index] + arrays[index].count * sizeof(double)),
+                arrays[index].count,
+                job.source.channels.size if is_across else 1,
+                as_real((<double*>call.passes[index])[0]),
+            )
+    call.threads, call.tasks = threads, cut_tasks(job, threads)
+    for index in range(count):
+        if sums[index].terms == NULL:
+            call.order(
+                sums[index], &arrays[index], call.passes[index], index, job.group == GROUP and sums[index] == &job.down
+            )
+    return call
+
+
+cdef void measure_axes(
+    Format format, int rank, const Size* shape, const Size* strides, char* elements, Measure* found,
+) noexcept nogil:
+    cdef real row[MEASURED_ELEMENTS + LANES]
+    cdef Run run = Run(NULL, strides[0] if rank else 0, &row[0], 1, 0)
+    cdef Size index, done = 0, count = shape[0] if rank else 1
+    cdef vec value, largest, total, squares, fractions
+    for index in range(count if rank > 1 else 0):
+        measure_axes(format, rank - 1, shape + 1, strides + 1, elements + index * strides[0], found)
+    while rank <= 1 and done < count and found.is_whole:
+        run.elements, run.count = elements + done * run.stride, min(count - done, MEASURED_ELEMENTS)
+        read_run(format, &run)
+        store(row + run.count, splat(0))
+        largest = total = squares = fractions = splat(0)
+        for index in range(divide_up(run.count, LANES)):
+            value = absolute(load(row + index * LANES))
+            largest, total, squares = larger_magnitude(largest, value), total + value, squares + value * value
+            fractions += absolute(value - nearest_whole(value))
+        found.largest = max(found.largest, largest_lane(largest))
+        found.total += lane_sum(total)
+        found.squares += lane_sum(squares)
+        found.is_whole = lane_sum(fractions) == 0
+        done += run.count
+
+
+def measure(array):
+    """The largest magnitude, the sum of magnitudes and the sum of squares, if all elements are whole, or else None."""
+    cdef Py_buffer view
+    cdef Measure found = Measure(0, 0, 0, True)
+    cdef Format format
+    PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
+    format = format_of(&view)
+    found.is_whole = format.kind != UNKNOWN
+    with nogil:
+        measure_axes(format, view.ndim, view.shape, view.strides, <char*>view.buf, &found)
+    PyBuffer_Release(&view)
+    return (found.largest, found.total, found.squares) if found.is_whole else None

@@ -1,0 +1,348 @@
+"""fastconv's functions as PyTorch operators: an autograd function for eager mode, `torch.library` for the compiler.
+
+Ours and PyTorch's take the same positional arguments, so one class serves every rank and kind.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _to_dlpack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+import fastconv
+from fastconv._core import parallel
+from fastconv._core.arrays import empty
+from fastconv._core.runtime import MOST_THREADS, get_num_threads, planned, threads
+from fastconv.graph.elementwise import bind_copy
+
+Tensors = Sequence[Tensor | None]
+Options = Sequence[Any]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_UNIT_STRIDES = (1, (1,), (1, 1), (1, 1, 1))
+_DTYPES = (torch.float32, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# A smaller pool is left to PyTorch, and so is a convolution of as little work.
+FEWEST_CELLS, FEWEST_CELLS_WITH_GRADIENT = 4000, 40_000
+_PRODUCTS_PER_CELL = 24
+_CHANNELS_PER_CELL = 16  # PyTorch pools channels-last data in vectors
+
+
+def share_pytorch_threads() -> None:
+    """Run on PyTorch's OpenMP runtime if ours is another, as in a wheel: its idle threads spin on our cores."""
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
+    # PyTorch loads its runtime into the process's global scope.
+    theirs, ours = (
+        [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
+        for library in (ctypes.CDLL(None), ctypes.CDLL(parallel.__file__))
+    )
+    if parallel.has_openmp() and all(theirs) and theirs != ours:
+        parallel.use_host(*theirs)
+
+
+def _has_strides(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _handles(tensors: Sequence[Any], compiles: bool) -> bool:
+    """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
+    input = tensors[0]
+    # A tracer or a dispatch mode would not see what happens in NumPy.
+    if not compiles and (_is_tracing() or torch._C._len_torch_dispatch_stack()):
+        return False
+    for tensor in tensors[:2] if tensors[-1] is None else tensors:  # only a bias may be None
+        if not (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.is_cpu
+            and tensor.dtype == input.dtype
+            and _has_strides(tensor)
+            and tensor.numel()
+        ):
+            return False
+    if input.dtype not in _DTYPES or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
+        return False
+    if torch._C._are_functorch_transforms_active():
+        return False
+    # Batched gradients have no storage.
+    return not torch.compiler.is_exporting() if compiles else torch._C._has_storage(input)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    # Most tensors are told by their strides alone, which saves asking for the shape.
+    if len(strides) not in _CHANNELS_LAST or not 0 < strides[1] < strides[0] or strides[-1] < strides[1]:
+        return False
+    shape = tensor.shape
+    if strides[-1] < strides[1] * shape[1]:
+        return False
+    inner = 1
+    for axis in (*range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < strides[inner] * shape[inner]:
+            return False
+        inner = axis
+    return True
+
+
+def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
+    if rank > 1 and tensors[0].dim() == rank + 2:
+        for tensor in tensors:
+            if _is_channels_last(tensor):
+                return _CHANNELS_LAST[rank + 2]
+    return torch.contiguous_format
+
+
+def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
+    """PyTorch's rule for one small sample, which then takes a kernel that knows no memory formats."""
+    is_plain = input.shape[1] in weight.shape[:2] and min(weight.shape[-2:]) <= 3
+    return (
+        input.dim() == 5
+        and input.shape[0] == 1
+        and is_plain
+        and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
+    )
+
+
+class _Exporter(functools.partial):
+    """Gives NumPy the capsule that it makes. `Tensor.__dlpack__` would spend longer on checks than on that."""
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self()
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """A view through DLPack. After `Tensor.numpy`, the storage could never be resized, as sharded training does."""
+    if tensor.is_neg() or tensor._is_zerotensor():  # Its values are not those in its memory.
+        tensor = tensor.clone()
+    return np.from_dlpack(_Exporter(_to_dlpack, tensor))  # type: ignore[arg-type]
+
+
+def _arrays(tensors: Tensors) -> list[Any]:
+    return [None if tensor is None else _array(tensor) for tensor in tensors]
+
+
+def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
+    if memory_format == torch.contiguous_format and array.flags.c_contiguous:
+        # Older PyTorch exports a lone channel with a stride of 1. A result that kept it would pass for channels-last.
+        return torch.from_numpy(array.ravel().reshape(array.shape) if array.shape[1] == 1 else array)
+    if memory_format == torch.contiguous_format and array.dtype.kind == "f":
+        # PyTorch's own copy does not transpose in registers.
+        copy = empty(array.shape, array.dtype)
+        for call in _on_pytorch_threads(bind_copy, copy, array):
+            call()
+        return torch.from_numpy(copy)
+    return torch.from_numpy(array).contiguous(memory_format=memory_format)
+
+
+def _on_pytorch_threads(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    count = torch.get_num_threads()
+    if count == get_num_threads():
+        return function(*arguments, **keywords)
+    with threads(min(count, MOST_THREADS)):
+        return function(*arguments, **keywords)
+
+
+class Operator:
+    """One function of `torch.nn.functional`, on fastconv. `options` declares the arguments after the tensors."""
+
+    def __init__(self, name: str, options: str, with_indices: bool = False) -> None:
+        self.rank, self.convolves, self.averages = int(name[-2]), "conv" in name, "avg" in name
+        self.ours, self.ours_backward = getattr(fastconv, name), getattr(fastconv, f"{name}_backward")
+        self.output_shape: Any = planned(
+            fastconv.conv_transpose_output_shape if "transpose" in name else fastconv.conv_output_shape
+        )
+        self.is_max_pool, self.with_indices = name.startswith("max"), with_indices
+        name += "_with_indices" * with_indices
+        self.theirs = getattr(torch.nn.functional, name)
+        self.tensor_count = 3 if self.convolves else 1
+        self.per_axis = ["[]" in option for option in options.split(", ")]
+        self.function = self._eager_function(name)
+        self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
+
+    def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
+        compiles = is_compiling()
+        # A tracer would record the arithmetic on sizes.
+        if not compiles and not _is_tracing() and self._is_tiny(tensors, options):
+            try:
+                return self.theirs(*tensors, *options)
+            except (RuntimeError, TypeError):
+                pass  # We take some arguments that PyTorch refuses, and that must not depend on the size.
+        if not _handles(tensors, compiles):
+            return self.theirs(*tensors, *options)
+        if compiles:
+            return self._call_registered(tensors, options)
+        try:
+            for tensor in tensors if torch.is_grad_enabled() else ():
+                if tensor is not None and tensor.requires_grad:
+                    return self.function.apply(*tensors, *options)
+            return self.forward(tensors, options)
+        except (ValueError, TypeError):
+            pass
+        # PyTorch either takes what we refuse, or raises the error that its callers expect.
+        return self.theirs(*tensors, *options)
+
+    def _is_tiny(self, tensors: tuple[Any, ...], options: Options) -> bool:
+        """Whether PyTorch would be done in the time that it takes to get to NumPy and back."""
+        convolves = self.convolves
+        input, last = tensors[0], tensors[convolves]
+        if type(input) is not Tensor or type(last) not in _PLAIN_TYPES:
+            return False
+        cells = input.numel()
+        if convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
+            return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
+        if convolves and last.dim() > 2:
+            shape = last.shape
+            outputs, inputs = shape[0], shape[1] or 1
+            per_cell = last.numel() // inputs
+            # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
+            cells = cells * per_cell // (_PRODUCTS_PER_CELL * (min(inputs, 4) if per_cell == outputs else 1))
+        elif cells >= FEWEST_CELLS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
+            cells //= min(input.size(1), _CHANNELS_PER_CELL)
+        if cells >= FEWEST_CELLS_WITH_GRADIENT:
+            return False
+        return cells < FEWEST_CELLS or (last.requires_grad and torch.is_grad_enabled())
+
+    def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
+        listed = [
+            [option] * self.rank if per_axis and not isinstance(option, (tuple, list)) else option
+            for option, per_axis in zip(options, self.per_axis, strict=True)
+        ]
+        if self.convolves and isinstance(options[1], str):
+            stride, padding, dilation = listed[0], options[1], listed[2]
+            spans = [(taps - 1) * dilation[axis % len(dilation)] for axis, taps in enumerate(tensors[1].shape[2:])]
+            if padding != "valid" and (padding != "same" or max(stride) > 1 or any(span % 2 for span in spans)):
+                return self.theirs(*tensors, *options)
+            listed[1] = [span // 2 if padding == "same" else 0 for span in spans]
+        return self.registered(*tensors, *listed)
+
+    def _result_format(self, tensors: Sequence[Any]) -> torch.memory_format:
+        """PyTorch's choice, which models count on when they call `view`. Few of its 3-D kernels keep channels last."""
+        if self.rank == 3 and not (tensors[0].dtype == torch.float32 if self.convolves else self.is_max_pool):
+            return torch.contiguous_format
+        if self.rank == 3 and self.convolves and _skips_onednn(*tensors[:2]):
+            return torch.contiguous_format
+        return _memory_format(self.rank, *tensors[:2])
+
+    def _new_result(self, arrays: list[Any], options: Options, memory_format: torch.memory_format) -> np.ndarray:
+        shape = self.output_shape(arrays[0].shape, arrays[1].shape, *options)
+        if memory_format == torch.contiguous_format:
+            return empty(shape, arrays[0].dtype)
+        return np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
+
+    def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
+        arrays, memory_format = _arrays(tensors), self._result_format(tensors)
+        keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
+        strides = arrays[0].strides
+        is_interleaved = len(strides) > self.rank and strides[-self.rank - 1] <= strides[-1]
+        if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
+            # The result would otherwise take the input's memory order, and then have to be copied.
+            keywords["out"] = self._new_result(arrays, options, memory_format)
+        result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)
+        if self.with_indices:
+            return tuple(_tensor(array, memory_format) for array in result)
+        # In one dimension, PyTorch's own pools keep a batch's order, except for `max_pool1d`.
+        keeps_order = self.rank == 1 and result.ndim == 3 and not (self.convolves or self.is_max_pool or is_registered)
+        return torch.from_numpy(result) if keeps_order else _tensor(result, memory_format)
+
+    def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:
+        """The gradients that are needed, in the order of `tensors`."""
+        arrays = _arrays([gradient, *tensors[:2]])
+        if not self.convolves:
+            return [torch.from_numpy(_on_pytorch_threads(self.ours_backward, *arrays, *options))]
+        names = [name for name, needed in zip(fastconv.Gradients._fields, needs, strict=True) if needed]
+        gradients = _on_pytorch_threads(self.ours_backward, *arrays, *options, needs=names)
+        return [torch.from_numpy(array) for array in gradients if array is not None]
+
+    def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+        """Like `backward`, in operators that PyTorch can differentiate again or batch."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            # Aliases, because one argument may have been computed from another.
+            aliases: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+            wanted = [alias.requires_grad_() for alias, needed in zip(aliases, needs, strict=True) if needed]
+            result = self.theirs(*aliases, *options)
+        output = result[0] if self.with_indices else result
+        return torch.autograd.grad(output, wanted, gradient, create_graph=create_graph)
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+        return arguments[: self.tensor_count], arguments[self.tensor_count :]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+        tensors, ctx.options = self._split(inputs)
+        if self.averages:
+            # The values are not needed, so the caller may free or overwrite them.
+            ctx.shape, ctx.memory_format = tensors[0].shape, _memory_format(self.rank, tensors[0])
+        else:
+            ctx.save_for_backward(*tensors)
+
+    def _gradients(self, ctx: Any, gradient: Tensor, backward: Callable[..., Sequence[Tensor]]) -> tuple[Any, ...]:
+        """One result for each argument of the forward call."""
+        tensors = ctx.saved_tensors
+        if self.averages:
+            tensors = [torch.empty(ctx.shape, dtype=gradient.dtype, device="cpu", memory_format=ctx.memory_format)]
+        if torch.is_grad_enabled():
+            backward = self._their_backward
+        found = iter(backward(gradient, tensors, ctx.options, ctx.needs_input_grad[: self.tensor_count]))
+        return tuple([next(found) if needed else None for needed in ctx.needs_input_grad])
+
+    def _eager_function(self, name: str) -> Any:
+        """A registered operator's way through the dispatcher would cost more than a small convolution."""
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            self._save(ctx, arguments)
+            return self.forward(*self._split(arguments))
+
+        def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
+            is_plain = _handles([gradient], is_compiling())
+            return self._gradients(ctx, gradient, self.backward if is_plain else self._their_backward)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(f"Fastconv{name.title().replace('_', '')[:-1]}d", (torch.autograd.Function,), methods)
+
+    def _register(self, name: str, parameters: str) -> None:
+        """Define ``torch.ops.fastconv.<name>`` and its backward, with strides that the compiler can foresee."""
+
+        def forward(*arguments: Any) -> Any:
+            return self.forward(*self._split(arguments), is_registered=True)
+
+        def fake_forward(*arguments: Any) -> Any:
+            result, memory_format = self.theirs(*arguments), self._result_format(self._split(arguments)[0])
+            if self.with_indices:
+                return tuple(torch.empty_like(part, memory_format=memory_format) for part in result)
+            return torch.empty_like(result, memory_format=memory_format)
+
+        def gradient_formats(needs: Sequence[bool], arguments: Sequence[Any]) -> list[tuple[Tensor, Any]]:
+            formats = [_memory_format(self.rank, arguments[0]), torch.contiguous_format, torch.contiguous_format]
+            return [(arguments[index], formats[index]) for index, needed in enumerate(needs) if needed]
+
+        def backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+            found = self.backward(gradient, *self._split(arguments), needs)
+            pairs = zip(found, gradient_formats(needs, arguments), strict=True)
+            return [tensor.contiguous(memory_format=order) for tensor, (_, order) in pairs]
+
+        def fake_backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+            return [torch.empty_like(like, memory_format=order) for like, order in gradient_formats(needs, arguments)]
+
+        def define(name: str, schema: str, real: Any, fake: Any) -> Any:
+            operator = torch.library.custom_op(
+                f"fastconv::{name}", real, mutates_args=(), device_types="cpu", schema=schema
+            )
+            operator.register_fake(fake)
+            return operator
+
+        def call_backward(gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+            return registered_backward(gradient, list(needs), *tensors, *options)
+
+        results = "(Tensor, Tensor)" if self.with_indices else "Tensor"
+        self.registered = define(name, f"({parameters}) -> {results}", forward, fake_forward)
+        registered_backward = define(
+            f"{name}_backward", f"(Tensor grad_output, bool[] needs, {parameters}) -> Tensor[]", backward, fake_backward
+        )
+        self.registered.register_autograd(
+            lambda ctx, gradient, *_: self._gradients(ctx, gradient, call_backward), setup_context=self._save
+        )

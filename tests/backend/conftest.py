@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def no_size_limits(monkeypatch):
-    """For a test that needs tiny tensors, which users' limits would leave to PyTorch."""
-    monkeypatch.setattr("fastconv._torch_operators.FEWEST_CELLS_WITH_GRADIENT", 0)
