@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 import fastconv as fc
-from fastconv._conv.forward import plan_call
+from fastconv._conv.call import plan_call
 from fastconv._core.geometry import divide_up
 from fastconv.bench.suites import suite
 

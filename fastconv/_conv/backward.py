@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._conv.forward import plan_call
-from fastconv._conv.routes import Options, route_for
+from fastconv._conv.call import plan_call, route_for
+from fastconv._conv.routes import Options
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
 from fastconv._core.frame import check_gradient_shape, delivered

@@ -13,7 +13,7 @@ import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.utils import parse_bytes
 
-from fastconv._conv import forward
+from fastconv._conv.call import checked_bias, plan_call
 from fastconv._core.arrays import as_array
 from fastconv._core.geometry import Axis, divide_up, hashable
 from fastconv._core.runtime import threads
@@ -117,6 +117,7 @@ def _transposed_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tupl
 
 
 class _BlockConvolution(NamedTuple):
+    convolve: Callable[..., np.ndarray]
     weight: np.ndarray
     bias: np.ndarray | None
     arguments: tuple[Any, ...]
@@ -130,15 +131,17 @@ class _BlockConvolution(NamedTuple):
             block = np.pad(block, [(0, piece.zeros) for piece in pieces])
         stride, _, transposed, *rest = self.arguments
         arguments = stride, tuple(pieces[axis].padding for axis in self.pieces), transposed and (0,), *rest
-        return _on_one_thread(forward.convolve, len(self.pieces), block, self.weight, self.bias, None, *arguments)
+        return _on_one_thread(self.convolve, len(self.pieces), block, self.weight, self.bias, None, *arguments)
 
 
-def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any) -> Any:
-    """`forward.convolve` for a Dask array. Its arguments are checked now, and its blocks are computed later."""
+def convolve_blocks(
+    convolve: Callable[..., np.ndarray], rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any
+) -> Any:
+    """`convolve` for a Dask array. Its arguments are checked now, and its blocks are computed later."""
     _check(input, out, "out")
     weight = as_array(weight, "weight").copy()
-    call = forward.plan_call(rank, input.shape, None, input.dtype, weight.shape, weight.dtype, *arguments)
-    bias = None if bias is None else forward.checked_bias(bias, call.channels, call.dtype).copy()
+    call = plan_call(rank, input.shape, None, input.dtype, weight.shape, weight.dtype, *arguments)
+    bias = None if bias is None else checked_bias(bias, call.channels, call.dtype).copy()
     first_spatial = input.ndim - rank - call.frame.channels_last
     channels = input.ndim - 1 if call.frame.channels_last else first_spatial - 1
     input = _joined(input, [channels]) if input.size else input.rechunk(-1)
@@ -151,6 +154,6 @@ def convolve(rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments
     chunks[channels] = (call.channels,)
     for position, parts in pieces.items():
         chunks[position] = tuple(piece.outputs for piece in parts)
-    run = _BlockConvolution(weight, bias, hashable(arguments), pieces).run
+    run = _BlockConvolution(convolve, weight, bias, hashable(arguments), pieces).run
     meta = np.empty((0,) * input.ndim, call.dtype)
     return da.map_blocks(run, blocks, chunks=tuple(chunks), meta=meta)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._conv.forward import ActivationArgument, Call, checked_bias, convolve, is_laid_out_like, plan_call
+from fastconv._conv.call import ActivationArgument, Call, checked_bias, is_laid_out_like, plan_call
+from fastconv._conv.forward import convolve
 from fastconv._conv.routes import Route
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array, is_native
 from fastconv._core.geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastconv import _fft
-from fastconv._conv.routes import Activation, Options, Route, route_for
+from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64
 from fastconv._core.borders import PAD_MODES, Padding
@@ -18,6 +18,7 @@ _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
 _MOST_ROUNDINGS = 256
 _FAINT = 1e-4  # of the largest result: anything smaller might be only rounding error
 _LEAST_MASKED = 0.1  # the share of zeros from which whole numbers count as a mask
+_direct_route = cached_routes(compiled_route)
 
 
 class FFTRoute(Route):
@@ -77,7 +78,7 @@ class FFTRoute(Route):
         def redo(sample: int, spatial: tuple[slice, ...]) -> None:
             box = (slice(sample, sample + 1), *[slice(0, 1)] * (3 - len(spatial)), *spatial)
             axes, part = crop(layer.axes, layer.border, input, box)
-            route = route_for(layer._replace(axes=axes), "forward", self.direct_options)
+            route = _direct_route(layer._replace(axes=axes), "forward", self.direct_options)
             route.run(part, weight, None, output[all_channels(box)])
 
         divisor = self._divisor(weight, input)
@@ -95,13 +96,13 @@ class FFTRoute(Route):
                 redo(sample, box)
             _round(output, divisor)
         else:
-            route_for(layer, "forward", self.direct_options).run(input, weight, None, output)
+            _direct_route(layer, "forward", self.direct_options).run(input, weight, None, output)
         self.finish(output, bias, residual)
 
     def weight_gradient(
         self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
     ) -> None:
-        layer, direct = self.layer, route_for(self.layer, "gradient", self.direct_options)
+        layer, direct = self.layer, _direct_route(self.layer, "gradient", self.direct_options)
         divisor, terms = self._divisor(grad_output, input), len(input) * math.sqrt(math.prod(layer.size[1:]))
         dtype = self._rounding_dtype(grad_output, input, terms, divisor) if divisor else gradient.dtype
         if dtype is not None:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._conv.backward import Gradients, convolve_backward
-from fastconv._conv.forward import ActivationArgument, convolve
+from fastconv._conv.call import ActivationArgument
+from fastconv._conv.forward import convolve
 from fastconv._core.geometry import Padding, Sizes
 
 # One argument a line would bury the twelve faces in their signatures.

@@ -1,6 +1,7 @@
 """Planned ways to run a layer, its transpose or its weight gradient, on five-axis views of the working dtype."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,19 +226,19 @@ class Route:
         return bound
 
 
-@runtime.per_instruction_set
-def _cached_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
-    may_transform = kind != "transposed" or layer.border == "zeros"
-    if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
-        from fastconv._conv.fft_route import fft_route
-
-        return fft_route(layer, kind, options, threads)
+def compiled_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
     route = Route(layer, kind, options, threads)
     # Tasks cut for threads that are not worth waking would only add to the time.
     return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief and not options.cold else route
 
 
-def route_for(layer: Layer, kind: str, options: Options) -> Route:
-    # Counting the cores takes an import, which a program of small calls is spared.
-    is_small = layer.multiplications < 2 * FEWEST_SHARED_CYCLES
-    return _cached_route(layer, kind, options, 1 if is_small else runtime.get_num_threads())
+def cached_routes(plan: Callable[[Layer, str, Options, int], Route]) -> Callable[[Layer, str, Options], Route]:
+    """Give `plan` the caller's number of threads, and keep its routes."""
+    cached = runtime.per_instruction_set(plan)
+
+    def lookup(layer: Layer, kind: str, options: Options) -> Route:
+        # Counting the cores takes an import, which a program of small calls is spared.
+        is_small = layer.multiplications < 2 * FEWEST_SHARED_CYCLES
+        return cached(layer, kind, options, 1 if is_small else runtime.get_num_threads())
+
+    return lookup

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fastconv._conv.forward import plan_call
+from fastconv._conv.call import plan_call
 from fastconv._core.arrays import FLOAT32
 from fastconv._core.geometry import Padding, Shape, Sizes, checked_shape, is_sequence
 from fastconv._pool.pooling import Pooling

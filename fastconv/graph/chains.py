@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._conv.call import route_for
 from fastconv._conv.planner.model import CACHE_BYTES, GROUP_VECTORS
-from fastconv._conv.routes import Route, route_for
+from fastconv._conv.routes import Route
 from fastconv._core import runtime
 from fastconv._core.geometry import Axis, Layer, divide_up, even_split, fit_box
 from fastconv._core.slabs import cropped_axis

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._conv import forward
+from fastconv._conv.call import Call, checked_bias, plan_call
 from fastconv._conv.convolution import Convolution
-from fastconv._conv.forward import checked_bias, plan_call
 from fastconv._conv.functions import conv1d
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
@@ -101,7 +100,7 @@ class Convolve(Step):
         return found
 
     @property
-    def call(self) -> forward.Call:
+    def call(self) -> Call:
         input = self.inputs[0]
         assert input is not None
         return self.packed.convolution._plan(input.shape, None, input.dtype)

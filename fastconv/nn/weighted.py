@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.backward import convolve_backward
-from fastconv._conv.forward import Call, plan_call
-from fastconv._conv.routes import Activation, route_for
+from fastconv._conv.call import Call, plan_call, route_for
+from fastconv._conv.routes import Activation
 from fastconv._core.geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
 from fastconv.nn._arguments import check_input, checked_padding, sizes

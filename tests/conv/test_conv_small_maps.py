@@ -6,7 +6,7 @@ import reference
 from harness import DTYPES, LAYOUTS, VARIANTS, Layer, arrange, arrange_all, assert_accurate, check_layer, solved
 
 import fastconv as fc
-from fastconv._conv.forward import plan_call
+from fastconv._conv.call import plan_call
 
 TRANSPOSED = [
     Layer(1, 130, 17, (4, 4), 4, 2, 1, output_padding=0),

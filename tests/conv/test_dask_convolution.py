@@ -89,10 +89,11 @@ def test_only_the_blocks_that_are_asked_for_are_read_and_on_one_thread():
         return convolve(*arguments)
 
     weight = np.ones((1, 1, 3))
-    lazy = fc.conv1d(da.map_blocks(block, chunks=((1,), (100,) * 50), meta=np.empty((0, 0))), weight, padding=1)
+    with mock.patch.object(forward, "convolve", counting):
+        lazy = fc.conv1d(da.map_blocks(block, chunks=((1,), (100,) * 50), meta=np.empty((0, 0))), weight, padding=1)
     assert not read
     weight[...] = 0
-    with mock.patch.object(forward, "convolve", counting), fc.threads(4):
+    with fc.threads(4):
         assert lazy[0, 1050].compute(scheduler="synchronous") == 3
     assert sorted(read) == [9, 10, 11]
     assert thread_counts == [1]

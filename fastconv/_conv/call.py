@@ -1,0 +1,145 @@
+"""One call of a convolution or its transpose, for every rank: its checked arguments and its route."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastconv._conv.planner import ALGORITHMS
+from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
+from fastconv._core import runtime
+from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
+from fastconv._core.frame import Frame, delivered
+from fastconv._core.geometry import Layer, Shape, adjoint_layer, convolution_layer, one_of
+from fastconv._core.replay import Step
+from fastconv._core.slabs import converted_slabs
+
+ActivationArgument = str | tuple[str, float] | Activation | None
+_ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
+
+
+@cached_routes
+def route_for(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+    may_transform = kind != "transposed" or layer.border == "zeros"
+    if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
+        from fastconv._conv.fft_route import fft_route
+
+        return fft_route(layer, kind, options, threads)
+    return compiled_route(layer, kind, options, threads)
+
+
+class Call:
+    """All that follows from a call's shapes, dtypes and arguments. `transposed` is None or ``(output_padding,)``."""
+
+    def __init__(
+        self,
+        rank: int,
+        shape: Shape,
+        strides: Shape | None,
+        input_dtype: np.dtype,
+        weight_shape: Shape,
+        weight_dtype: np.dtype,
+        stride: Any,
+        padding: Any,
+        transposed: tuple[Any] | None,
+        dilation: Any,
+        groups: Any,
+        padding_mode: Any,
+        activation: Any,
+        data_format: Any,
+        algorithm: Any,
+        reused: bool = False,
+        cold: bool = False,
+        finite: bool = False,
+    ) -> None:
+        self.dtype = working_dtype(weight=weight_dtype, input=input_dtype)
+        self.frame = frame = Frame(rank, shape, strides, data_format)
+        if len(weight_shape) != rank + 2:
+            raise ValueError(f"weight must have two axes of channels and {rank} of taps, got shape {weight_shape}")
+        if transposed is None:
+            self.kind = "forward"
+            self.layer = convolution_layer(frame.shape, weight_shape, stride, padding, dilation, groups, padding_mode)
+        else:
+            self.kind = "transposed"
+            self.layer = adjoint_layer(frame.shape, weight_shape, stride, padding, *transposed, groups, dilation)
+        result = self.layer.output_shape if transposed is None else self.layer.input_shape
+        self.channels, self.shape = result[1], frame.outer_shape(result)
+        self.weight_index = (slice(None), slice(None), *[None] * (3 - rank))
+        algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
+        activation = parse_activation(activation)
+        self.options = Options(self.dtype, algorithm, frame.interleaved, activation, reused, cold, finite)
+        self._brief_routes: dict[str, Route] = {}
+
+    def route(self, kind: str = "") -> Route:
+        """The route of this call, or that of another `kind` on its layer."""
+        route = self._brief_routes.get(kind)
+        if route is None:
+            route = route_for(self.layer, kind or self.kind, self.options)
+            if route.is_brief:
+                self._brief_routes[kind] = route
+        return route
+
+    def run(
+        self,
+        input: np.ndarray,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        out: Any,
+        prepare: Callable[[Route], list[np.ndarray]] | None = None,
+        residual: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, Step | None]:
+        """The result, and the compiled step that did all the work, if one did."""
+        frame, dtype = self.frame, self.dtype
+        if out is None:
+            result = frame.allocate(self.shape, dtype)
+        else:
+            result = frame.destination(out, self.shape, dtype, input, weight, bias, residual)
+        if residual is not None and not is_laid_out_like(residual, result):
+            # The kernels step through both alike, so both become dense arrays in one memory order.
+            if out is not None:
+                result = frame.allocate(self.shape, dtype)
+            residual = delivered(residual, frame.allocate(self.shape, dtype))
+        route, source, target = self.route(), frame.view(input), frame.view(result)
+        weight = as_native(weight, dtype)[self.weight_index]
+        residual = None if residual is None else frame.view(residual)
+        step = None
+        if is_native(source, dtype):
+            step = route.run(source, weight, bias, target, prepare and prepare(route), residual)
+        else:
+            for layer, part, index in converted_slabs(self.layer, self.kind, source, dtype):
+                route = route_for(layer, self.kind, self.options)
+                extra = None if residual is None else residual[index]
+                route.run(part, weight, bias, target[index], prepare and prepare(route), extra)
+        return delivered(result, out), step
+
+
+plan_call = runtime.planned(Call)
+
+
+def parse_activation(activation: Any) -> Activation:
+    if activation is None or isinstance(activation, Activation):
+        return activation or Activation()
+    match activation:
+        case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
+            return Activation(float(slope))
+    return _ACTIVATIONS[one_of(activation, 'activation, if it is not ("leaky_relu", slope),', tuple(_ACTIVATIONS))]
+
+
+def checked_bias(bias: Any, channels: int, dtype: np.dtype) -> np.ndarray:
+    bias = as_array(bias, "bias")
+    if bias.shape != (channels,):
+        raise ValueError(f"bias must have shape ({channels},), one value for each output channel; got {bias.shape}")
+    if bias.dtype == dtype and bias.flags.carray:
+        return bias
+    check_real(bias.dtype, "bias")
+    return bias.astype(dtype)
+
+
+def is_laid_out_like(residual: np.ndarray, result: np.ndarray) -> bool:
+    if residual.shape != result.shape:
+        raise ValueError(f"residual must have the result's shape {result.shape}, got shape {residual.shape}")
+    check_real(residual.dtype, "residual")
+    steps = zip(residual.strides, result.strides, result.shape, strict=True)
+    return is_native(residual, result.dtype) and all(own == other or length == 1 for own, other, length in steps)
