@@ -19,11 +19,13 @@ def is_public(name):
 
 def declared(body):
     for node in body:
-        if isinstance(node, ast.ClassDef):
+        if isinstance(node, ast.ClassDef) and node.name == "Module":
+            yield from declared(node.body)
+        elif isinstance(node, ast.ClassDef):
             yield from (f"{node.name}.{member}" for member in declared(node.body))
         elif isinstance(node, ast.FunctionDef):
             yield node.name
-        elif isinstance(node, ast.AnnAssign):
+        elif isinstance(node, ast.AnnAssign) and not ast.unparse(node.annotation).startswith("type["):
             yield node.target.id
 
 

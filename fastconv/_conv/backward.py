@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._conv import conv_kernels
 from fastconv._conv.call import plan_call, route_for
 from fastconv._conv.routes import Options
 from fastconv._core import runtime
@@ -102,7 +103,7 @@ def _folded_input_gradient(
     layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
     total = result if layer.repeats <= _MOST_REPEATS else np.empty_like(result, FLOAT64)
     total[...] = 0
-    fold, border = runtime.kernels(total.dtype).fold_border, BORDERS.index(layer.border)
+    fold, border = conv_kernels(total.dtype).fold_border, BORDERS.index(layer.border)
     axes = tuple(axis._replace(input=axis.span(axis.output), before=0) for axis in layer.axes)
     for slab, part, box in transposed_slabs(layer._replace(axes=axes, border="zeros"), gradient, options.dtype):
         if not part.size:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastconv import _fft
+from fastconv._conv import conv_kernels
 from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
-from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64
 from fastconv._core.borders import PAD_MODES, Padding
 from fastconv._core.geometry import Layer, stride_phases
@@ -116,7 +116,7 @@ class FFTRoute(Route):
 
     def _divisor(self, factors: np.ndarray, input: np.ndarray) -> int:
         """What makes all products of the two arrays' values whole numbers, or 0 for ordinary data."""
-        kernels = runtime.kernels(input.dtype)
+        kernels = conv_kernels(input.dtype)
         if self.options.algorithm != "auto" or not kernels.hold_whole_numbers(factors, input, kernels.finest_divisor):
             return 0
         return math.prod(
@@ -136,7 +136,7 @@ class FFTRoute(Route):
         """Whether noise could change where a mask's result is positive. The guard sees only holes in all filters."""
         if self.options.algorithm != "auto" or weight.flat[0] < 0 or not weight.min() >= 0:
             return False
-        kernels = runtime.kernels(input.dtype)
+        kernels = conv_kernels(input.dtype)
         return bool(
             kernels.hold_whole_numbers(input, input, kernels.finest_divisor)
             and ((weight <= _FAINT * weight.max()) & weight.any(axis=(0, 1))).any()

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from fastconv._conv import conv_kernels
 from fastconv._conv.planner import Choice, Setting, choose, scatter
 from fastconv._conv.planner.model import GROUP_VECTORS
 from fastconv._core import runtime
 from fastconv._core.geometry import BORDERS, Layer, stride_phases
 from fastconv._core.replay import Step
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
+
+if TYPE_CHECKING:
+    from fastconv._kernels import Bound, Kernel
 
 _MOST_SEPARATE_PHASES = 64
 _STEP_CYCLES = 6000
@@ -48,11 +52,11 @@ class PlannedKernel(NamedTuple):
 
     layer: Layer
     choice: Choice
-    kernel: Any
+    kernel: "Kernel"
     threads: int
 
     @property
-    def weight_format(self) -> tuple[Any, ...]:
+    def weight_format(self) -> tuple[object, ...]:
         """Steps for which this is equal can share prepared weights."""
         choice = self.choice
         taps = [
@@ -70,7 +74,7 @@ class PlannedKernel(NamedTuple):
         )
 
 
-def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
+def _compile(layer: Layer, choice: Choice, options: Options) -> "Kernel":
     slope, lower, upper = options.activation
     plan = {
         **choice._asdict(),
@@ -86,7 +90,7 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> Any:
         },
     }
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
-    return runtime.kernels(options.dtype).Kernel(plan, choice.stage, fallback)
+    return conv_kernels(options.dtype).Kernel(plan, choice.stage, fallback)
 
 
 Chosen = list[tuple[Layer, Choice]]
@@ -127,7 +131,7 @@ class Route:
     def __init__(self, layer: Layer, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
-        lanes, weights = runtime.kernels(options.dtype).lanes, (options.reused, options.cold, options.finite)
+        lanes, weights = conv_kernels(options.dtype).lanes, (options.reused, options.cold, options.finite)
         setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
         chosen: Chosen = []
         if self.writes_everything and kind != "transposed":
@@ -192,13 +196,13 @@ class Route:
         output: np.ndarray,
         prepared: list[np.ndarray] | None,
         residual: np.ndarray | None,
-    ) -> Any:
+    ) -> "Bound":
         """All steps as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
-        bound = None
+        bound: Bound | None = None
         for index, step in enumerate(self.steps):
             packed = prepared[index] if prepared else None
             bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
-        return bound
+        return cast("Bound", bound)
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
         """What the kernels' store stage does, for outputs that no kernel wrote."""

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fastconv._core.forking import before_fork
 from fastconv._core.geometry import hashable
 from fastconv._core.replay import Replays
 
+_Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")
 
 MOST_THREADS = 512
@@ -71,11 +72,11 @@ def forget_plans() -> None:
         forget()
 
 
-def per_instruction_set(function: Callable[..., Any]) -> Any:
+def per_instruction_set(function: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
     """Cache a function whose result holds compiled kernels. Results must be small: only their number is capped."""
     cached = functools.lru_cache(maxsize=1024, typed=True)(function)
     _forget_callbacks.append(cached.cache_clear)
-    return cached
+    return cached  # type: ignore[return-value]
 
 
 def planned(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
@@ -108,8 +109,8 @@ def _imported(name: str) -> Any:
 
 
 @per_instruction_set
-def kernels(dtype: np.dtype, module: str = "_kernels") -> Any:
-    """A compiled module, as built for float32 or float64 and the instruction set in use."""
+def kernels(dtype: np.dtype, module: str) -> Any:
+    """A compiled module, as built for a dtype and the instruction set in use. Each has a typed accessor."""
     return _imported(f"fastconv._targets.{_instruction_set}_{np.dtype(dtype).name}.{module}")
 
 

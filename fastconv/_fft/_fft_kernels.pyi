@@ -1,8 +1,6 @@
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-
-lanes: int
 
 class Status:
     DONE: int
@@ -35,3 +33,8 @@ class Tiles:
         status: np.ndarray,
         threads: int,
     ) -> bool: ...
+
+class Module(Protocol):
+    lanes: int
+    Status: type[Status]
+    Tiles: type[Tiles]

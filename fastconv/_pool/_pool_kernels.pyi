@@ -1,11 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fastconv._core.replay import Step
-
-lanes: int
 
 class Kernel:
     def __init__(self, plan: dict[str, Any], method: int, threads: int) -> None: ...
@@ -19,11 +17,21 @@ class Kernel:
     ) -> Step: ...
     def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> Step: ...
 
-def bind_scatter(
-    output_gradient: np.ndarray, indices: np.ndarray, gradient: np.ndarray, channels: int, clears: bool, threads: int
-) -> Step: ...
-
 class BoundSums(Step):
     def __init__(
         self, array: np.ndarray, result: np.ndarray, box: Sequence[int], partitions: int, threads: int
     ) -> None: ...
+
+class Module(Protocol):
+    lanes: int
+    def bind_scatter(
+        self,
+        output_gradient: np.ndarray,
+        indices: np.ndarray,
+        gradient: np.ndarray,
+        channels: int,
+        clears: bool,
+        threads: int,
+    ) -> Step: ...
+    Kernel: type[Kernel]
+    BoundSums: type[BoundSums]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +27,10 @@ from fastconv._core.geometry import (
 )
 from fastconv._core.replay import Step
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
-from fastconv._pool import planner
+from fastconv._pool import planner, pool_kernels
+
+if TYPE_CHECKING:
+    from fastconv._pool._pool_kernels import Kernel
 
 OutputSize = int | Sequence[int | None] | None
 _MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
@@ -83,13 +86,13 @@ class Pooling:
             batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
         )
         self.is_brief = _GRADIENT_COST * self.cycles < runtime.FEWEST_SHARED_CYCLES
-        self._kernels: dict[tuple[Any, ...], Any] = {}
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def kernel(self, gradient: bool, interleaved: bool, rows: int = planner.NO_ROWS) -> Any:
+    def kernel(self, gradient: bool, interleaved: bool, rows: int = planner.NO_ROWS) -> "Kernel":
         threads = runtime.threads_for(self.cycles * (_GRADIENT_COST if gradient else 1))
         key = (gradient, interleaved, rows, threads)
         if key not in self._kernels:
-            module = runtime.kernels(self.dtype, "_pool_kernels")
+            module = pool_kernels(self.dtype)
             setting = Setting(module.lanes, self.dtype.itemsize, threads, interleaved)
             if gradient:
                 choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
@@ -274,7 +277,7 @@ def _scatter(plan: Pooling, source: np.ndarray, indices: np.ndarray, target: np.
     flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), runtime.threads_for(plan.cycles)
     # Small planes go several at a time, which repays a task's start.
     channels = 64 if plan.frame.interleaved else max(4096 // flat.shape[-1], 1)
-    module = runtime.kernels(target.dtype, "_pool_kernels")
+    module = pool_kernels(target.dtype)
     return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
 
 
@@ -299,4 +302,4 @@ def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Step |
     size, sums = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype)
     box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
     partitions, threads = min(math.prod(map(divide_up, size, box)), 256), runtime.threads_for(sum_cycles(array))
-    return sums, _run(runtime.kernels(dtype, "_pool_kernels").BoundSums(array, sums, box, partitions, threads))
+    return sums, _run(pool_kernels(dtype).BoundSums(array, sums, box, partitions, threads))

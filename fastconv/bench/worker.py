@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core import runtime
+from fastconv._conv import conv_kernels
 from fastconv.bench import libraries
 from fastconv.bench.cases import Case, Ways
 
@@ -68,7 +68,7 @@ class Server:
 
     def peak(self, dtype: str) -> float:
         """FLOPs a second, of multiply-adds that never leave the registers."""
-        loop = runtime.kernels(np.dtype(dtype)).multiply_add_peak
+        loop = conv_kernels(np.dtype(dtype)).multiply_add_peak
         repeats = 500_000
         seconds = min(median_seconds(lambda: loop(repeats, self.threads), 0.02) for _ in range(5))
         return loop(repeats, self.threads) / seconds
@@ -76,7 +76,7 @@ class Server:
     def bandwidth(self) -> float:
         """Bytes read and written a second, in a copy from memory to memory."""
         source, target = np.ones((2, COPIED_BYTES // 4), np.float32)
-        copy = runtime.kernels(source.dtype).stream_copy
+        copy = conv_kernels(source.dtype).stream_copy
         seconds = min(median_seconds(lambda: copy(source, target, self.threads), 0.03) for _ in range(3))
         return 2 * COPIED_BYTES / seconds
 

@@ -1,29 +1,31 @@
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fastconv._core.replay import Step
 
-lanes: int
-
-def bind(
-    input: np.ndarray,
-    weights: np.ndarray,
-    out: np.ndarray,
-    window: tuple[Any, ...],
-    rules: tuple[Any, ...],
-    threads: int,
-    division: tuple[int, ...] | None = None,
-    declines_products: bool = False,
-) -> Step | None: ...
-def bind_passes(
-    input: np.ndarray,
-    passes: tuple[Any, ...],
-    out: np.ndarray,
-    method: int,
-    rules: tuple[Any, ...],
-    rounds_each_pass: bool,
-    threads: int,
-    division: tuple[int, ...] | None = None,
-) -> Step | None: ...
-def measure(array: np.ndarray) -> tuple[float, float, float] | None: ...
+class Module(Protocol):
+    lanes: int
+    def bind(
+        self,
+        input: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,
+        window: tuple[Any, ...],
+        rules: tuple[Any, ...],
+        threads: int,
+        division: tuple[int, ...] | None = None,
+        declines_products: bool = False,
+    ) -> Step | None: ...
+    def bind_passes(
+        self,
+        input: np.ndarray,
+        passes: tuple[Any, ...],
+        out: np.ndarray,
+        method: int,
+        rules: tuple[Any, ...],
+        rounds_each_pass: bool,
+        threads: int,
+        division: tuple[int, ...] | None = None,
+    ) -> Step | None: ...
+    def measure(self, array: np.ndarray) -> tuple[float, float, float] | None: ...

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._conv import conv_kernels
 from fastconv._conv.call import route_for
 from fastconv._conv.planner.model import CACHE_BYTES, GROUP_VECTORS
 from fastconv._conv.routes import Route
@@ -120,7 +121,7 @@ class Chain(Step):
             output_offsets = _offsets(out, [cut.output_starts for cut in cuts])
             bands.append(np.stack([np.full_like(input_offsets, number), input_offsets, output_offsets], axis=1))
         table = np.concatenate(bands)
-        module = runtime.kernels(out.dtype)
+        module = conv_kernels(out.dtype)
         return [module.Program([module.Chain(kinds, table[np.argsort(table[:, 2])])], runtime.get_num_threads())]
 
 

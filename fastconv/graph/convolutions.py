@@ -3,15 +3,16 @@
 import functools
 import math
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastconv._conv.call import Call, checked_bias, plan_call
+from fastconv._conv import conv_kernels
+from fastconv._conv.call import Call as ConvolutionCall
+from fastconv._conv.call import checked_bias, plan_call
 from fastconv._conv.convolution import Convolution
 from fastconv._conv.functions import conv1d
 from fastconv._conv.routes import Route
-from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_native
 from fastconv._core.caches import cached_property
 from fastconv._core.geometry import Padding, Sizes, hashable, padding_pairs, windows
@@ -20,6 +21,9 @@ from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype,
 from fastconv.graph.movement import reshape
 from fastconv.graph.reductions import refuse_wrapped
 from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
+
+if TYPE_CHECKING:
+    from fastconv._kernels import Bound
 
 _FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
 
@@ -71,7 +75,7 @@ class Convolve(Step):
 
     @property
     def has_whole_weights(self) -> bool:
-        kernels = runtime.kernels(self.weight.dtype)
+        kernels = conv_kernels(self.weight.dtype)
         weight = as_native(self.weight, self.weight.dtype)[:, :, *[None] * (5 - self.weight.ndim)]
         return weight.size > 0 and kernels.hold_whole_numbers(weight, weight, kernels.finest_divisor)
 
@@ -100,7 +104,7 @@ class Convolve(Step):
         return found
 
     @property
-    def call(self) -> Call:
+    def call(self) -> ConvolutionCall:
         input = self.inputs[0]
         assert input is not None
         return self.packed.convolution._plan(input.shape, None, input.dtype)
@@ -109,7 +113,7 @@ class Convolve(Step):
     def route(self) -> Route:
         return self.call.route()
 
-    def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> Any:
+    def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "Bound":
         """A compiled call on five-axis views."""
         convolution = self.packed.convolution
         self._prepared.update({id(array): array for array in convolution._prepare(route, self.arena)})
@@ -138,7 +142,7 @@ class Convolve(Step):
         parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        return [runtime.kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
+        return [conv_kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
 
 
 def convolution(

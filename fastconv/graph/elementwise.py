@@ -9,6 +9,7 @@ import numpy as np
 from fastconv._conv.routes import Activation
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._ops import graph_kernels
 from fastconv.graph.tensors import Call, Function, Step, Value, common_order, memory_order
 
 NO_ACTIVATION = Activation()
@@ -65,7 +66,7 @@ class Map(Step):
         arrays = [np.broadcast_to(array, out.shape).transpose(order) for array in (out, *operands)]
         arrays = [array if array.ndim else array[None] for array in arrays]
         threads = runtime.threads_for(out.size * _CYCLES_PER_NUMBER.get(self.curve, 0.4))
-        return [runtime.kernels(out.dtype, "_graph_kernels").map_pass(arrays, self.curve, *self.activation, threads)]
+        return [graph_kernels(out.dtype).map_pass(arrays, self.curve, *self.activation, threads)]
 
     def result(self) -> Value:
         values = [value for value in self.inputs if value is not None]
@@ -99,7 +100,7 @@ def bind_copy(out: np.ndarray, source: np.ndarray) -> list[Call]:
     """Copy between arrays of one shape and dtype."""
     if not (is_float(out.dtype) and out.size and 1 <= out.ndim <= _MOST_COPIED_AXES):
         return [lambda: np.copyto(out, source)]
-    order, module = memory_order(out), runtime.kernels(out.dtype, "_graph_kernels")
+    order, module = memory_order(out), graph_kernels(out.dtype)
     return [module.copy_pass(out.transpose(order), source.transpose(order), runtime.threads_for(out.size / 2))]
 
 

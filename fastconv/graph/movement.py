@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.borders import PAD_MODES, border_indices
+from fastconv._ops import graph_kernels
 from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
 from fastconv.graph.tensors import (
     Call,
@@ -136,7 +137,7 @@ class Resampling(Step):
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         order, threads = memory_order(out), runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
         arrays = out.transpose(order), inputs[0].transpose(order)
-        module = runtime.kernels(out.dtype, "_graph_kernels")
+        module = graph_kernels(out.dtype)
         return [module.resample_pass(*arrays, order.index(self.axis), *self.tables, threads)]
 
 

@@ -17,6 +17,7 @@ from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64, working_dtype
 from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, divide_up, fit_box
+from fastconv._ops import layer_kernels
 from fastconv.nn._context import allocate
 
 IDENTITY = Activation()
@@ -45,10 +46,6 @@ class Windows(NamedTuple):
     origins: np.ndarray
     offsets: np.ndarray
     chosen: np.ndarray
-
-
-def kernels(dtype: np.dtype) -> Any:
-    return runtime.kernels(dtype, "_layer_kernels")
 
 
 @functools.cache
@@ -82,7 +79,7 @@ def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
         return target
     index = (slice(None), slice(None), *[None] * (5 - source.ndim))
     box = _copied_box(source.shape)
-    kernels(source.dtype).move(source[index], target[index], box, runtime.threads_for(source.size / 2))
+    layer_kernels(source.dtype).move(source[index], target[index], box, runtime.threads_for(source.size / 2))
     return target
 
 
@@ -127,7 +124,7 @@ def sweep(
     slab = 0 if windows is None else len(windows.origins) * len(windows.offsets) * channels
     width, tasks = _partition(values.size, channels, slab)
     totals = np.empty((tasks, 2, channels)) if summing else None
-    kernels(values.dtype).sweep(
+    layer_kernels(values.dtype).sweep(
         operation,
         values.ravel("K"),
         None if other is None else other.ravel("K"),

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from fastconv._core import runtime
 from fastconv._core.arrays import as_array, check_real
 from fastconv._core.geometry import Shape, divide_up
+from fastconv._ops import layer_kernels
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
-from fastconv.nn._passes import channels_last, dense, kernels, new_dense
+from fastconv.nn._passes import channels_last, dense, new_dense
 from fastconv.nn._running import checked_batch
 from fastconv.nn.activations import sigmoid
 
@@ -121,7 +122,7 @@ def cross_entropy(
             f"target must have shape {per_pixel} for labels or {logits.shape} for probabilities, got {target.shape}"
         )
     gradient, losses = new_dense(logits.shape, dtype), np.empty(min(divide_up(rows.size, _LOGITS_IN_A_TASK), len(rows)))
-    kernels(dtype).cross_entropy(
+    layer_kernels(dtype).cross_entropy(
         *(rows, labels, shares, weights, number(label_smoothing, "label_smoothing", 0, 1), 1 / total if total else 0),
         *(channels_last(gradient).reshape(rows.shape), losses, runtime.threads_for(30 * rows.size)),
     )

@@ -11,9 +11,9 @@ import numpy as np
 from fastconv._core import runtime
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import whole_number
+from fastconv._ops import layer_kernels
 from fastconv.nn._arguments import number
 from fastconv.nn._context import interrupts_deferred
-from fastconv.nn._passes import kernels
 from fastconv.nn._running import checked_gradient
 from fastconv.nn.parameter import Parameter
 
@@ -159,7 +159,7 @@ class Optimizer:
         is_finite = len(groups) == 1 or all(np.isfinite(arrays[1]).all() for each in groups.values() for arrays in each)
         for update, group in groups.items():
             rule = {**self._rule(lr, update)._asdict(), "negligible": np.finfo(dtype).tiny}
-            if not (is_finite and kernels(dtype).update(group, rule, threads)):
+            if not (is_finite and layer_kernels(dtype).update(group, rule, threads)):
                 raise FloatingPointError(f"a gradient is not finite at step {self.steps}, so the step was not taken")
         for index in chosen:
             self._updates[index] += 1

@@ -9,9 +9,10 @@ import numpy as np
 from fastconv._core import runtime
 from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
+from fastconv._ops import layer_kernels
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import allocate, generator
-from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, kernels, new_dense
+from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, new_dense
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
 
@@ -57,7 +58,7 @@ class Dropout(Layer):
         def drop(values: np.ndarray) -> np.ndarray:
             values = dense(values)
             result, threads = new_dense(values.shape, values.dtype), runtime.threads_for(values.size)
-            kernels(values.dtype).drop(values.ravel("K"), result.ravel("K"), seed, threshold, scale, threads)
+            layer_kernels(values.dtype).drop(values.ravel("K"), result.ravel("K"), seed, threshold, scale, threads)
             return result
 
         return drop(x), drop if needed else None
@@ -149,9 +150,9 @@ class Upsample(Layer):
             for axis, before, after, step in axes if adjoint else reversed(axes):
                 outer, inner, dtype = values.shape[: axis + 1], values.shape[axis + 2 :], values.dtype
                 result = allocate((*outer, before if adjoint else after, *inner), dtype)
-                lines = [array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result)]
+                source, target = (array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result))
                 matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
-                kernels(dtype).resample(*lines, *matrix, runtime.threads_for(values.size + result.size))
+                layer_kernels(dtype).resample(source, target, *matrix, runtime.threads_for(values.size + result.size))
                 values = result
             return channels_first(values)
 
