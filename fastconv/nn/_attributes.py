@@ -70,6 +70,10 @@ def _with_item(collection: Any, keys: list[str], item: Any) -> Any:
     return collection
 
 
+def joined(name: str, key: str) -> str:
+    return f"{name}.{key}" if name else key
+
+
 def is_built_in(kind: type) -> bool:
     return kind.__module__.startswith("fastconv.nn.")
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from fastconv._core.geometry import hashable
 from fastconv.nn import _modes
-from fastconv.nn._attributes import is_built_in, put_member
+from fastconv.nn._attributes import is_built_in, joined, put_member
 from fastconv.nn._context import context, setting
 from fastconv.nn.containers import MOST_DEPTH, Container, Residual
-from fastconv.nn.layer import Layer, joined
+from fastconv.nn.layer import Layer
 
 MOST_LAYERS = 20_000
 #: How many weights a user's constructor may make and throw away, as when it replaces the head of a ResNet.
@@ -123,10 +123,13 @@ def describe(model: Layer) -> dict[str, Any]:
     }
 
 
+def _built_in_kinds(base: type[Layer]) -> list[type[Layer]]:
+    """The public layers, which are those that no other built-in one derives from."""
+    return [leaf for kind in filter(is_built_in, base.__subclasses__()) for leaf in _built_in_kinds(kind)] or [base]
+
+
 class _Builder:
     def __init__(self, custom_layers: Iterable[type[Layer]], marks_custom: bool) -> None:
-        from fastconv import nn
-
         def by_name(kinds: Iterable[Any]) -> dict[str, Any]:
             found: dict[str, Any] = {}
             for kind in kinds:
@@ -135,7 +138,7 @@ class _Builder:
                     raise ValueError(f"two different classes of layer are named {kind.__name__}")
             return found
 
-        self.built_in = by_name(getattr(nn, name) for name in nn.__all__)
+        self.built_in = by_name(_built_in_kinds(Layer))
         self.custom = by_name(kind for kind in custom_layers if kind not in self.built_in.values())
         self.marks_custom, self.count, self.has_spare_weights = marks_custom, 0, False
 

@@ -5,13 +5,16 @@ import dataclasses
 import numpy as np
 
 from fastconv._conv.routes import Activation
-from fastconv._core.geometry import whole_number
+from fastconv._core.geometry import Shape, whole_number
+from fastconv.graph import elementwise, statistics
+from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
 from fastconv.nn._passes import Operation, dense, long_sum, mapped, new_dense, sweep
 from fastconv.nn._running import Applied, Backward
 from fastconv.nn.layer import Layer
 from fastconv.nn.parameter import Parameter, learns
+from fastconv.nn.summary import Reach
 
 
 class Rectifier(Layer):
@@ -37,6 +40,9 @@ class Rectifier(Layer):
             return result
 
         return output, backward if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        return elementwise.activate(x, activation=self.activation)
 
 
 class ReLU(Rectifier):
@@ -105,6 +111,9 @@ class Tanh(Layer):
         x = dense(x)
         return _squashed(np.tanh(x, out=new_dense(x.shape, x.dtype)), -1, needed)
 
+    def _to_graph(self, x: Value) -> Value:
+        return elementwise.tanh(x)
+
 
 class Sigmoid(Layer):
     """``1 / (1 + exp(-x))``."""
@@ -112,6 +121,9 @@ class Sigmoid(Layer):
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         x = dense(x)
         return _offering_logits("sigmoid", x, *_squashed(sigmoid(x, new_dense(x.shape, x.dtype)), 0, needed))
+
+    def _to_graph(self, x: Value) -> Value:
+        return elementwise.sigmoid(x)
 
 
 class Softmax(Layer):
@@ -135,3 +147,9 @@ class Softmax(Layer):
             return np.multiply(result, output, out=result)
 
         return _offering_logits(f"softmax {self.dim % x.ndim}", x, output, backward if needed else None)
+
+    def _to_graph(self, x: Value) -> Value:
+        return statistics.softmax(x, axis=self.dim)
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return None if self.dim % len(before) > 1 else super()._reach(before, after)

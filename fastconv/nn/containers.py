@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.routes import Activation
+from fastconv.graph import elementwise, movement
+from fastconv.graph.tensors import Value
 from fastconv.nn._attributes import members
 from fastconv.nn._fusion import next_steps, take
 from fastconv.nn._passes import IDENTITY, Operation, copy, float_dtype, mapped, new_dense
@@ -128,6 +130,10 @@ class Container(Layer):
     def _label(self) -> str:
         return type(self).__name__
 
+    def _paths(self) -> list[dict[str, Layer]]:
+        """The chains of layers that the input goes through side by side."""
+        return [{name: layer} for name, layer in self.layers.items()]
+
 
 def _one_array(output: Any) -> np.ndarray:
     if isinstance(output, tuple):
@@ -178,6 +184,8 @@ class Sequential(Container):
     (5, 10)
     """
 
+    _wiring = "chained"
+
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             part = Sequential(**dict(list(self.layers.items())[key]))
@@ -187,6 +195,9 @@ class Sequential(Container):
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         return _chain(self, x, needed)
+
+    def _paths(self) -> list[dict[str, Layer]]:
+        return [self.layers]
 
 
 class Residual(Container):
@@ -199,6 +210,7 @@ class Residual(Container):
     """
 
     shortcut: Layer | None
+    _wiring = "joined"
 
     def __init__(self, /, *layers: Layer, shortcut: Layer | None = None, **named: Layer) -> None:
         if not isinstance(shortcut, Layer | None):
@@ -261,9 +273,19 @@ class Residual(Container):
 
         return output, backward if through_body or through_skip else None
 
+    def _paths(self) -> list[dict[str, Layer]]:
+        return [self.layers, {} if self.shortcut is None else {"downsample": self.shortcut}]
+
+    def _to_graph(self, body: Value, skip: Value) -> Value:  # type: ignore[override]
+        if body.shape != skip.shape:
+            raise ValueError(f"its layers give shape {body.shape}, which cannot be added to shape {skip.shape}")
+        return elementwise.add(body, skip)
+
 
 class Heads(Container):
     """Give the input to each layer, and return a tuple of their outputs. It must come last in a model."""
+
+    _wiring = "separate"
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         return _branches(self, x, needed)
@@ -280,6 +302,8 @@ def _branches(branches: Container, x: np.ndarray, needed: bool) -> Applied:
 class Concat(Container):
     """Give the input to each layer, and join their outputs along the channels. `Identity` makes a U-Net's skip."""
 
+    _wiring = "joined"
+
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         parts, through_branches = _branches(self, x, needed)
         if len({(part.shape[0], *part.shape[2:]) for part in parts}) > 1 or min(part.ndim for part in parts) < 2:
@@ -291,3 +315,6 @@ class Concat(Container):
         for part, cut in zip(parts, cuts, strict=True):
             copy(part, output[cut])
         return output, through_branches and (lambda gradient: through_branches([gradient[cut] for cut in cuts]))
+
+    def _to_graph(self, *parts: Value) -> Value:
+        return movement.concatenate(*parts, axis=1)

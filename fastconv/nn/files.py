@@ -15,8 +15,9 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, check_real
 from fastconv._core.geometry import whole_number
+from fastconv.nn._attributes import joined
 from fastconv.nn._descriptions import MOST_LAYERS, build, describe
-from fastconv.nn.layer import Layer, joined
+from fastconv.nn.layer import Layer
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, LearningRate, Optimizer
 
 FORMAT = 1

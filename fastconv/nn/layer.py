@@ -5,13 +5,17 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from fractions import Fraction
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._core.geometry import whole_number
+from fastconv._core.geometry import Shape, whole_number
+from fastconv.graph import Network
+from fastconv.graph.tensors import Value
 from fastconv.nn import _attributes, _modes
+from fastconv.nn._attributes import joined
 from fastconv.nn._context import Pool, context, interrupts_deferred, setting
 from fastconv.nn._running import (
     Applied,
@@ -25,11 +29,9 @@ from fastconv.nn._running import (
     run,
     shapes_of,
 )
+from fastconv.nn.freezing import freeze, unfused
 from fastconv.nn.parameter import Parameter, checked_dtype, fitting
-
-if TYPE_CHECKING:
-    from fastconv.nn.summary import Summary
-
+from fastconv.nn.summary import Reach, Summary, observe, scales, summarize
 
 _ABSENT = object()
 _INTERNAL = frozenset(["_latest_call", "_pending", "_pool", "_request", "_trained_since", "_training"])
@@ -66,6 +68,8 @@ class Layer:
     _is_derived = False  # has a user's `forward` and no `backward`
     _arrays: Sequence[str] = ()  # the parameters and buffers that a built-in constructor makes
     _fixed: Sequence[str] = ()  # attributes of a built-in layer that cannot change
+    _wiring = ""  # of a container: its `_paths` are one that is "chained", or several that are "joined" or "separate"
+    _sets_axes = False  # the first such layer shows whether a shape has a batch axis
     _training = True
     _request: _modes.Request | None = None
     _trained_since: object = None
@@ -160,6 +164,16 @@ class Layer:
         """Run a built-in layer. `needed` says whether its backward step must return the input's gradient."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x) and backward(self, gradient)")
 
+    def _to_graph(self, x: Value) -> Value:
+        """What a built-in layer does in a frozen model."""
+        return unfused(x, self)
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return [(1, Fraction(1))] * len(scales(before, after))
+
+    def _count_flops(self, before: Shape, after: Shape) -> int:
+        return 0
+
     def _in_pass(self, x: np.ndarray | None, work: Callable[[], Any]) -> Any:
         """Do some work with this model's memory at hand, and name the layer that an error comes from."""
         if context.pool is not None:
@@ -235,23 +249,17 @@ class Layer:
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
         """Return the output of every layer in the model for a batch, by name, in evaluation mode."""
-        from fastconv.nn.summary import observe
-
         return {name: seen.output for name, seen in observe(self, x).items() if name and type(seen.output) is not tuple}
 
-    def summary(self, input_shape: Sequence[int]) -> "Summary":
+    def summary(self, input_shape: Sequence[int]) -> Summary:
         """Return a table of each layer's output shape, parameters, FLOPs and receptive field.
 
         `input_shape` is that of a batch. If the model starts with a convolution, it may also be that of one sample.
         """
-        from fastconv.nn.summary import summarize
-
         return summarize(self, input_shape)
 
-    def freeze(self) -> Any:
+    def freeze(self) -> Network:
         """Return a faster, fused copy of the model for inference. Later changes to the model do not reach it."""
-        from fastconv.nn.freezing import freeze
-
         return freeze(self)
 
     @property
@@ -408,10 +416,6 @@ def note_replacement(old: Any, new: Layer | None) -> None:
         for parameter in layer.parameters() if isinstance(layer, Layer) else ():
             parameter._was_removed = is_removed
     _modes.note_change()
-
-
-def joined(name: str, key: str) -> str:
-    return f"{name}.{key}" if name else key
 
 
 def _listed(kind: str, keys: list[str]) -> str:

@@ -4,10 +4,13 @@ import numpy as np
 
 from fastconv._conv.routes import Activation
 from fastconv._core.geometry import is_sequence, whole_number
+from fastconv.graph import statistics
+from fastconv.graph.tensors import Value, checked_axis
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
 from fastconv.nn._passes import IDENTITY, Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows
 from fastconv.nn._running import Applied, run
+from fastconv.nn.freezing import unfused
 from fastconv.nn.layer import Layer
 from fastconv.nn.parameter import initial_parameter, learns
 from fastconv.nn.pooling import MaxPool
@@ -137,6 +140,13 @@ class BatchNorm(Layer):
 
         return output, backward if wanted else None
 
+    def _to_graph(self, x: Value) -> Value:
+        if not self.track_running_stats:
+            return unfused(x, self)
+        ones = np.ones(self.num_features)
+        weight, bias = self.weight.data if self.weight else ones, self.bias.data if self.bias else 0 * ones
+        return statistics.batch_norm(x, weight, bias, self.running_mean, self.running_var, epsilon=self.eps)
+
 
 class BatchNorm1d(BatchNorm):
     """A `BatchNorm` of (batch, channels) or (batch, channels, length)."""
@@ -182,3 +192,8 @@ class Standardize(Layer):
             return sweep(Operation.NORMALIZE, values, None, result, IDENTITY, coefficients)
 
         return scaled(x, self.mean), scaled if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        channels = x.shape[checked_axis(1, x.ndim)]
+        mean, std = (np.array(values * (channels if len(values) == 1 else 1)) for values in (self.mean, self.std))
+        return statistics.batch_norm(x, np.sign(std), np.zeros_like(std), mean, std**2, epsilon=0)

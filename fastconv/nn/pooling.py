@@ -1,16 +1,20 @@
 """Pooling layers."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.geometry import Padding, Shape, Sizes, each_axis, pool_stride, whole_number
+from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, each_axis, pool_stride, whole_number
 from fastconv._pool.pooling import OutputSize, plan_pooling, pool_backward
+from fastconv.graph import statistics
+from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
 from fastconv.nn._passes import channels_first, channels_last, dense
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
+from fastconv.nn.summary import Reach, scales
 
 
 class Pool(Layer):
@@ -49,6 +53,10 @@ class Pool(Layer):
 
         return channels_first(output), backward
 
+    def _to_graph(self, x: Value) -> Value:
+        check_input(x, self.rank)  # type: ignore[arg-type]
+        return statistics.pool(x, kind=self.kind, window=self._window())
+
 
 class SlidingPool(Pool):
     """A pool whose windows have one size."""
@@ -57,6 +65,10 @@ class SlidingPool(Pool):
         self.kernel_size = sizes(kernel_size, "kernel_size", self.rank)
         self.stride = sizes(pool_stride(stride, self.kernel_size), "stride", self.rank)
         self.padding, self.ceil_mode = checked_padding(padding, self.rank), bool(ceil_mode)
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        axes = zip(self.kernel_size, getattr(self, "dilation", [1] * self.rank), self.stride, strict=True)
+        return [((size - 1) * spacing + 1, Fraction(stride)) for size, spacing, stride in axes]
 
 
 class MaxPool(SlidingPool):
@@ -121,6 +133,12 @@ class AdaptiveAvgPool(Pool):
 
     def _window(self) -> tuple[Any, ...]:
         return (self.output_size,)
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return [
+            (max(divide_up((cell + 1) * length, count) - cell * length // count for cell in range(count)), scale)
+            for length, count, scale in zip(before[2:], after[2:], scales(before, after), strict=True)
+        ]
 
 
 class MaxPool1d(MaxPool):

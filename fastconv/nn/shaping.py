@@ -10,11 +10,14 @@ from fastconv._core import runtime
 from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
 from fastconv._ops import layer_kernels
+from fastconv.graph import movement
+from fastconv.graph.tensors import Value, checked_axis
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import allocate, generator
 from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, new_dense
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
+from fastconv.nn.summary import Reach, scales
 
 _RANKS = {"nearest": 0, "linear": 1, "bilinear": 2, "trilinear": 3}
 # Up to this height plus width, PyTorch's nearest mode ignores the factor of an axis that keeps or doubles its length.
@@ -27,9 +30,14 @@ class Identity(Layer):
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         return x, (lambda gradient: gradient) if needed else None
 
+    def _to_graph(self, x: Value) -> Value:
+        return x
+
 
 class Flatten(Layer):
     """Merge the axes from `start_dim` to `end_dim` into one, in PyTorch's order: a whole channel after another."""
+
+    _sets_axes = True
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = whole_number(start_dim, "start_dim", -64), whole_number(end_dim, "end_dim", -64)
@@ -41,6 +49,17 @@ class Flatten(Layer):
             raise ValueError(f"the axes to merge must be in order and after the batch's, in an input of shape {shape}")
         output = in_c_order(x).reshape(*shape[:start], -1, *shape[end + 1 :])
         return output, (lambda gradient: gradient.reshape(shape)) if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        start, end = (checked_axis(axis, x.ndim) for axis in (self.start_dim, self.end_dim))
+        if not 1 <= start <= end:
+            raise ValueError(
+                f"the axes to merge must be in order and after the batch's, in an input of shape {x.shape}"
+            )
+        return movement.reshape(x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return None
 
 
 class Dropout(Layer):
@@ -62,6 +81,9 @@ class Dropout(Layer):
             return result
 
         return drop(x), drop if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        return x
 
 
 @capped_cache(32 << 20)
@@ -157,3 +179,16 @@ class Upsample(Layer):
             return channels_first(values)
 
         return resample(x, False), resample if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
+        for axis, before, after, step in reversed(self._axes(x.shape[2:])):
+            # The layer's own sparse matrix, with its rows padded to one length by weights of zero.
+            starts, cells, weights = _sparse_rows(before, after, step, method, False, x.dtype)
+            entries, stops = starts[:-1, None] + np.arange(np.diff(starts).max()), starts[1:, None]
+            inside = np.minimum(entries, stops - 1)
+            x = movement.resample(x, axis + 2, cells[inside], weights[inside] * (entries < stops))
+        return x
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return [(1 if self.mode == "nearest" else 2, scale) for scale in scales(before, after)]

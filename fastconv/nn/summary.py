@@ -1,23 +1,26 @@
 """What each layer of a model gives, costs and sees."""
 
+from __future__ import annotations
+
 import collections
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._core.geometry import Shape, checked_shape, divide_up
+from fastconv._core.geometry import Shape, checked_shape
+from fastconv.nn._attributes import joined
 from fastconv.nn._context import setting
 from fastconv.nn._running import checked_batch, run
-from fastconv.nn.activations import Softmax
-from fastconv.nn.containers import Concat, Container, Heads, Residual
-from fastconv.nn.layer import Layer, joined
-from fastconv.nn.pooling import AdaptiveAvgPool, SlidingPool
-from fastconv.nn.shaping import Flatten, Upsample
-from fastconv.nn.weighted import Conv, Linear
+
+if TYPE_CHECKING:
+    from fastconv.nn.layer import Layer
+
+#: For each axis, how many of a layer's own input cells an output reaches over, and its stride. None if it mixes all.
+Reach = list[tuple[int, Fraction]] | None
 
 
 class Seen(NamedTuple):
@@ -81,32 +84,8 @@ class _View(NamedTuple):
     step: Fraction
 
 
-def _windows(layer: Layer, before: Shape, after: Shape) -> list[tuple[int, Fraction]] | None:
-    """For each axis, how many of the layer's own input cells an output reaches over, and its stride."""
-    if not layer._is_built_in:
-        return None
-    scales = [Fraction(*pair) for pair in zip(before[2:], after[2:], strict=False)]
-    if isinstance(layer, Conv | SlidingPool):
-        axes = zip(layer.kernel_size, getattr(layer, "dilation", [1] * layer.rank), layer.stride, strict=True)
-        spans = [((size - 1) * spacing + 1, stride) for size, spacing, stride in axes]
-        if isinstance(layer, Conv) and layer.transposed:
-            return [(divide_up(span, stride), Fraction(1, stride)) for span, stride in spans]
-        return [(span, Fraction(stride)) for span, stride in spans]
-    if isinstance(layer, AdaptiveAvgPool):
-        return [
-            (max(divide_up((cell + 1) * length, count) - cell * length // count for cell in range(count)), scale)
-            for length, count, scale in zip(before[2:], after[2:], scales, strict=True)
-        ]
-    if isinstance(layer, Upsample):
-        return [(1 if layer.mode == "nearest" else 2, scale) for scale in scales]
-    mixes = isinstance(layer, Flatten | Linear) or (isinstance(layer, Softmax) and layer.dim % len(before) > 1)
-    return None if mixes else [(1, Fraction(1))] * len(scales)
-
-
-def _flops(layer: Layer, before: Shape, after: Shape) -> int:
-    if isinstance(layer, Conv):
-        return 2 * layer.weight.data.size * math.prod((before if layer.transposed else after)[2:])
-    return 2 * layer.weight.data.size * math.prod(after[1:-1]) if isinstance(layer, Linear) else 0
+def scales(before: Shape, after: Shape) -> list[Fraction]:
+    return [Fraction(*pair) for pair in zip(before[2:], after[2:], strict=False)]
 
 
 def _widest(branches: list[list[_View] | None]) -> list[_View] | None:
@@ -116,39 +95,35 @@ def _widest(branches: list[list[_View] | None]) -> list[_View] | None:
 
 
 def _walk(
-    layer: Layer, name: str, views: list[_View] | None, seen: dict[str, Seen], batch: int, rows: Summary
+    layer: Any, name: str, views: list[_View] | None, seen: dict[str, Seen], batch: int, rows: Summary
 ) -> list[_View] | None:
     """Add the rows of a layer and of those inside it, and return what its outputs see."""
     before, output = seen[name]
-    parameters = 0
-    if isinstance(layer, Container) and layer._is_built_in:
-        side_by_side, ends = isinstance(layer, Concat | Heads), [views]
-        for key, child in layer.layers.items():
-            ends.append(_walk(child, joined(name, key), views if side_by_side else ends[-1], seen, batch, rows))
-        if isinstance(layer, Residual):
-            if layer.shortcut is not None:
-                views = _walk(layer.shortcut, joined(name, "downsample"), views, seen, batch, rows)
-            views = _widest([ends[-1], views])
-        elif isinstance(layer, Concat):
-            views = _widest(ends[1:])
-        else:
+    output, parameters = output[0] if isinstance(output, tuple) else output, 0
+    if layer._wiring and layer._is_built_in:
+        ends = []
+        for path in layer._paths():
+            ends.append(views)
+            for key, child in path.items():
+                ends[-1] = _walk(child, joined(name, key), ends[-1], seen, batch, rows)
+        if layer._wiring != "joined":
             return ends[-1]
-    output = output[0] if isinstance(output, tuple) else output
-    if not isinstance(layer, Container) or not layer._is_built_in:
-        windows = _windows(layer, before, output.shape)
+        views = _widest(ends)
+    else:
+        windows = layer._reach(before, output.shape) if layer._is_built_in else None
         pairs = zip(views, windows, strict=True) if views and windows else []
         views = [_View(span + (reach - 1) * step, step * stride) for (span, step), (reach, stride) in pairs]
         parameters = sum(parameter.data.size for parameter in layer.parameters())
     field = tuple(math.ceil(view.span) for view in views) if views else None
-    flops = batch * _flops(layer, before, output.shape)
+    flops = batch * layer._count_flops(before, output.shape)
     rows.append(Row(name, type(layer).__name__, (batch, *output.shape[1:]), parameters, flops, field))
     return views
 
 
 def summarize(model: Layer, input_shape: Sequence[int]) -> Summary:
     shape = checked_shape(input_shape, "input_shape")
-    first = next((layer for _, layer in model.named_layers() if isinstance(layer, Conv | Flatten | Linear)), None)
-    if len(shape) <= 1 or (isinstance(first, Conv) and len(shape) == first.rank + 1):
+    first = next((layer for _, layer in model.named_layers() if layer._sets_axes), None)
+    if len(shape) <= 1 or len(shape) - 1 == getattr(first, "rank", None):
         shape = (1, *shape)
     # Batch norm without running statistics needs two samples.
     rows, seen = Summary(), observe(model, np.zeros((min(shape[0], 2), *shape[1:]), np.float32))

@@ -1,6 +1,7 @@
 """The layers that run on the convolution kernels: Conv, ConvTranspose and Linear."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,24 @@ import numpy as np
 from fastconv._conv.backward import convolve_backward
 from fastconv._conv.call import Call, plan_call, route_for
 from fastconv._conv.routes import Activation
-from fastconv._core.geometry import BORDERS, Padding, Shape, Sizes, one_of, whole_number
+from fastconv._core.geometry import BORDERS, Padding, Shape, Sizes, divide_up, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
+from fastconv.graph import convolutions, elementwise
+from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
 from fastconv.nn._passes import IDENTITY, channels_first, channels_last, dense, in_c_order
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
 from fastconv.nn.parameter import initial_parameter, learns
+from fastconv.nn.summary import Reach
 
 
 class Weighted(Layer):
     """A layer with a weight and perhaps a bias, which can apply an activation as it stores its output."""
 
     _arrays = ("weight", "bias")
+    _sets_axes = True
 
     def _create(self, shape: Shape, outputs: int, bias: bool) -> None:
         # PyTorch's default: uniform within one over the root of the fan-in.
@@ -128,6 +133,22 @@ class Conv(Weighted):
 
         return channels_first(output), convolved and backward
 
+    def _to_graph(self, x: Value) -> Value:
+        check_input(x, self.rank, self.in_channels)  # type: ignore[arg-type]
+        options = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups", "padding_mode")}
+        options.update(transposed=self.transposed, output_padding=(self._output_padding() or [0])[0])
+        return convolutions.convolution(x, self.weight.data, self.bias.data if self.bias else None, **options)
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        axes = zip(self.kernel_size, self.dilation, self.stride, strict=True)
+        spans = [((size - 1) * spacing + 1, stride) for size, spacing, stride in axes]
+        if self.transposed:
+            return [(divide_up(span, stride), Fraction(1, stride)) for span, stride in spans]
+        return [(span, Fraction(stride)) for span, stride in spans]
+
+    def _count_flops(self, before: Shape, after: Shape) -> int:
+        return 2 * self.weight.data.size * math.prod((before if self.transposed else after)[2:])
+
 
 class ConvTranspose(Conv):
     """A transposed convolution, in 1d, 2d or 3d. `fastconv.conv_transpose2d` describes the arguments."""
@@ -216,3 +237,13 @@ class Linear(Weighted):
             return result.reshape(shape) if needed else None
 
         return output.reshape(*shape[:-1], -1), convolved and backward
+
+    def _to_graph(self, x: Value) -> Value:
+        product = convolutions.matrix_product(x, self.weight.data.T)
+        return elementwise.add(product, self.bias.data) if self.bias else product
+
+    def _reach(self, before: Shape, after: Shape) -> Reach:
+        return None
+
+    def _count_flops(self, before: Shape, after: Shape) -> int:
+        return 2 * self.weight.data.size * math.prod(after[1:-1])
