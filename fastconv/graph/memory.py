@@ -99,12 +99,18 @@ def _may_overwrite(step: Step, root: Tensor) -> bool:
 
 
 class Block:
-    """Memory for one caller."""
+    """The activations of one caller, whatever their shapes."""
 
-    def __init__(self, layout: Layout) -> None:
-        memory = Arena().empty(layout.nbytes, np.dtype(np.uint8))
+    def __init__(self, nbytes: int) -> None:
+        self.memory, self.nbytes = Arena().empty(nbytes, np.dtype(np.uint8)), nbytes
+
+
+class Placement:
+    """The arrays of a layout in one block."""
+
+    def __init__(self, layout: Layout, block: Block) -> None:
         self._arrays = {
-            tensor: np.ndarray(tensor.shape, tensor.dtype, memory, offset, tensor.strides)
+            tensor: np.ndarray(tensor.shape, tensor.dtype, block.memory, offset, tensor.strides)
             for tensor, offset in layout.offsets.items()
         }
 

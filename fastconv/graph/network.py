@@ -1,9 +1,11 @@
 """The callable that users hold."""
 
+import collections
 import itertools
 import reprlib
+import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +14,13 @@ from numpy.typing import ArrayLike
 from fastconv._core import runtime
 from fastconv._core.arrays import as_array, check_real
 from fastconv._core.geometry import Shape, whole_number
-from fastconv.graph.plans import Plan, Workspace, allocations
-from fastconv.graph.structure import Graph, Input
+from fastconv.graph.cache import PlanCache
+from fastconv.graph.plans import Plan, Workspace
+from fastconv.graph.stages import Pipeline, Stage
+from fastconv.graph.structure import Graph, Input, Node, trace
 
-_MOST_PLANS = 64
+_MOST_PIPELINES = 16
+_MADE_AGAIN = ("_overriding", "_pipelines", "_cache", "_plans")
 _clock = itertools.count()
 
 
@@ -65,18 +70,27 @@ class Network:
         self.inputs, self.optional_inputs, self.outputs = graph.inputs, graph.optional, graph.outputs
         self.names = tuple({name: None for node in graph.nodes for name in node.outputs if name})
         self.cache_bytes = 1 << 30
-        self._overriding = graph  # the one for the optional inputs that were passed last
+        self._forget()
+
+    def _forget(self) -> None:
+        self._overriding = self._graph  # the one for the optional inputs that were passed last
         # Other threads may be reading it, so this dictionary is replaced and never changed.
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._pipelines: dict[Hashable, Pipeline] = {}
+        self._cache = PlanCache(self._graph.arrays)
+        self._plans = self._cache.plans
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plans": {}, "_overriding": self._graph}
+        return {name: value for name, value in vars(self).items() if name not in _MADE_AGAIN}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
 
     def __repr__(self) -> str:
         return f"<Network from {', '.join(input.name for input in self.inputs)} to {', '.join(self.outputs)}>"
 
     def __call__(self, /, *inputs: ArrayLike, **named: ArrayLike) -> Any:
-        results = self._run(*self._arguments(inputs, named), self.outputs, _results)
+        results = self._run(*self._arguments(inputs, named), self.outputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def activations(self, /, *inputs: ArrayLike, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
@@ -88,28 +102,26 @@ class Network:
         unknown = set(names).difference(self.names, self.outputs)
         if unknown:
             raise ValueError(f"the network has no activations named {sorted(unknown)}; its `names` lists them all")
-        return dict(zip(names, self._run(*self._arguments(inputs, {}), names, _results), strict=True))
+        return dict(zip(names, self._run(*self._arguments(inputs, {}), names), strict=True))
 
     def profile(self, /, *inputs: ArrayLike, repeats: int = 10) -> Profile:
         """Run the network `repeats` times after a first run, and return the median time of each fused step."""
-        runs = whole_number(repeats, "repeats", 1) + 1
-
-        @np.errstate(all="ignore")
-        def measure(plan: Plan, workspace: Workspace, arrays: Sequence[np.ndarray]) -> Profile:
-            seconds = np.zeros((runs, len(plan.steps)))
-            for row in seconds:
-                workspace.fill(arrays)
-                for index, calls in enumerate(workspace.calls_by_step):
-                    start = time.perf_counter()
-                    for call in calls:
-                        call()
-                    row[index] = time.perf_counter() - start
-            return Profile(
-                Timing(" + ".join(step.names), step.operation, step.output.shape, float(median))
-                for step, median in zip(plan.steps, np.median(seconds[1:], axis=0), strict=True)
-            )
-
-        return self._run(*self._arguments(inputs, {}), self.outputs, measure)
+        repeats = whole_number(repeats, "repeats", 1)
+        graph, arrays = self._arguments(inputs, {})
+        self._run(graph, arrays, self.outputs, [])
+        # Shapes that depend on random numbers may differ from run to run, and so may the steps.
+        runs: dict[Hashable, list[Timing]] = collections.defaultdict(list)
+        for _ in range(repeats):
+            timings: list[Timing] = []
+            self._run(graph, arrays, self.outputs, timings)
+            seen: collections.Counter[Hashable] = collections.Counter()
+            for timing in timings:
+                seen[timing[:2]] += 1
+                runs[timing[:2], seen[timing[:2]]].append(timing)
+        return Profile(
+            timings[0]._replace(seconds=statistics.median(timing.seconds for timing in timings))
+            for timings in runs.values()
+        )
 
     def _arguments(self, inputs: Sequence[ArrayLike], named: dict[str, ArrayLike]) -> tuple[Graph, list[np.ndarray]]:
         """The graph that takes these inputs, and an array for each in its order."""
@@ -128,49 +140,83 @@ class Network:
                     graph = self._overriding = self._graph.overriding(given)
         return graph, [as_array(value, input.name) for value, input in zip(inputs, graph.inputs, strict=True)]
 
-    def _run(self, graph: Graph, arrays: list[np.ndarray], names: tuple[str, ...], action: Callable[..., Any]) -> Any:
+    def _pipeline(self, graph: Graph, names: tuple[str, ...]) -> Pipeline:
+        key = (names, graph is self._graph or graph.inputs)
+        pipeline = self._pipelines.get(key)
+        if pipeline is None:
+            pipeline = Pipeline(graph, names)
+            self._pipelines = dict([*self._pipelines.items(), (key, pipeline)][-_MOST_PIPELINES:])
+        return pipeline
+
+    def _run(
+        self, graph: Graph, arrays: list[np.ndarray], names: tuple[str, ...], timings: list[Timing] | None = None
+    ) -> list[np.ndarray]:
+        pipeline = self._pipeline(graph, names)
+        first = pipeline.stages[0]
+        results = self._run_stage(pipeline, first, arrays, timings)
+        if pipeline.split_at is None:
+            return results
+        values = first.values(
+            [np.asarray(array, input.dtype) for array, input in zip(arrays, graph.inputs, strict=True)]
+        )
+        values.update(zip(first.outputs, results, strict=True))
+        fresh = set(first.outputs)
+        for stage in pipeline.stages[1:]:
+            _run_nodes(stage.eager, values, timings)
+            inputs = [np.asarray(values[name]) for name in stage.inputs]
+            values.update(zip(stage.inputs, inputs, strict=True))
+            if not stage.nodes or stage.is_tail(inputs):
+                _run_nodes(stage.nodes, values, timings)
+            else:
+                values.update(zip(stage.outputs, self._run_stage(pipeline, stage, inputs, timings), strict=True))
+                fresh.update(stage.outputs)
+            for name in stage.finished:
+                values.pop(name, None)
+        return [values[name] if name in fresh else np.array(values[name], order="C") for name in pipeline.results]
+
+    def _run_stage(
+        self, pipeline: Pipeline, stage: Stage, arrays: list[np.ndarray], timings: list[Timing] | None
+    ) -> list[np.ndarray]:
         key = (
-            names,
-            graph is self._graph or graph.inputs,
+            stage,
             runtime.get_num_threads(),
             runtime.instruction_set(),
             *[(array.shape, array.strides, array.dtype) for array in arrays],
-            *[arrays[index].tobytes() for index in graph.static_indices],
+            *[arrays[index].tobytes() for index in stage.static],
         )
-        plan = self._plans.get(key)
+        cache = self._cache
+        plan = cache.plans.get(key)
         if plan is None:
-            for input, array in zip(graph.inputs, arrays, strict=True):
+            for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
                 _check_input(input, array)
-            plan = Plan(graph, arrays, names)
+            plan = Plan(pipeline, stage, arrays)
         plan.last_use = next(_clock)
-        try:
-            idle = plan.idle.pop()
-        except IndexError:
-            idle = None
-        workspace = idle or Workspace(plan)
-        result = action(plan, workspace, arrays)
-        plan.idle.append(workspace)
-        if idle is None:
-            self._keep({**self._plans, key: plan})
-        return result
-
-    def _keep(self, plans: dict[tuple[Any, ...], Plan]) -> None:
-        """Keep the latest plans and workspaces that fit. The very latest plan stays, as it holds the packed weights."""
-        kept: dict[tuple[Any, ...], Plan] = {}
-        room, counted = self.cache_bytes, allocations(self._graph.arrays)
-        for key, plan in sorted(plans.items(), key=lambda item: -item[1].last_use)[:_MOST_PLANS]:
-            nbytes = plan.nbytes + sum(size for place, size in plan.allocations.items() if place not in counted)
-            if nbytes <= room or not kept:
-                room -= nbytes if kept else plan.nbytes
-                kept[key] = plan
-                counted.update(plan.allocations)
-                del plan.idle[max(room, 0) // max(plan.layout.nbytes, 1) :]
-                room -= len(plan.idle) * plan.layout.nbytes
-        self._plans = kept
+        block = cache.borrow(plan.layout.nbytes)
+        bound = plan.workspaces.get(block)
+        workspace = bound or plan.workspaces.setdefault(block, Workspace(plan, block))
+        if timings is None:
+            results = workspace.run(arrays)
+        else:
+            results, times = workspace.run_timed(arrays)
+            for step, seconds in zip(plan.steps, times, strict=True):
+                timings.append(Timing(" + ".join(step.names), step.operation, step.output.shape, seconds))
+        cache.give_back(block)
+        if bound is None:
+            cache.keep(key, plan)
+            cache.trim(self.cache_bytes, pipeline.stages)
+        return results
 
 
-def _results(plan: Plan, workspace: Workspace, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return workspace.run(arrays)
+def _run_nodes(nodes: Sequence[Node], values: dict[str, Any], timings: list[Timing] | None) -> None:
+    """Call nodes on arrays, without a plan."""
+    if timings is None:
+        trace(nodes, values)
+        return
+    for node in nodes:
+        start = time.perf_counter()
+        trace([node], values)
+        seconds, result = time.perf_counter() - start, values.get(node.outputs[0])
+        timings.append(Timing(node.name, f"eager {node.kind}", getattr(result, "shape", ()), seconds))
 
 
 def _check_input(input: Input, array: np.ndarray) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import time
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,10 +14,10 @@ from fastconv._core.pages import Arena
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
-from fastconv.graph.fusion import fuse
-from fastconv.graph.memory import Block, Layout
+from fastconv.graph.fusion import count_readers, fuse
+from fastconv.graph.memory import Block, Layout, Placement
 from fastconv.graph.sizes import traced_as_declared
-from fastconv.graph.structure import Graph
+from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.tensors import Call, Tensor, Value, memory_order
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -25,19 +27,22 @@ _THREADED_FROM_BYTES = 1 << 18
 
 
 class Plan:
-    """The fused steps that compute the values called `names`, and where their tensors lie."""
+    """The fused steps that compute a stage's outputs from inputs of one shape, and where their tensors lie."""
 
-    def __init__(self, graph: Graph, arrays: Sequence[np.ndarray], names: Sequence[str]) -> None:
+    def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray]) -> None:
+        self.stage = stage
+        dtypes = [input.dtype for input in (pipeline.graph.inputs if stage.is_first else arrays)]
         inputs: list[Value] = [
-            array.astype(input.dtype)
-            if input.name in graph.static
-            else Tensor.dense(array.shape, input.dtype, memory_order(array))
-            for input, array in zip(graph.inputs, arrays, strict=True)
+            array.astype(dtype) if index in stage.static else Tensor.dense(array.shape, dtype, memory_order(array))
+            for index, (array, dtype) in enumerate(zip(arrays, dtypes, strict=True))
         ]
-        values = traced_as_declared(graph, inputs)
-        self.inputs = {index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)}
-        self.results = [values[name] for name in names]
+        values = traced_as_declared(pipeline, inputs) if stage.is_first else stage.traced(inputs)
+        self.results = [values[name] for name in stage.outputs]
         fused = fuse(self.results)
+        read = count_readers(fused, self.results)
+        self.inputs = {
+            index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value in read
+        }
         convolutions = [step for step in fused if isinstance(step, Convolve)]
         arena = Arena(min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES))
         for convolution in convolutions:
@@ -53,12 +58,11 @@ class Plan:
                 f"inputs of shape {', '.join(str(array.shape) for array in arrays)} need {needed / 2**30:.1f} GiB of "
                 f"activations, and this computer has {MEMORY_BYTES / 2**30:.1f} GiB; use smaller batches or tiles"
             )
-        #: Besides its arrays and workspaces. The values of static inputs are in the plan's key.
-        self.nbytes = _BYTES_PER_STEP * len(self.steps) + sum(arrays[index].nbytes for index in graph.static_indices)
+        #: Besides its arrays. The values of static inputs are in the plan's key.
+        self.nbytes = _BYTES_PER_STEP * len(self.steps) + sum(arrays[index].nbytes for index in stage.static)
         #: The `allocations` of its constants, tables and packed weights, which other plans may share.
         self.allocations: dict[int, int] = {}
-        #: Workspaces that no caller is using.
-        self.idle: list[Workspace] = []
+        self.workspaces: weakref.WeakKeyDictionary[Block, Workspace] = weakref.WeakKeyDictionary()
         self.last_use = 0
 
 
@@ -73,10 +77,10 @@ def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
 
 
 class Workspace:
-    """A plan, bound to memory of its own."""
+    """A plan, bound to one caller's block."""
 
-    def __init__(self, plan: Plan) -> None:
-        array = Block(plan.layout).array
+    def __init__(self, plan: Plan, block: Block) -> None:
+        array = Placement(plan.layout, block).array
         self.inputs = [(index, array(tensor)) for index, tensor in plan.inputs.items()]
         self.results = [array(result) for result in plan.results]
         with np.errstate(all="ignore"):
@@ -86,8 +90,9 @@ class Workspace:
             ]
         self.calls = _joined([call for calls in self.calls_by_step for call in calls])
         # Weights are packed as the steps are bound.
-        constants = [result for result in plan.results if isinstance(result, np.ndarray)]
-        plan.allocations = allocations([*constants, *(array for step in plan.steps for array in step.arrays)])
+        if not plan.allocations:
+            constants = [result for result in plan.results if isinstance(result, np.ndarray)]
+            plan.allocations = allocations([*constants, *(array for step in plan.steps for array in step.arrays)])
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for index, target in self.inputs:
@@ -99,6 +104,18 @@ class Workspace:
         for call in self.calls:
             call()
         return [_copied(result) for result in self.results]
+
+    @np.errstate(all="ignore")
+    def run_timed(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
+        """The results, and the seconds that each step took."""
+        self.fill(arrays)
+        seconds = []
+        for calls in self.calls_by_step:
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            seconds.append(time.perf_counter() - start)
+        return [_copied(result) for result in self.results], seconds
 
 
 def _joined(calls: list[Call]) -> list[Call]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from fastconv.graph.structure import Graph, Input, Node
+from fastconv.graph.stages import Pipeline
+from fastconv.graph.structure import Input, Node
 from fastconv.graph.tensors import Tensor, Value
 
 
-def traced_as_declared(graph: Graph, inputs: Sequence[Value]) -> dict[str, Value]:
-    """Trace `graph`. A declared length may differ only along a freed axis, or along a batch that no node depends on."""
+def traced_as_declared(pipeline: Pipeline, inputs: Sequence[Value]) -> dict[str, Value]:
+    """Trace the first stage. A declared length may differ only along a freed axis or a batch that nothing fixes."""
+    graph, stage = pipeline.graph, pipeline.stages[0]
     declared, batches = list(inputs), []
     for index, (input, value) in enumerate(zip(graph.inputs, inputs, strict=True)):
         if input.shape is None:
@@ -22,13 +24,13 @@ def traced_as_declared(graph: Graph, inputs: Sequence[Value]) -> dict[str, Value
         if changed and isinstance(value, Tensor):
             declared[index] = Tensor.dense(shape, value.dtype)
     if all(first is second for first, second in zip(inputs, declared, strict=True)):
-        return graph.traced(inputs)
+        return stage.traced(inputs)
     try:
-        values = graph.traced(inputs)
+        values = stage.traced(inputs)
     except ValueError as error:
         raise ValueError(f"{error}; the model declares inputs of shape {_shapes(declared)}") from error
-    sized = [node for node in graph.nodes if node.sized and node.inputs[-1] in graph.constants]
-    expected = graph.traced(declared) if sized or batches else {}
+    sized = [node for node in stage.nodes if node.sized and node.inputs[-1] in graph.constants]
+    expected = stage.traced(declared) if sized or batches else {}
     for node in sized:
         now, then = ([found[node.inputs[0]].shape, found[node.outputs[0]].shape] for found in (values, expected))
         keeps_batch = now[0][:1] == now[1][:1] and then[0][:1] == then[1][:1]
@@ -38,8 +40,10 @@ def traced_as_declared(graph: Graph, inputs: Sequence[Value]) -> dict[str, Value
                 f"model with dynamic axes to run it on {_shapes(inputs)}"
             )
     for input, value in batches:
-        if last := _loses_batch(graph.nodes, input.name, values, expected):
+        if last := _loses_batch(stage.nodes, input.name, values, expected):
             raise _refusal(input, value, [0], f", and {last.kind} {last.name!r} does not keep axis 0 as a batch")
+        if last := pipeline.split_at:
+            raise _refusal(input, value, [0], f", and {last.kind} {last.name!r} may not keep axis 0 as a batch")
     return values
 
 

@@ -1,6 +1,6 @@
 """What a network is made of, whatever the size of its input, and how it is traced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fastconv.graph.tensors import MOST_CONSTANT_BYTES, Tensor, Value
 
 MOST_COMPUTED_BYTES = 2 * MOST_CONSTANT_BYTES
+_FEWEST_COUNTED_BYTES = 1024
 
 
 class Node(NamedTuple):
@@ -19,12 +20,15 @@ class Node(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: dict[str, Any]
-    #: The inputs whose values must be known while tracing, such as weights and sizes.
+    #: The inputs whose values must be known while tracing, such as weights and sizes. One that is computed from
+    #: data splits the graph into stages.
     static: Sequence[str] = ()
     #: It reads only its first input's shape.
     measures: bool = False
     #: It sets its result's size by numbers that an exporter may have worked out for the declared input shapes.
     sized: bool = False
+    #: It is not traced, but called on arrays at every run, and may return arrays of any shape. It must not change them.
+    eager: bool = False
 
 
 class Input(NamedTuple):
@@ -38,31 +42,40 @@ class Input(NamedTuple):
         return f"({', '.join('any' if length is None else str(length) for length in self.shape or ())})"
 
 
-def trace(nodes: Sequence[Node], values: dict[str, Any]) -> None:
-    """Call `nodes` in order, and add their outputs to `values`."""
+@np.errstate(all="ignore")
+def trace(nodes: Iterable[Node], values: dict[str, Any]) -> None:
+    """Call `nodes` in order, and add their outputs to `values`. On arrays alone, that computes them."""
     computed_bytes = 0
     for node in nodes:
+        inputs = [values[name] if name else None for name in node.inputs]
         try:
-            with np.errstate(all="ignore"):
-                results = node.function(*(values[name] if name else None for name in node.inputs), **node.attributes)
+            results = node.function(*inputs, **node.attributes)
             results = results if isinstance(results, tuple) else (results,)
-            computed_bytes += sum(result.nbytes for result in results if _is_new_array(result, node, values))
+            for result in results:
+                if isinstance(result, Tensor):
+                    _name_steps(result, node.name)
+                elif not node.eager and _is_new_array(result, inputs):
+                    computed_bytes += result.nbytes
             if computed_bytes > MOST_COMPUTED_BYTES:
                 raise ValueError(f"the constants computed so far are past the limit of {MOST_COMPUTED_BYTES >> 30} GiB")
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise ValueError(f"in {node.kind} {node.name!r}: {error}") from error
         values.update(zip(node.outputs, results, strict=False))
-        waiting = [result for result in results if isinstance(result, Tensor)]
-        while waiting:
-            step = waiting.pop().root.step
-            if step is not None and not step.names:
-                step.names.append(node.name)
-                waiting += step.tensors
 
 
-def _is_new_array(result: Value, node: Node, values: dict[str, Any]) -> bool:
-    sources = [values[name] for name in node.inputs if name and isinstance(values[name], np.ndarray)]
-    return isinstance(result, np.ndarray) and not any(np.may_share_memory(result, source) for source in sources)
+def _name_steps(result: Tensor, name: str) -> None:
+    waiting = [result]
+    while waiting:
+        step = waiting.pop().root.step
+        if step is not None and not step.names:
+            step.names.append(name)
+            waiting += step.tensors
+
+
+def _is_new_array(result: Value, inputs: Sequence[Any]) -> bool:
+    if not isinstance(result, np.ndarray) or result.nbytes < _FEWEST_COUNTED_BYTES:
+        return False
+    return not any(np.may_share_memory(result, source) for source in inputs if isinstance(source, np.ndarray))
 
 
 class Graph:
@@ -86,7 +99,7 @@ class Graph:
         self._unfolded = (nodes, constants) if optional else ((), {})
         known, fixed, self.nodes = {"", *constants}, [], []
         for node in nodes:
-            if known.issuperset(node.inputs):
+            if known.issuperset(node.inputs) and not node.eager:
                 known.update(node.outputs)
                 fixed.append(node)
             else:
@@ -95,12 +108,6 @@ class Graph:
         trace(fixed, values)
         used = {*outputs, *(name for node in self.nodes for name in node.inputs)}
         self.constants = {name: value for name, value in values.items() if name in used and name}
-        #: Values that tracing needs. An input among them is a constant of each plan.
-        self.static: set[str] = set()
-        for node in reversed(self.nodes):
-            is_needed = not node.measures and self.static.intersection(node.outputs)
-            self.static.update(filter(None, node.inputs if is_needed else node.static))
-        self.static_indices = [index for index, input in enumerate(self.inputs) if input.name in self.static]
 
     def overriding(self, names: Sequence[str]) -> "Graph":
         """The graph that takes these optional inputs too, after the others."""
@@ -113,9 +120,3 @@ class Graph:
     def arrays(self) -> list[np.ndarray]:
         """All that the graph keeps alive."""
         return [*self.constants.values(), *self._unfolded[1].values()]
-
-    def traced(self, inputs: Sequence[Value]) -> dict[str, Value]:
-        """Every value, by name."""
-        values = {**self.constants, **{input.name: value for input, value in zip(self.inputs, inputs, strict=True)}}
-        trace(self.nodes, values)
-        return values

@@ -36,7 +36,8 @@ def test_concatenation_copies_nothing():
     network = load(unet(Builder()))
     network(random(1, 3, 16, 16))
     plan = only_plan(network)
-    steps = zip(plan.steps, plan.idle[0].calls_by_step, strict=True)
+    (workspace,) = plan.workspaces.values()
+    steps = zip(plan.steps, workspace.calls_by_step, strict=True)
     assert [calls for step, calls in steps if step.operation == "concatenate"] == [[], []]
 
 

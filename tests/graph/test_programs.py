@@ -15,7 +15,9 @@ from reference import conv
 import fastconv as fc
 from fastconv._core import pages
 from fastconv.graph import convolutions
+from fastconv.graph.memory import Block
 from fastconv.graph.plans import Plan, Workspace
+from fastconv.graph.stages import Pipeline
 from fastconv.onnx import load
 
 THREADS = (1, 2, 3, 7, 64)
@@ -26,8 +28,12 @@ def latest_plan(network):
     return max(network._plans.values(), key=lambda plan: plan.last_use)
 
 
+def latest_workspace(network):
+    return [*latest_plan(network).workspaces.values()][-1]
+
+
 def only_program(network):
-    (program,) = latest_plan(network).idle[-1].calls
+    (program,) = latest_workspace(network).calls
     assert type(program).__name__ == "Program"
     return program
 
@@ -145,7 +151,7 @@ def test_a_forked_child_and_a_pickled_copy_have_memory_of_their_own():
     child.start()
     child.join(600)
     assert child.exitcode == 0
-    np.testing.assert_array_equal(latest_plan(tower.network).idle[0].results[0], expected)
+    np.testing.assert_array_equal(latest_workspace(tower.network).results[0], expected)
     copy = pickle.loads(pickle.dumps(tower.network))
     del tower.network
     np.testing.assert_array_equal(copy(input), expected)
@@ -165,7 +171,9 @@ def test_a_signal_ends_a_long_program(value):
     x = b.Conv(x, np.ones((256, 64, 1, 1), np.float32))
     network, input = load(b.model(x)), np.full((1, 64, 160, 160), value, np.float32)
     with fc.threads(2):
-        workspace = Workspace(Plan(network._graph, [input], network.outputs))
+        pipeline = Pipeline(network._graph, network.outputs)
+        plan = Plan(pipeline, pipeline.stages[0], [input])
+        workspace = Workspace(plan, Block(plan.layout.nbytes))
     (program,), (result,) = workspace.calls, workspace.results
     result[...] = -1
     workspace.fill([input])

@@ -1,0 +1,77 @@
+"""What a network keeps between calls: plans, and a block of memory for each caller."""
+
+import collections
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fastconv._core.caches import ForkSafeLock
+from fastconv.graph.memory import Block
+from fastconv.graph.plans import Plan, allocations
+from fastconv.graph.stages import Stage
+
+_MOST_PLANS = 64  # of each stage
+
+
+class PlanCache:
+    """The arrays that are `exempt` do not count. Callers read `plans` without the lock."""
+
+    def __init__(self, exempt: Iterable[np.ndarray]) -> None:
+        self.plans: dict[Hashable, Plan] = {}
+        self._idle: list[Block] = []
+        self._lock = ForkSafeLock()
+        # How many plans keep each of their `allocations` alive, and the bytes of those and of the plans.
+        self._users = collections.Counter(allocations(exempt).keys())
+        self._exempt = set(self._users)
+        self._nbytes = 0
+
+    def borrow(self, nbytes: int) -> Block:
+        """A block that no other caller is using."""
+        try:
+            block = self._idle.pop()
+        except IndexError:
+            return Block(nbytes)
+        # Plans must be bound again to a new block, so it grows in large steps. Untouched pages cost nothing.
+        return block if block.nbytes >= nbytes else Block(nbytes + nbytes // 2)
+
+    def give_back(self, block: Block) -> None:
+        self._idle.append(block)
+
+    def keep(self, key: Hashable, plan: Plan) -> None:
+        with self._lock:
+            if self.plans.get(key) is plan:
+                return
+            self._drop(key)
+            self.plans[key] = plan
+            users = self._users
+            self._nbytes += plan.nbytes + sum(size for place, size in plan.allocations.items() if place not in users)
+            users.update(plan.allocations.keys())
+
+    def _drop(self, key: Hashable) -> None:
+        if plan := self.plans.pop(key, None):
+            self._nbytes -= plan.nbytes
+            for place, size in plan.allocations.items():
+                self._users[place] -= 1
+                if self._users[place] <= 0:
+                    del self._users[place]
+                    self._nbytes -= size
+
+    def trim(self, most_bytes: int, stages: list[Stage]) -> None:
+        """Keep the blocks and then the newest plans that fit. The latest of these stages stay, with their weights."""
+        with self._lock:
+            by_age = sorted(self.plans.items(), key=lambda item: item[1].last_use)
+            latest = list({plan.stage: plan for _, plan in by_age if plan.stage in stages}.values())
+            in_use: dict[Any, int] = {}
+            for plan in latest:
+                in_use.update(plan.allocations)
+            room = most_bytes + sum(in_use[place] for place in in_use.keys() - self._exempt)
+            blocks = self._idle.copy()
+            while blocks and sum(block.nbytes for block in blocks) + sum(plan.nbytes for plan in latest) > most_bytes:
+                del blocks[0], self._idle[:1]
+            room -= sum(block.nbytes for block in blocks)
+            for key, plan in by_age:
+                if self._nbytes <= room and len(self.plans) <= _MOST_PLANS * len(latest):
+                    break
+                if plan not in latest:
+                    self._drop(key)
