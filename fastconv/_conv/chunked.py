@@ -1,22 +1,17 @@
-"""Dask arrays: each block runs with a halo from its neighbours, lazily. Imported only when one comes in."""
+"""Convolution of Dask arrays, a block and its halo at a time. Imported only when one comes in."""
 
-import copy
 import itertools
-import math
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.array.overlap import ensure_minimum_chunksize, overlap
-from dask.utils import parse_bytes
+from dask.array.overlap import overlap
 
 from fastconv._conv.call import checked_bias, plan_call
 from fastconv._core.arrays import as_array
+from fastconv._core.blocks import check_blocks, joined, on_one_thread, thickened
 from fastconv._core.geometry import Axis, divide_up, hashable
-from fastconv._core.runtime import threads
 
 
 class Piece(NamedTuple):
@@ -28,61 +23,11 @@ class Piece(NamedTuple):
     zeros: int = 0  # to append to the cells
 
 
-def _check(input: da.Array, out: Any, name: str) -> None:
-    if out is not None:
-        raise TypeError(f"{name} cannot be an array when the input is a Dask array; use dask.array.store on the result")
-    if math.isnan(input.size):
-        raise ValueError("the Dask array has chunks of unknown size; call .compute_chunk_sizes() on it first")
-
-
-def _thickened(chunks: tuple[int, ...], shortest: int) -> tuple[int, ...]:
-    """Chunks of at least this length, or else one chunk."""
-    return ensure_minimum_chunksize(max(shortest, 1), chunks) if sum(chunks) > shortest else (sum(chunks),)
-
-
-def _joined(input: da.Array, axes: Collection[int]) -> da.Array:
-    """With one chunk along these axes. The others are cut finer if the blocks would outgrow Dask's limit."""
-    largest = input.itemsize * math.prod(input.chunksize)
-    grown = input.itemsize * math.prod(
-        input.shape[axis] if axis in axes else length for axis, length in enumerate(input.chunksize)
-    )
-    fits = grown <= max(largest, parse_bytes(dask.config.get("array.chunk-size")))
-    return input.rechunk({axis: -1 if axis in axes else None if fits else "auto" for axis in range(input.ndim)})
-
-
-def _on_one_thread(function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
-    # Dask already runs a block on each core.
-    with threads(1):
-        return function(*arguments)
-
-
-def filter_blocks(
-    function: Callable[[np.ndarray], np.ndarray],
-    input: Any,
-    halos: Sequence[int],
-    wrapped: Collection[int],
-    uncut: Collection[int],
-    output: Any = None,
-) -> Any:
-    """Apply a filter that keeps the shape. It makes its own borders, except where a cut axis wraps around."""
-    _check(input, None if isinstance(output, type | np.dtype | str) else output, "output")
-    # The caller may change the weights before the result is computed.
-    function = partial(_on_one_thread, copy.deepcopy(function))
-    meta = function(np.zeros((0,) * input.ndim, input.dtype))
-    if not input.size:
-        return da.empty(input.shape, dtype=meta.dtype)
-    input = _joined(input, uncut)
-    input = input.rechunk(tuple(map(_thickened, input.chunks, halos)))
-    depth = {axis: halo if input.numblocks[axis] > 1 else 0 for axis, halo in enumerate(halos)}
-    boundary = {axis: "periodic" if axis in wrapped and depth[axis] else "none" for axis in depth}
-    return da.map_overlap(function, input, depth=depth, boundary=boundary, meta=meta)
-
-
 def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
     """New chunks, their halo and their pieces. An output goes to the chunk that holds the middle of its window."""
     after = max(axis.span(axis.output) - axis.before - axis.input, 0)
     # Long enough to hold a whole window, and every cell that the padding repeats.
-    chunks = _thickened(chunks, max(axis.before, after) + axis.reach + axis.stride)
+    chunks = thickened(chunks, max(axis.before, after) + axis.reach + axis.stride)
     if len(chunks) == 1:
         return chunks, 0, [Piece(axis.output, padding=(axis.before, after))]
     halo = max(axis.reach // 2, axis.before * wraps, after * wraps)
@@ -101,7 +46,7 @@ def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[t
 def _transposed_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
     """The same for the adjoint of `axis`. A chunk gets the outputs from its first cell's first tap on."""
     removed = max(axis.span(axis.output) - axis.input, axis.before)
-    chunks = _thickened(chunks, divide_up(removed + axis.reach, axis.stride) + 1)
+    chunks = thickened(chunks, divide_up(removed + axis.reach, axis.stride) + 1)
     halo = (axis.reach - 1) // axis.stride if len(chunks) > 1 else 0
     edges = list(itertools.accumulate(chunks, initial=0))
     bounds = [0, *(edge * axis.stride - axis.before for edge in edges[1:-1]), axis.input]
@@ -131,20 +76,20 @@ class _BlockConvolution(NamedTuple):
             block = np.pad(block, [(0, piece.zeros) for piece in pieces])
         stride, _, transposed, *rest = self.arguments
         arguments = stride, tuple(pieces[axis].padding for axis in self.pieces), transposed and (0,), *rest
-        return _on_one_thread(self.convolve, len(self.pieces), block, self.weight, self.bias, None, *arguments)
+        return on_one_thread(self.convolve, len(self.pieces), block, self.weight, self.bias, None, *arguments)
 
 
 def convolve_blocks(
     convolve: Callable[..., np.ndarray], rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any
 ) -> Any:
     """`convolve` for a Dask array. Its arguments are checked now, and its blocks are computed later."""
-    _check(input, out, "out")
+    check_blocks(input, out, "out")
     weight = as_array(weight, "weight").copy()
     call = plan_call(rank, input.shape, None, input.dtype, weight.shape, weight.dtype, *arguments)
     bias = None if bias is None else checked_bias(bias, call.channels, call.dtype).copy()
     first_spatial = input.ndim - rank - call.frame.channels_last
     channels = input.ndim - 1 if call.frame.channels_last else first_spatial - 1
-    input = _joined(input, [channels]) if input.size else input.rechunk(-1)
+    input = joined(input, [channels]) if input.size else input.rechunk(-1)
     cut, wraps = _forward_pieces if call.kind == "forward" else _transposed_pieces, call.layer.border == "circular"
     chunks, depth, pieces = list(input.chunks), dict.fromkeys(range(input.ndim), 0), {}
     for position, axis in enumerate(call.layer.axes[4 - rank :], first_spatial):

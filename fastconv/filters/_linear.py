@@ -84,9 +84,9 @@ class Filter:
 
     def map_chunks(self, function: Callable[[np.ndarray], np.ndarray], input: Any, output: Any = None) -> Any:
         """Filter a Dask array lazily, given a `function` that does it in memory."""
-        from fastconv._conv import chunked
+        from fastconv._core.blocks import filter_blocks
 
-        return chunked.filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
+        return filter_blocks(function, input, self.halo(input.ndim), *self.wrapped_axes(), output)
 
     def blocks(
         self, input: np.ndarray, out: np.ndarray, times: int = 1
