@@ -1,8 +1,8 @@
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from fastconv._core.program import Work
 from fastconv._core.replay import Step
 
 class Kernel:
@@ -36,14 +36,11 @@ class Bound(Step):
     @property
     def capsule(self) -> object: ...
 
-class Chain:
-    def __init__(self, kinds: list[list[Bound]], bands: np.ndarray) -> None: ...
+class Chain(Work):
+    def __init__(self, kinds: list[list[Bound]], bands: np.ndarray, threads: int) -> None: ...
 
-class Program:
-    parts: list[Bound | Chain]
-    threads: int
-    def __init__(self, parts: Sequence[Bound | Chain], threads: int) -> None: ...
-    def __call__(self) -> None: ...
+class ConvolutionWork(Work):
+    def __init__(self, bound: Bound, threads: int) -> None: ...
 
 class Module(Protocol):
     lanes: int
@@ -56,4 +53,4 @@ class Module(Protocol):
     def stream_copy(self, source: np.ndarray, target: np.ndarray, threads: int) -> None: ...
     Kernel: type[Kernel]
     Chain: type[Chain]
-    Program: type[Program]
+    ConvolutionWork: type[ConvolutionWork]

@@ -2,8 +2,9 @@ from typing import Protocol
 
 import numpy as np
 
-class Pass:
-    def __call__(self) -> None: ...
+from fastconv._core.program import Work
+
+class Pass(Work): ...
 
 class Module(Protocol):
     def map_pass(

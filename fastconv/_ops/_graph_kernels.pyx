@@ -4,7 +4,8 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport erf
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Task, Worker, run_tasks
+from fastconv._core.parallel cimport Task, Worker
+from fastconv._core.program cimport Work
 from fastconv._native.base.simd cimport (
     LANES, divide_up, if_greater, lane, load, load_part, maximum, minimum, real, splat, store, store_part, vec,
 )
@@ -14,13 +15,10 @@ include "../_native/base/copy.pxi"
 include "../_native/ops/passes.pxi"
 
 
-cdef class Pass:
+cdef class Pass(Work):
     """Call it to write the first of `arrays` from the others. All have one shape, with the innermost axis last."""
 
     cdef Job job
-    cdef Task task
-    cdef int threads
-    cdef object kept
 
     cdef int describe(self, list arrays, int table_axis, int threads) except -1:
         cdef Job* job = &self.job
@@ -41,39 +39,38 @@ cdef class Pass:
         self.kept, self.threads = arrays, threads
         return 0
 
-    def __call__(self):
-        with nogil:
-            run_tasks(self.task, &self.job, self.job.tasks, 0, self.threads)
+    cdef Pass with_task(self, Task task):
+        self.add_round(task, &self.job, self.job.tasks, 0)
+        return self
 
 
 def map_pass(list arrays, int curve, real slope, real lower, real upper, int threads):
     """``out = curve(value * factor + term)``, for `arrays` in that order. `out` may be one of the others."""
     cdef Pass bound = Pass()
     bound.describe(arrays, -1, threads)
-    bound.task, bound.job.curve = map_task, <Curve>curve
+    bound.job.curve = <Curve>curve
     bound.job.slope, bound.job.lower, bound.job.upper = slope, lower, upper
     merge_and_split(&bound.job)
-    return bound
+    return bound.with_task(map_task)
 
 
 def copy_pass(out, source, int threads):
     """Copy between arrays of up to six axes, with transposes in registers where their orders differ."""
     cdef Pass bound = Pass()
     bound.describe([out, source], -1, threads)
-    bound.task = copy_task
     merge_and_split(&bound.job)
     if bound.job.rank > COPY_AXES:
         raise ValueError(f"a copy takes up to {COPY_AXES} axes, got shape {out.shape}")
     split_longest_axis(&bound.job)
-    return bound
+    return bound.with_task(copy_task)
 
 
 def resample_pass(out, source, int axis, const Size[:, ::1] cells, const real[:, ::1] weights, int threads):
     """Along `axis`, ``out[i]`` is the sum of ``weights[i, tap] * source[cells[i, tap]]``."""
     cdef Pass bound = Pass()
     bound.describe([out, source], axis, threads)
-    bound.task, bound.kept = resample_task, (out, source, cells, weights)
+    bound.kept = (out, source, cells, weights)
     bound.job.cells, bound.job.weights, bound.job.taps = &cells[0, 0], &weights[0, 0], cells.shape[1]
     bound.job.cell_step, bound.job.step[axis][1] = bound.job.step[axis][1], 0
     merge_and_split(&bound.job)
-    return bound
+    return bound.with_task(resample_task)

@@ -3,7 +3,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fastconv._core.program import Work
 from fastconv._core.replay import Step
+
+class Bound(Step):
+    def as_work(self) -> Work: ...
 
 class Kernel:
     def __init__(self, plan: dict[str, Any], method: int, threads: int) -> None: ...
@@ -14,7 +18,7 @@ class Kernel:
         indices: np.ndarray | None,
         corner: Sequence[int] | None = None,
         origin: Sequence[int] | None = None,
-    ) -> Step: ...
+    ) -> Bound: ...
     def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> Step: ...
 
 class BoundSums(Step):

@@ -3,6 +3,7 @@
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Task, borrow_shared, return_shared, run_tasks
+from fastconv._core.program cimport Work
 from fastconv._core.replay cimport Step
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport AXES, X, Size, Tensor, add_totals, as_tensor, box_count, volume
@@ -51,6 +52,13 @@ cdef class Bound(Step):
             with gil:
                 raise ValueError(f"indices must be from 0 to {pool.gradient.size[X] - 1}, got {stray}")
         return 0
+
+    def as_work(self):
+        """A forward pool for a program."""
+        cdef Work work = Work()
+        work.kept, work.threads = self, self.threads
+        work.add_round(self.task, &self.pool, self.tasks, self.scratch_bytes)
+        return work
 
 
 cdef Bound bound_pool(Task task, const Pool* pool, const Tensor* tensor, Size scratch, int threads):

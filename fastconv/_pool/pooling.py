@@ -122,7 +122,7 @@ class Pooling:
                 indices[index] = found
         return None
 
-    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> Step:
+    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> Any:
         interleaved = input.strides[1] == input.itemsize or self.channels == 1
         row_step = input.itemsize * (self.channels if interleaved else 1)
         rows = planner.INPUT_ROWS if input.strides[4] == row_step else planner.NO_ROWS

@@ -122,7 +122,7 @@ class Chain(Step):
             bands.append(np.stack([np.full_like(input_offsets, number), input_offsets, output_offsets], axis=1))
         table = np.concatenate(bands)
         module = conv_kernels(out.dtype)
-        return [module.Program([module.Chain(kinds, table[np.argsort(table[:, 2])])], runtime.get_num_threads())]
+        return [module.Chain(kinds, table[np.argsort(table[:, 2])], runtime.get_num_threads())]
 
 
 def _interleaved(layer: Layer, dtype: np.dtype) -> np.ndarray:

@@ -142,7 +142,8 @@ class Convolve(Step):
         parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        return [conv_kernels(call.dtype).Program(parts, max(step.threads for step in route.steps))]
+        threads = max(step.threads for step in route.steps)
+        return [conv_kernels(call.dtype).ConvolutionWork(part, threads) for part in parts]
 
 
 def convolution(

@@ -1,16 +1,15 @@
 """A graph as planned for one shape of input, and the memory in which one caller runs it."""
 
-import itertools
 import os
 import time
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from fastconv._core.arrays import empty
 from fastconv._core.pages import Arena
+from fastconv._core.program import joined
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
@@ -18,7 +17,7 @@ from fastconv.graph.fusion import count_readers, fuse
 from fastconv.graph.memory import Block, Layout, Placement
 from fastconv.graph.sizes import traced_as_declared
 from fastconv.graph.stages import Pipeline, Stage
-from fastconv.graph.tensors import Call, Tensor, Value, memory_order
+from fastconv.graph.tensors import Tensor, Value, memory_order
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 16384
@@ -88,7 +87,7 @@ class Workspace:
                 step.bind(array(step.output), *map(array, step.inputs)) if step.output.size else []
                 for step in plan.steps
             ]
-        self.calls = _joined([call for calls in self.calls_by_step for call in calls])
+        self.calls = joined([call for calls in self.calls_by_step for call in calls])
         # Weights are packed as the steps are bound.
         if not plan.allocations:
             constants = [result for result in plan.results if isinstance(result, np.ndarray)]
@@ -116,18 +115,6 @@ class Workspace:
                 call()
             seconds.append(time.perf_counter() - start)
         return [_copied(result) for result in self.results], seconds
-
-
-def _joined(calls: list[Call]) -> list[Call]:
-    """Make one compiled `Program` of neighbouring ones, so that the threads are woken once for all of them."""
-    joined: list[Call] = []
-    for kind, run in itertools.groupby(calls, type):
-        programs: list[Any] = list(run)
-        if hasattr(kind, "parts") and len(programs) > 1:
-            parts = [part for program in programs for part in program.parts]
-            programs = [type(programs[0])(parts, max(program.threads for program in programs))]
-        joined += programs
-    return joined
 
 
 def _copied(result: np.ndarray) -> np.ndarray:

@@ -47,7 +47,9 @@ class Pool(Step):
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])
         input, out = plan.frame.view(inputs[0]), plan.frame.view(out)
-        return [plan.bind(input, out, None) if is_native(input, plan.dtype) else lambda: plan.run(input, out, None)]
+        if is_native(input, plan.dtype):
+            return [plan.bind(input, out, None).as_work()]
+        return [lambda: plan.run(input, out, None)]
 
 
 def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
