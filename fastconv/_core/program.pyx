@@ -49,7 +49,7 @@ cdef class Program:
     cdef Py_ssize_t count
     cdef size_t scratch_bytes
 
-    def __cinit__(self, parts):
+    def __init__(self, parts):
         cdef Work work
         cdef int index
         self.parts = list(parts)
