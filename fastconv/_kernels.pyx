@@ -7,10 +7,12 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
 from fastconv._core.replay cimport Step
+from fastconv._core.shared cimport GROUP_VECTORS, PACKED, RAW, SCATTER, TRANSFORMED, WINOGRAD, Border, Stage
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
 from fastconv._native.base.tensor cimport (
-    AXES, X, Border, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
+    AXES, X, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Plan
 from fastconv.api cimport Runner
 
 include "_native/base/copy.pxi"
@@ -152,7 +154,7 @@ cdef bint run_gradient(const Job* job, real* bias_gradient, int threads) except 
 
 
 cdef class Kernel:
-    """One planned convolution, for arrays of fixed shapes. The planner's fields are those of `Plan` in job.pxi.
+    """One planned convolution, for arrays of fixed shapes. The planner's fields are those of `Plan` in conv/plan.pxd.
 
     A Winograd kernel has a direct `fallback` with the same boxes, for what its guard refuses.
     """

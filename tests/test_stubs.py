@@ -44,4 +44,7 @@ def test_the_stub_has_the_names_of_the_built_module(path):
     is_per_target = name.endswith("_kernels")
     module = runtime.kernels(np.float32, path.stem) if is_per_target else importlib.import_module(name)
     stub = ast.parse(path.read_text())
-    assert set(declared(stub.body)) == set(built(module))
+    names = set(built(module))
+    if "def __getattr__" in path.read_text():  # which stands for the constants
+        names -= {name for name in names if name.isupper() and type(getattr(module, name)) is int}
+    assert set(filter(is_public, declared(stub.body))) == names

@@ -10,8 +10,9 @@ from fastconv._conv.call import plan_call, route_for
 from fastconv._conv.routes import Options
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
+from fastconv._core.borders import PADDING_MODES
 from fastconv._core.frame import check_gradient_shape, delivered
-from fastconv._core.geometry import BORDERS, Layer, one_of
+from fastconv._core.geometry import Layer, one_of
 from fastconv._core.replay import Step
 from fastconv._core.slabs import converted_slabs, transposed_slabs, within_period
 from fastconv._pool.pooling import channel_sums, sum_cycles
@@ -103,7 +104,7 @@ def _folded_input_gradient(
     layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
     total = result if layer.repeats <= _MOST_REPEATS else np.empty_like(result, FLOAT64)
     total[...] = 0
-    fold, border = conv_kernels(total.dtype).fold_border, BORDERS.index(layer.border)
+    fold, border = conv_kernels(total.dtype).fold_border, PADDING_MODES[layer.border]
     axes = tuple(axis._replace(input=axis.span(axis.output), before=0) for axis in layer.axes)
     for slab, part, box in transposed_slabs(layer._replace(axes=axes, border="zeros"), gradient, options.dtype):
         if not part.size:

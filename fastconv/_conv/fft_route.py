@@ -9,7 +9,7 @@ from fastconv import _fft
 from fastconv._conv import conv_kernels
 from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
 from fastconv._core.arrays import FLOAT64
-from fastconv._core.borders import PAD_MODES, Padding
+from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
 from fastconv._core.geometry import Layer, stride_phases
 from fastconv._core.slabs import all_channels, crop
 
@@ -40,7 +40,7 @@ class FFTRoute(Route):
         )
         self.axes = self.layer.axes[1 + unused :]
         self.index: Any = (slice(None), slice(None), *[0] * unused)
-        self.padding = Padding([axis.before for axis in self.axes], PAD_MODES[layer.border])
+        self.padding = Padding([axis.before for axis in self.axes], BORDERS[PADDING_MODES[layer.border]])
         self.dilated_shape = (layer.groups * self.layer.outputs, self.layer.inputs, *(axis.reach for axis in self.axes))
         self.taps: Any = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
         size, batch = tuple(axis.output for axis in self.axes), self.layer.size[0]

@@ -8,11 +8,12 @@ import numpy as np
 
 from fastconv._conv import conv_kernels
 from fastconv._conv.planner import Choice, Setting, choose, scatter
-from fastconv._conv.planner.model import GROUP_VECTORS
 from fastconv._core import runtime
-from fastconv._core.geometry import BORDERS, Layer, stride_phases
+from fastconv._core.borders import PADDING_MODES
+from fastconv._core.geometry import Layer, stride_phases
 from fastconv._core.replay import Step
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
+from fastconv._core.shared import GROUP_VECTORS
 
 if TYPE_CHECKING:
     from fastconv._kernels import Bound, Kernel
@@ -81,7 +82,7 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> "Kernel":
         **layer._asdict(),
         "axes": [axis._asdict() for axis in layer.axes],
         "placements": [placement._asdict() for placement in layer.placements],
-        "border": BORDERS.index(layer.border),
+        "border": PADDING_MODES[layer.border],
         "exact": options.algorithm == "auto",
         "activation": {
             "leaks": slope != 1,

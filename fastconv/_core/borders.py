@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BORDERS = ("constant", "reflect", "symmetric", "edge", "wrap")  # in the order of `Border` in _native/base/tensor.pxd
-CONSTANT, REFLECT, SYMMETRIC, EDGE, WRAP = range(len(BORDERS))
-PAD_MODES = dict(zip(("zeros", "reflect", "symmetric", "replicate", "circular"), BORDERS, strict=True))
+from fastconv._core.shared import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP, border_indices
+
+# Each border by its name in `np.pad`, and as a convolution's `padding_mode`.
+_NAMES = {CONSTANT: "constant", REFLECT: "reflect", SYMMETRIC: "symmetric", EDGE: "edge", WRAP: "wrap"}
+BORDERS = tuple(_NAMES[border] for border in range(len(_NAMES)))
+PADDING_MODES = {"zeros": CONSTANT, "reflect": REFLECT, "symmetric": SYMMETRIC, "replicate": EDGE, "circular": WRAP}
 
 
 class Padding(NamedTuple):
@@ -21,20 +24,9 @@ class Padding(NamedTuple):
     fill: float = 0.0
 
 
-def border_indices(positions: np.ndarray, size: int, mode: str) -> np.ndarray:
-    """The cell that `np.pad` would copy to each position of an axis."""
-    if mode == "edge" or size == 1:
-        return positions.clip(0, size - 1)
-    if mode == "wrap":
-        return positions % size
-    period = 2 * size if mode == "symmetric" else 2 * size - 2
-    folded = positions % period
-    return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
-
-
 def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, mode: str, fill: Any) -> None:
     """Fill `target` with the part of the endlessly padded `source` that begins at `starts` on the last axes."""
-    rank = len(starts)
+    rank, border = len(starts), BORDERS.index(mode)
     sizes, counts = source.shape[-rank:], target.shape[-rank:]
     inside = [
         slice(min(max(-start, 0), count), min(max(size - start, 0), count))
@@ -51,15 +43,14 @@ def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, m
             if mode == "constant":
                 target[..., *slab] = fill
                 continue
-            cells = (
-                border_indices(np.arange(margin.start, margin.stop) + starts[axis], sizes[axis], mode) - starts[axis]
-            )
+            start = starts[axis]
+            cells = border_indices(margin.start + start, margin.stop + start, sizes[axis], border) - start
             if part.start <= cells.min() and cells.max() < part.stop:
                 # They are in the target already, with the later axes padded, and one index array is quicker than many.
                 target[..., *slab] = target[..., *slab[:axis], cells, *slab[axis + 1 :]]
             else:
                 indices = [
-                    border_indices(np.arange(side.start + start, side.stop + start), size, mode)
+                    border_indices(side.start + start, side.stop + start, size, border)
                     for side, start, size in zip(slab, starts, sizes, strict=True)
                 ]
                 target[..., *slab] = source[..., *np.ix_(*indices)]

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._core.borders import PADDING_MODES
+
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Shape = tuple[int, ...]
 
-BORDERS = ("zeros", "reflect", "symmetric", "replicate", "circular")
 NAMED_PADDINGS = ("valid", "same", "full", "causal")
 # Keeps every product of two arguments within the kernels' 64-bit indices.
 LARGEST_ARGUMENT = 2**31 - 1
@@ -39,7 +40,7 @@ class Axis(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Which taps a stride phase uses and where its outputs land, as `Placement` in _native/conv/job.pxi."""
+    """Which taps a stride phase uses and where its outputs land, as `Placement` in _native/conv/plan.pxd."""
 
     phases: int = 1
     first_tap: int = 0
@@ -226,7 +227,7 @@ def convolution_layer(
     """Check a convolution's arguments. `input_shape` is (batch, channels, *spatial)."""
     groups = _check_weight(weight_shape, groups)
     _check_channels(input_shape[1], weight_shape[1] * groups, weight_shape, groups, "out, in / groups")
-    border = one_of(padding_mode, "padding_mode", BORDERS)
+    border = one_of(padding_mode, "padding_mode", tuple(PADDING_MODES))
     if border != "zeros" and 0 in input_shape[2:]:
         raise ValueError(f"padding_mode={border!r} has nothing to repeat in an input of size {input_shape[2:]}")
     axes = windows(input_shape[2:], weight_shape[2:], stride, dilation)

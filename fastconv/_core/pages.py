@@ -7,8 +7,8 @@ import numpy as np
 
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
+from fastconv._core.shared import HUGE_PAGE_BYTES
 
-_HUGE_PAGE_BYTES = 2 << 20
 _LINE_BYTES = 64
 
 
@@ -31,7 +31,7 @@ class Arena:
     def empty(self, count: int, dtype: np.dtype) -> np.ndarray:
         size = whole_lines(count * dtype.itemsize)
         self._asked_bytes += size
-        if self._asked_bytes < _HUGE_PAGE_BYTES // (4 if self._spare_bytes else 1):
+        if self._asked_bytes < HUGE_PAGE_BYTES // (4 if self._spare_bytes else 1):
             return empty([count], dtype)
         try:
             end = self._ends.pop()
@@ -46,11 +46,11 @@ class Arena:
 def _huge_pages(size: int) -> np.ndarray:
     """Memory from `malloc` may be on small pages already, and advice would not change that."""
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size / 2**20:.0f} MiB") from None
     memory = np.frombuffer(mapping, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE_BYTES
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]

@@ -10,11 +10,13 @@ from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport usleep
 
+from fastconv._core.shared cimport CACHE_LINE, HUGE_PAGE_BYTES, MOST_THREADS
+
 import os as _os
 import re as _re
 
 
-cdef extern from "simd.h" nogil:
+cdef extern from "platform.h" nogil:
     bint CPU_HAS_AVX2, CPU_HAS_AVX512, HAS_OPENMP
     Py_ssize_t load_acquire(Py_ssize_t* counter)
     void add_release(Py_ssize_t* counter, Py_ssize_t amount)
@@ -48,9 +50,6 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
-    CACHE_LINE = 64
-    HUGE_PAGE = 2 << 20
-    MOST_THREADS = 512
     MOST_KEPT_BYTES = 48 << 20
     SOFT_PAUSE = 1
     MOST_SPINS = 2000  # after so many, the awaited thread may be waiting for this core
@@ -129,10 +128,10 @@ cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
     pthread_setspecific(key, NULL)
     if block == NULL or (<size_t*>block)[0] < size or poisoning:
         free(block)
-        if size >= HUGE_PAGE // 8 and not poisoning:
+        if size >= HUGE_PAGE_BYTES // 8 and not poisoning:
             # Kernels walk many distant planes at once, which on small pages miss the TLB and clash in the cache.
-            size += -(size + CACHE_LINE) % HUGE_PAGE
-            if posix_memalign(&block, HUGE_PAGE, size + CACHE_LINE):
+            size += -(size + CACHE_LINE) % HUGE_PAGE_BYTES
+            if posix_memalign(&block, HUGE_PAGE_BYTES, size + CACHE_LINE):
                 return NULL
             prefer_huge_pages(block, size + CACHE_LINE)
         elif posix_memalign(&block, CACHE_LINE, size + CACHE_LINE):

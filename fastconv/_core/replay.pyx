@@ -7,6 +7,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
+from fastconv._core.shared cimport CACHE_LINE
+
 from sys import maxsize as _maxsize
 
 import numpy as _np
@@ -17,7 +19,6 @@ cdef extern from "Python.h":
     const char* PyUnicode_1BYTE_DATA(object text)
 
 cdef enum:
-    CACHE_LINE = 64
     ALIGNED_FROM_BYTES = 1 << 14
     MOST_ARRAYS = 12  # that a call reads and returns
     MOST_WORDS = 160

@@ -18,11 +18,11 @@ from fastconv._core.binding import unpinned
 from fastconv._core.forking import before_fork
 from fastconv._core.geometry import hashable
 from fastconv._core.replay import Replays
+from fastconv._core.shared import MOST_THREADS
 
 _Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")
 
-MOST_THREADS = 512
 FEWEST_SHARED_CYCLES = 50_000  # waking threads and waiting for them costs a good part of this
 _OPENMP_LIMIT_AT_IMPORT = parallel.openmp_limit()
 _forget_callbacks: list[Callable[[], None]] = []

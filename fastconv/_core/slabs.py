@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import as_native
-from fastconv._core.borders import PAD_MODES, border_indices
+from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Axis, Layer, boxes, divide_up, fit_box
+from fastconv._core.shared import border_indices, border_period
 
 Box = tuple[slice, ...]
 SLAB_BYTES = 4 << 20
@@ -48,7 +49,7 @@ def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tupl
             cropped.append(axis._replace(output=outputs, before=-start))
         else:
             cropped.append(axis._replace(input=stop - start, output=outputs, before=0))
-            gathers.append((number + 1, border_indices(np.arange(start, stop), axis.input, PAD_MODES[border])))
+            gathers.append((number + 1, border_indices(start, stop, axis.input, PADDING_MODES[border])))
     input = input[all_channels(tuple(cuts))]
     for position, cells in gathers:
         index: tuple[Any, ...] = (*[slice(None)] * position, cells)
@@ -90,8 +91,8 @@ def converted_slabs(
 
 def within_period(axis: Axis, border: str) -> Axis:
     """The same windows on a border that repeats, with no step longer than its period."""
-    period = {"circular": axis.input, "symmetric": 2 * axis.input, "reflect": max(2 * axis.input - 2, 1)}.get(border)
-    if period is None:
+    period = border_period(axis.input, PADDING_MODES[border])
+    if not period:
         return axis
     stride, dilation = ((step - 1) % period + 1 for step in (axis.stride, axis.dilation))
     return axis._replace(stride=stride, dilation=dilation, before=axis.before % period)

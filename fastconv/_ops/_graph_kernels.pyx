@@ -4,11 +4,9 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport erf
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Task, Worker
+from fastconv._core.parallel cimport Task
 from fastconv._core.program cimport Work
-from fastconv._native.base.simd cimport (
-    LANES, divide_up, if_greater, lane, load, load_part, maximum, minimum, real, splat, store, store_part, vec,
-)
+from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport Size
 
 include "../_native/base/copy.pxi"

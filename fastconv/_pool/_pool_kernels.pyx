@@ -5,20 +5,19 @@ from libc.string cimport memset
 from fastconv._core.parallel cimport Task, borrow_shared, return_shared, run_tasks
 from fastconv._core.program cimport Work
 from fastconv._core.replay cimport Step
+from fastconv._core.shared cimport LARGE_WINDOWS, ROWS, PoolMethod
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport AXES, X, Size, Tensor, add_totals, as_tensor, box_count, volume
+from fastconv._native.pool.plan cimport Pool, PoolPlan
 
 include "../_native/base/copy.pxi"
-include "../_native/pool/plan.pxi"
+include "../_native/pool/windows.pxi"
 include "../_native/pool/channels.pxi"
 include "../_native/pool/rows.pxi"
 include "../_native/pool/sums.pxi"
 include "../_native/pool/large.pxi"
 
 lanes = LANES
-
-cdef enum Method:
-    CHANNELS, ROWS, LARGE_WINDOWS
 
 
 cdef void bind_indices(Pool* pool, const long long[:, :, :, :, :] indices) noexcept:
@@ -70,15 +69,15 @@ cdef Bound bound_pool(Task task, const Pool* pool, const Tensor* tensor, Size sc
 
 
 cdef class Kernel:
-    """One planned pool. The planner's fields are those of `PoolPlan` in pool/plan.pxi."""
+    """One planned pool. The planner's fields are those of `PoolPlan` in pool/plan.pxd."""
 
     cdef Pool pool
-    cdef Method method
+    cdef PoolMethod method
     cdef int threads
 
     def __init__(self, PoolPlan plan, int method, int threads):
         memset(&self.pool, 0, sizeof(Pool))
-        self.pool.plan, self.method, self.threads = plan, <Method>method, threads
+        self.pool.plan, self.method, self.threads = plan, <PoolMethod>method, threads
 
     def bind(
         self,

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from fastconv._conv.planner.model import CACHE_BYTES, Setting
 from fastconv._core.geometry import Axis, divide_up, even_split, fit_box
+from fastconv._core.shared import CHANNELS, LARGE_WINDOWS, ROWS
 
-# `Method` of _pool_kernels.pyx.
-CHANNELS, ROWS, LARGE_WINDOWS = range(3)
 # What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
 NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
 _MOST_SUMMED_CELLS = 128  # in the working precision
@@ -18,7 +17,7 @@ _MOST_PATCH_BYTES = 2 * CACHE_BYTES
 
 
 class PoolChoice(NamedTuple):
-    """The fields of `PoolPlan` in _native/pool/plan.pxi that the planner sets."""
+    """The fields of `PoolPlan` in _native/pool/plan.pxd that the planner sets."""
 
     method: int
     box: Sequence[int]

@@ -9,10 +9,11 @@ import numpy as np
 
 from fastconv._conv import conv_kernels
 from fastconv._conv.call import route_for
-from fastconv._conv.planner.model import CACHE_BYTES, GROUP_VECTORS
+from fastconv._conv.planner.model import CACHE_BYTES
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
 from fastconv._core.geometry import Axis, Layer, divide_up, even_split, fit_box
+from fastconv._core.shared import GROUP_VECTORS
 from fastconv._core.slabs import cropped_axis
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.fusion import count_readers

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._core import runtime
-from fastconv._core.borders import PAD_MODES, border_indices
+from fastconv._core.borders import PADDING_MODES
+from fastconv._core.shared import border_indices
 from fastconv._ops import graph_kernels
 from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
 from fastconv.graph.tensors import (
@@ -112,7 +113,7 @@ def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any =
             result = concatenate(first, result, last, axis=axis)
         elif length:
             check_constant_size([before + length + after], np.dtype(np.intp))
-            result = take(result, border_indices(np.arange(-before, length + after), length, PAD_MODES[border]), axis)
+            result = take(result, border_indices(-before, length + after, length, PADDING_MODES[border]), axis)
         else:
             raise ValueError(f"there is nothing to repeat along axis {axis} of shape {value.shape}")
     if isinstance(result, Tensor) and isinstance(value, Tensor) and result is not value and fill == 0:

@@ -9,7 +9,8 @@ import numpy as np
 from fastconv._conv.backward import convolve_backward
 from fastconv._conv.call import Call, plan_call, route_for
 from fastconv._conv.routes import Activation
-from fastconv._core.geometry import BORDERS, Padding, Shape, Sizes, divide_up, one_of, whole_number
+from fastconv._core.borders import PADDING_MODES
+from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
 from fastconv.graph import convolutions, elementwise
 from fastconv.graph.tensors import Value
@@ -112,7 +113,7 @@ class Conv(Weighted):
         self.stride, self.dilation = sizes(stride, "stride", self.rank), sizes(dilation, "dilation", self.rank)
         self.padding = checked_padding(padding, self.rank)
         self.groups = whole_number(groups, "groups", 1)
-        self.padding_mode = one_of(padding_mode, "padding_mode", BORDERS)
+        self.padding_mode = one_of(padding_mode, "padding_mode", tuple(PADDING_MODES))
         if in_channels % groups or out_channels % groups:
             raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
         first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)

@@ -18,7 +18,8 @@ from torch.compiler import is_compiling
 import fastconv
 from fastconv._core import parallel
 from fastconv._core.arrays import empty
-from fastconv._core.runtime import MOST_THREADS, get_num_threads, planned, threads
+from fastconv._core.runtime import get_num_threads, planned, threads
+from fastconv._core.shared import MOST_THREADS
 from fastconv.graph.elementwise import bind_copy
 
 Tensors = Sequence[Tensor | None]

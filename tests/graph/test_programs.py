@@ -141,7 +141,7 @@ def test_a_forked_child_and_a_pickled_copy_have_memory_of_their_own():
     tower, input = Tower(), random(2, 32, 72, 72)
     expected = on_threads(2, tower.network, input)
     tower.assert_is_one_program()
-    assert latest_plan(tower.network).layout.nbytes >= pages._HUGE_PAGE_BYTES
+    assert latest_plan(tower.network).layout.nbytes >= pages.HUGE_PAGE_BYTES
 
     def in_child():
         np.testing.assert_array_equal(on_threads(2, tower.network, input), expected)
@@ -320,7 +320,7 @@ def test_small_networks_map_little_more_than_their_weights(mappings):
     networks = [load(model) for _ in range(10)]
     for network in networks:
         network(input)
-    assert sum(map(len, mappings)) <= len(networks) * 3 * pages._HUGE_PAGE_BYTES
+    assert sum(map(len, mappings)) <= len(networks) * 3 * pages.HUGE_PAGE_BYTES
 
 
 def test_a_network_works_again_after_a_mapping_was_refused(monkeypatch):

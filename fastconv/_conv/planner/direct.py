@@ -7,14 +7,7 @@ from collections.abc import Sequence
 from fastconv._conv.planner import padding
 from fastconv._conv.planner.model import (
     CACHE_BYTES,
-    CHANNEL_VECTORS,
-    GROUP_VECTORS,
     KEPT_BYTES,
-    MOST_DEPTH,
-    MOST_SPARSE_VECTORS,
-    PACKED,
-    PIXEL_VECTORS,
-    RAW,
     Choice,
     Cost,
     Setting,
@@ -24,10 +17,19 @@ from fastconv._conv.planner.model import (
     product_cycles,
 )
 from fastconv._core.geometry import Layer, divide_up, even_split, fit_box
+from fastconv._core.shared import (
+    CHANNEL_VECTORS,
+    CLASHING_BYTES,
+    GROUP_VECTORS,
+    MOST_DEPTH,
+    MOST_SPARSE_VECTORS,
+    PACKED,
+    PIXEL_VECTORS,
+    RAW,
+)
 
 _TASK_CYCLES = 40_000  # repays what a task spends on setting up
 _BAND_BYTES = 4096
-_CLASHING_BYTES = 2048  # as in _native/conv/depthwise.pxi
 _MOST_GROUP_TAPS = 4096
 
 
@@ -225,7 +227,7 @@ def plan_redo(layer: Layer, setting: Setting) -> Choice:
 def _is_copied(layer: Layer, setting: Setting, spacing: int) -> bool:
     """Whether group vectors read a patch, as `lay_out_depthwise` decides for dense arrays."""
     pitch = layer.groups * layer.inputs * setting.itemsize * spacing
-    return not setting.interleaved or (pitch % _CLASHING_BYTES == 0 and layer.axes[-1].input >= 16)
+    return not setting.interleaved or (pitch % CLASHING_BYTES == 0 and layer.axes[-1].input >= 16)
 
 
 def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: float, whole_pixels: bool) -> Choice:

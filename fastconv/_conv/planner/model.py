@@ -5,14 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastconv._core.geometry import Layer, divide_up, even_split
-
-# `Method` and `Stage` of _native/conv/job.pxi.
-CHANNEL_VECTORS, PIXEL_VECTORS, GROUP_VECTORS, WINOGRAD, SCATTER = range(5)
-RAW, PACKED, TRANSFORMED = range(3)
+from fastconv._core.shared import PANEL_BYTES, WINOGRAD
 
 CACHE_BYTES = 1 << 20  # a core's second-level cache
-PANEL_BYTES = 256  # of output channels that are computed together
-MOST_DEPTH, MOST_UNCARRIED, MOST_SPARSE_VECTORS = 256, 1 << 16, 64  # as in _native/conv/tile.pxi
 KEPT_BYTES = 5 * CACHE_BYTES // 2  # of weights that each thread prepares for itself
 PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
 
@@ -56,7 +51,7 @@ class Setting(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The fields of `Plan` in _native/conv/job.pxi that the planner sets, and the cycles that it expects."""
+    """The fields of `Plan` in _native/conv/plan.pxd that the planner sets, and the cycles that it expects."""
 
     cycles: float
     method: int

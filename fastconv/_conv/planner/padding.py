@@ -4,11 +4,11 @@ import collections
 import itertools
 import math
 
-from fastconv._conv.planner.model import MOST_DEPTH, MOST_UNCARRIED, product_cycles
+from fastconv._conv.planner.model import product_cycles
 from fastconv._core.geometry import Axis, Layer, divide_up, fit_box
+from fastconv._core.shared import MOST_BLOCKS, MOST_DEPTH, MOST_UNCARRIED
 
 POSITIONS = 400  # in a box, so that the blocks at its edges still fill register tiles
-_MOST_BLOCKS = 128  # as in _native/conv/padding.pxi
 _MOST_EDGE_OUTPUTS = 256
 _CYCLES_PER_BLOCK = 100
 
@@ -38,7 +38,7 @@ def skipping(layer: Layer, vectors: int, chunk: int) -> tuple[float, int]:
     whole = math.prod(layer.size) * product_cycles(48, vectors, chunk * layer.taps) / 48
     for number in (1, 2, 3):
         runs[number] = _runs(layer.axes[number])
-        if not 0 < math.prod(map(len, runs)) <= _MOST_BLOCKS:
+        if not 0 < math.prod(map(len, runs)) <= MOST_BLOCKS:
             break
         cycles = 0.0
         for block in itertools.product(*runs):

@@ -7,10 +7,6 @@ from typing import NamedTuple
 from fastconv._conv.planner.model import (
     CACHE_BYTES,
     KEPT_BYTES,
-    PACKED,
-    RAW,
-    TRANSFORMED,
-    WINOGRAD,
     Choice,
     Cost,
     Setting,
@@ -20,9 +16,17 @@ from fastconv._conv.planner.model import (
     product_cycles,
 )
 from fastconv._core.geometry import Axis, Layer, divide_up, even_split
+from fastconv._core.shared import (
+    MOST_INTERLEAVED,
+    MOST_POINTS,
+    MOST_REACH,
+    MOST_SEGMENTS,
+    PACKED,
+    RAW,
+    TRANSFORMED,
+    WINOGRAD,
+)
 
-# The tables of _native/winograd/transforms.pxi and _native/winograd/tiling.pxi.
-_MOST_POINTS, _MOST_SEGMENTS, _MOST_REACH, _MOST_INTERLEAVED = 216, 64, 192, 8
 _MOST_INPUT_BYTES = 9 << 19  # of transformed tiles in a block
 
 # How much one axis multiplies the rounding error, by the tile's (outputs, taps). Measured on Gaussian data.
@@ -52,13 +56,13 @@ def _tiles(axis: Axis) -> list[_Tile]:
     tiles = []
     for outputs, taps in _GROWTH:
         points, span = outputs + taps - 1, taps * tap_spacing
-        if 1 < taps <= divide_up(axis.kernel, tap_spacing) and axis.kernel + points * tap_spacing <= _MOST_REACH:
+        if 1 < taps <= divide_up(axis.kernel, tap_spacing) and axis.kernel + points * tap_spacing <= MOST_REACH:
             segments = axis.kernel // span * tap_spacing + min(axis.kernel % span, tap_spacing)
             count = axis.output // (outputs * spacing) * spacing + min(axis.output % (outputs * spacing), spacing)
             tiles.append(_Tile(outputs, taps, points, segments, count, spacing))
     tiles.sort(key=lambda tile: tile.points * tile.segments * tile.along)
     by_points = {tile.points: tile for tile in reversed(tiles) if axis.kernel > 1}
-    return [_Tile(1, 1, 1, axis.kernel, axis.output, 1)] * (axis.kernel < _MOST_REACH) + list(by_points.values())
+    return [_Tile(1, 1, 1, axis.kernel, axis.output, 1)] * (axis.kernel < MOST_REACH) + list(by_points.values())
 
 
 class _Tiling:
@@ -67,7 +71,7 @@ class _Tiling:
     def __init__(self, tiles: tuple[_Tile, ...]) -> None:
         self.outputs, self.taps, points, segments, counts, spacings = zip(*tiles, strict=True)
         # Tiles whose outputs alternate along the row stay in one block.
-        self.multiple = spacings[-1] if spacings[-1] <= _MOST_INTERLEAVED else 1
+        self.multiple = spacings[-1] if spacings[-1] <= MOST_INTERLEAVED else 1
         self.row = divide_up(counts[-1], self.multiple) * self.multiple
         self.points, self.segments = math.prod(points), math.prod(segments)
         self.count = math.prod(counts[:-1]) * self.row
@@ -97,9 +101,9 @@ def plan(layer: Layer, setting: Setting, gradient: bool) -> Choice | None:
     for tiles in itertools.product(*map(_tiles, layer.axes)):
         tiling = _Tiling(tiles)
         if (
-            1 < tiling.points <= _MOST_POINTS
+            1 < tiling.points <= MOST_POINTS
             and not {4, 8} <= {tile.points for tile in tiles}
-            and tiling.segments <= _MOST_SEGMENTS
+            and tiling.segments <= MOST_SEGMENTS
             and tiling.points * tiling.segments * layer.inputs * setting.itemsize * 4 <= _MOST_INPUT_BYTES
         ):
             choices.append((_plan_gradient if gradient else _plan_forward)(layer, setting, tiling))

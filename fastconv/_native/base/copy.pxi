@@ -1,18 +1,10 @@
 # One strided copy for every change of layout: loading, storing, and packing weights.
+# Builds on transpose.pxi.
 
 from libc.string cimport memset
 
 from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, store_part
-from fastconv._native.base.tensor cimport Size
-
-ctypedef struct Extent:
-    Size count
-    Size source_step
-    Size target_step
-
-ctypedef struct Copy:
-    int rank
-    Extent axes[6]
+from fastconv._native.base.tensor cimport Copy, Extent, Size
 
 include "transpose.pxi"
 

@@ -2,6 +2,7 @@ cdef extern from "simd.h" nogil:
     # Cython is told that both are plain numbers, so it emits + - * / unchanged. Compare vectors with `if_greater`.
     ctypedef double real
     ctypedef double vec
+    ctypedef long ivec  # a cast between this and `vec` keeps the bits
     ctypedef long lane_integer
     enum:
         LANES
@@ -57,3 +58,15 @@ cdef inline real largest_lane(vec magnitudes) noexcept nogil:
         if (8 >> level) < LANES:
             magnitudes = larger_magnitude(magnitudes, odd_blocks(magnitudes, magnitudes, 8 >> level))
     return lane(magnitudes, 0)
+
+
+cdef inline void exchange_blocks(vec* rows, int size) noexcept nogil:
+    """One step of transposing LANES vectors. Each of 1, 2, 4 and 8 must have its turn, in any order."""
+    cdef vec upper
+    cdef int row
+    if size < LANES:
+        for row in range(LANES):
+            if not row & size:
+                upper = rows[row]
+                rows[row] = even_blocks(upper, rows[row + size], size)
+                rows[row + size] = odd_blocks(upper, rows[row + size], size)

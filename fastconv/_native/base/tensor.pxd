@@ -1,6 +1,7 @@
 # Arrays and window geometry as the kernels see them. Every array has a batch axis and three spatial ones, and the
 # batch is simply the first of these four AXES, with a window of one.
 
+from fastconv._core.shared cimport CONSTANT, Border, source_index
 from fastconv._native.base.simd cimport divide_up, real
 
 ctypedef Py_ssize_t Size
@@ -8,9 +9,7 @@ ctypedef Py_ssize_t Size
 cdef enum:
     AXES = 4
     X = 3
-
-cdef enum Border:
-    ZEROS, REFLECT, SYMMETRIC, REPLICATE, CIRCULAR
+    ZEROS = CONSTANT  # the border of a convolution
 
 ctypedef struct Tensor:
     real* data
@@ -31,6 +30,16 @@ ctypedef struct Axis:
 ctypedef struct Box:
     Size start[AXES]
     Size count[AXES]
+
+# One axis of a strided copy.
+ctypedef struct Extent:
+    Size count
+    Size source_step
+    Size target_step
+
+ctypedef struct Copy:
+    int rank
+    Extent axes[6]
 
 
 cdef inline Tensor as_tensor(const real[:, :, :, :, :] view) noexcept nogil:
@@ -99,20 +108,6 @@ cdef inline bint next_row(Size* position, const Size* count) noexcept nogil:
 
 cdef inline Size floor_divide(Size value, Size divisor) noexcept nogil:
     return value // divisor if value >= 0 else -divide_up(-value, divisor)
-
-
-cdef inline Size source_index(Size position, Size size, Border border) noexcept nogil:
-    """The cell that a padded position repeats, or -1 for a zero."""
-    cdef Size period
-    if 0 <= position < size:
-        return position
-    if border == ZEROS:
-        return -1
-    if border == REPLICATE or size == 1:
-        return 0 if position < 0 else size - 1
-    period = size if border == CIRCULAR else 2 * size if border == SYMMETRIC else 2 * size - 2
-    position -= floor_divide(position, period) * period
-    return position if position < size else period - position - (border == SYMMETRIC)
 
 
 cdef inline void add_totals(double* totals, Size partitions, Size channels, real* result) noexcept nogil:

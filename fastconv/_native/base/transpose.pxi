@@ -1,25 +1,13 @@
 # The copies that exchange two axes, in registers.
 
 from fastconv._native.base.simd cimport (
-    LANES, even_blocks, load_part, odd_blocks, opaque, prefetch, real, splat, store_part, vec,
+    LANES, exchange_blocks, load_part, opaque, prefetch, real, splat, store_part, vec,
 )
-from fastconv._native.base.tensor cimport Size
+from fastconv._native.base.tensor cimport Extent, Size
 
 cdef enum:
     AHEAD_BYTES = 256  # along each line of a transposed square, which are too many for the hardware to follow
     MOST_WOVEN = 4
-
-
-cdef inline void exchange_blocks(vec* rows, int size) noexcept nogil:
-    cdef vec upper
-    cdef int row
-    if size < LANES:
-        for row in range(LANES):
-            if not row & size:
-                upper = rows[row]
-                rows[row] = even_blocks(upper, rows[row + size], size)
-                rows[row + size] = odd_blocks(upper, rows[row + size], size)
-
 
 # Where transposed columns go: `step` apart, and `jump` further after every `run` of them.
 ctypedef struct Landing:

@@ -1,17 +1,18 @@
 # Depthwise and narrow-group convolution, and its weight gradient. A vector holds the channels of several whole
 # groups. Pixels are reached through a grid of pointers, so a channels-last input is read where it lies.
+# Builds on depthwise_strips.pxi, job.pxi, padding.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport CLASHING_BYTES, source_index
 from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, lane_integer, real
 from fastconv._native.base.tensor cimport (
-    AXES, X, ZEROS, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve,
-    source_index, volume,
+    AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
 
 cdef enum:
-    CLASHING_BYTES = 2048  # pixels that lie a multiple of this apart crowd the same sets of the first-level cache
     MOST_COPIED_BYTES = 2 << 20  # to part such pixels
     STRIP = 8  # neighbouring outputs in registers
     SHARED_CACHE_BYTES = 32 << 20

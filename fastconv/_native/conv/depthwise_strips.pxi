@@ -1,10 +1,13 @@
 # The arithmetic of depthwise.pxi: a strip of neighbouring outputs, which stay in registers.
+# Builds on depthwise.pxi and padding.pxi.
 
+from fastconv._native.base.activation cimport Activation, clamp, leak
 from fastconv._native.base.simd cimport (
     LANES, TILE_VECTORS, lane_integer, load, load_part, opaque, permute, prefetch_far, real, splat, store, store_part,
     vec,
 )
 from fastconv._native.base.tensor cimport X, Size
+from fastconv._native.conv.plan cimport Job, Plan
 
 # One vector of channels at neighbouring outputs.
 ctypedef struct Strip:

@@ -1,10 +1,13 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
+# Builds on job.pxi, padding.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
 from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport (
-    AXES, X, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
+    AXES, X, Axis, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
 
 ctypedef struct Direct:
     Job job

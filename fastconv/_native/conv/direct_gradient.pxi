@@ -1,12 +1,15 @@
 # The direct and im2col weight gradients: the forward product with the roles of taps and positions exchanged.
+# Builds on prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum, load_part, real, splat, vec
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Plan
 
 ctypedef struct DirectGradient:
     Job job

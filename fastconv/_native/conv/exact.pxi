@@ -2,10 +2,12 @@
 
 from libc.float cimport DBL_EPSILON, FLT_EPSILON
 
+from fastconv._core.shared cimport source_index
 from fastconv._native.base.simd cimport LANES, absolute, if_equal, lanes_at_least, load_part, minimum, real, splat, vec
 from fastconv._native.base.tensor cimport (
-    AXES, X, Axis, Box, Size, Tensor, box_at, box_count, next_row, offset_of, source_index, volume,
+    AXES, X, Axis, Box, Size, Tensor, box_at, box_count, next_row, offset_of, volume,
 )
+from fastconv._native.conv.plan cimport Job
 
 cdef enum:
     # Halves, quarters and so on, down to one part in so many, add up as exactly as whole numbers, and count as such.

@@ -1,8 +1,10 @@
 # Adds the gradient of a part of a padded input to the cells that the padding repeats.
+# Builds on tile.pxi.
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport Border, source_index
 from fastconv._native.base.simd cimport real
-from fastconv._native.base.tensor cimport AXES, X, Border, Size, Tensor, next_row, source_index
+from fastconv._native.base.tensor cimport AXES, X, Size, Tensor, next_row
 
 cdef enum:
     FOLDED_BYTES = 1 << 16  # in a task, unless one channel has more

@@ -1,8 +1,9 @@
 # Loops that show what the hardware can do at best, for the benchmarks to compare with.
+# Builds on base/copy.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._native.base.simd cimport TILE_ROWS, TILE_VECTORS, lane_sum, real, splat, vec
-from fastconv._native.base.tensor cimport Size
+from fastconv._native.base.tensor cimport Extent, Size
 
 cdef enum:
     STREAMED = 1 << 16  # numbers in a task

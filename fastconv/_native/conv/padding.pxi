@@ -1,13 +1,13 @@
 # Leaves out the taps that lie on zeros, which on a small map are a good part of the work. A box is cut into blocks
 # whose windows keep the same taps, and each block is a product with lists of its own.
+# Builds on reader.pxi and tile.pxi.
 
 from libc.string cimport memcmp
 
+from fastconv._core.shared cimport MOST_BLOCKS, MOST_DEPTH
 from fastconv._native.base.simd cimport divide_up
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Size, offset_of, volume
-
-cdef enum:
-    MOST_BLOCKS = 128  # in a whole layer, as in _conv/planner/padding.py
+from fastconv._native.conv.plan cimport Job, Plan
 
 # The taps that meet the input.
 ctypedef struct Taps:

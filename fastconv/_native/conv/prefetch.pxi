@@ -1,8 +1,9 @@
 # Brings the arrays' next parts into the second-level cache while products run, so that copies and transforms, which
 # have little arithmetic to hide behind, do not wait for memory.
+# Builds on base/copy.pxi.
 
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, prefetch_far, real
-from fastconv._native.base.tensor cimport AXES, Axis, Box, Size, Tensor, byte_count
+from fastconv._native.base.tensor cimport AXES, Axis, Box, Copy, Extent, Size, Tensor, byte_count
 
 cdef enum:
     MOST_WISHED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third

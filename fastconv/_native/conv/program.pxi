@@ -1,4 +1,5 @@
 # Bound convolutions on prepared weights as `Work` for a program: one layer, or a chain of them by bands.
+# Builds on winograd/forward.pxi and _kernels.pyx.
 
 from cpython.mem cimport PyMem_Free
 from libc.stdlib cimport free
@@ -6,8 +7,10 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.program cimport Work, new_zeros
+from fastconv._core.shared cimport WINOGRAD
 from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport Size, reserve, volume
+from fastconv._native.conv.plan cimport Job
 
 # A part of a chain's result. Bands of one `kind` have the same shapes and borders, and differ in their offsets.
 ctypedef struct Band:

@@ -1,8 +1,10 @@
 # The load stage: copies the input that a box of outputs sees into a padded patch, so that no kernel meets a border.
+# Builds on base/copy.pxi.
 
+from fastconv._core.shared cimport Border, source_index
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport (
-    AXES, X, ZEROS, Axis, Border, Box, Size, Tensor, dense_steps, off_power_of_two, source_index, volume,
+    AXES, X, ZEROS, Axis, Box, Copy, Size, Tensor, dense_steps, off_power_of_two, volume,
 )
 
 cdef enum Arrangement:

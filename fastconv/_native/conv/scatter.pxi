@@ -2,14 +2,18 @@
 # where it lands. Unlike stride phases, that multiplies no padding and reads the weights once.
 #
 # Here an `Axis` says that input `i` and tap `t` land on output `i * stride + t * dilation - before`.
+# Builds on job.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport PACKED, RAW, source_index
+from fastconv._native.base.activation cimport Activation, activate
 from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, vec
 from fastconv._native.base.tensor cimport (
-    AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, reserve, source_index, volume,
+    AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, dense_steps, next_row, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
 
 ctypedef struct Scatter:
     Job job

@@ -1,33 +1,21 @@
 # The register-tiled matrix product under the direct, im2col and Winograd algorithms and their gradients.
+# Builds on prefetch.pxi.
 
-from libc.math cimport INFINITY
-
+from fastconv._core.shared cimport MOST_DEPTH, MOST_SPARSE_VECTORS
+from fastconv._native.base.activation cimport Activation, clamp, leak
 from fastconv._native.base.simd cimport (
-    LANES, TILE_ROWS, TILE_VECTORS, divide_up, if_greater, load, load_part, maximum, minimum, opaque,
-    prefetch_far, real, splat, store, store_part, vec,
+    LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, load_part, opaque, prefetch_far, real, splat, store, store_part,
+    vec,
 )
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
-    # Longer sums are made in parts, which keeps their rounding error small.
-    MOST_DEPTH = 256
-    # Past this many terms, the parts are in turn carried into totals at intervals. As in _conv/planner/model.py.
-    MOST_UNCARRIED = 1 << 16
     CARRIED_TERMS = 1 << 14
     TALL_ROWS = 8  # in a tile of one vector, where fewer sums would wait for the FMA's latency
-    MOST_SPARSE_VECTORS = 64  # as in _conv/planner/model.py
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
 
 cdef enum Columns:
     CHANNELS, LISTED_CHANNELS, PIXELS
-
-# Negative values are multiplied by `slope`; then all are clamped. NaN passes through.
-ctypedef struct Activation:
-    bint leaks
-    bint clamps
-    real slope
-    real lower
-    real upper
 
 # out[row, column] = activation(addend[row, column] + bias + sum over k of scalar(row, k) * vector(k, column)).
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
@@ -58,22 +46,6 @@ ctypedef struct Product:
     real* totals  # optional, rows by columns, for a very long sum of which this product is a stretch
     Size first_term
     Size terms
-
-
-cdef inline Activation no_activation() noexcept nogil:
-    return Activation(False, False, 1, -INFINITY, INFINITY)
-
-
-cdef inline vec leak(vec value, const Activation* activation) noexcept nogil:
-    return if_greater(splat(0), value, value * splat(activation.slope), value)
-
-
-cdef inline vec clamp(vec value, const Activation* activation) noexcept nogil:
-    return minimum(splat(activation.upper), maximum(splat(activation.lower), value))
-
-
-cdef inline vec activate(vec value, const Activation* activation) noexcept nogil:
-    return clamp(leak(value, activation) if activation.leaks else value, activation)
 
 
 cdef inline void finish_tile(

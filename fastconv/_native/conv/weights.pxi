@@ -1,10 +1,13 @@
 # Weights in the layouts that kernels read, and weight gradients on their way back.
+# Builds on base/copy.pxi, job.pxi and tile.pxi.
 
 from libc.string cimport memcpy, memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport GROUP_VECTORS, PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, divide_up, real
-from fastconv._native.base.tensor cimport AXES, Size, Tensor, reserve
+from fastconv._native.base.tensor cimport AXES, Copy, Size, Tensor, reserve
+from fastconv._native.conv.plan cimport Job, Panel, Plan
 
 cdef enum:
     CARRIED_BOXES = 64  # whose parts of a weight gradient are added plainly

@@ -1,8 +1,11 @@
 # Passes that walk several arrays of one shape together, a row at a time.
+# Builds on base/copy.pxi.
 
-cdef extern from "simd.h":
-    # A cast between this and `vec` keeps the bits.
-    ctypedef long ivec
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport (
+    LANES, divide_up, if_greater, ivec, lane, load, load_part, maximum, minimum, real, splat, store, store_part, vec,
+)
+from fastconv._native.base.tensor cimport Copy, Size
 
 cdef enum:
     MOST_AXES = 16

@@ -1,10 +1,11 @@
 # Layers that move numbers about: copies between layouts, dropout and resampling.
+# Builds on base/copy.pxi.
 
 from libc.stdint cimport uint32_t, uint64_t
 
 from fastconv._core.parallel cimport Worker
 from fastconv._native.base.simd cimport LANES, load_part, real, splat, store_part, vec
-from fastconv._native.base.tensor cimport AXES, Box, Size, Tensor, box_at, offset_of
+from fastconv._native.base.tensor cimport AXES, Box, Copy, Size, Tensor, box_at, offset_of
 
 cdef enum:
     MOVED_IN_A_TASK = 16384

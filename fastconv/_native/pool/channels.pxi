@@ -1,4 +1,5 @@
 # Pooling with channels along the vectors, and its gradients.
+# Builds on base/copy.pxi and windows.pxi.
 
 from libc.math cimport INFINITY
 
@@ -8,8 +9,9 @@ from fastconv._native.base.simd cimport (
     store, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport (
-    AXES, X, Box, Size, Tensor, box_at, box_count, floor_divide, next_row, offset_of, volume,
+    AXES, X, Box, Copy, Size, Tensor, box_at, box_count, floor_divide, next_row, offset_of, volume,
 )
+from fastconv._native.pool.plan cimport Pool, PoolPlan, View, Window
 
 cdef enum:
     TOGETHER = 4  # vectors of channels that share one walk through a window

@@ -1,4 +1,5 @@
 # Pooling of large windows, one at a time: averages in double precision, and maxima along contiguous rows.
+# Builds on channels.pxi, sums.pxi and windows.pxi.
 
 from libc.math cimport INFINITY
 
@@ -7,6 +8,7 @@ from fastconv._native.base.simd cimport (
     LANES, if_equal, keep_first, lane, lanes_at_least, load, load_part, odd_blocks, real, splat, vec,
 )
 from fastconv._native.base.tensor cimport AXES, X, Box, Size, Tensor, next_row, offset_of
+from fastconv._native.pool.plan cimport Pool, Window
 
 
 cdef inline vec load_tail(const real* cells, int lanes) noexcept nogil:

@@ -1,5 +1,6 @@
 # Pooling with a row along the vectors, for planar arrays and for few channels: first down the windows' rows, and then
 # along them.
+# Builds on channels.pxi and windows.pxi.
 
 from libc.math cimport INFINITY
 
@@ -8,6 +9,7 @@ from fastconv._native.base.simd cimport (
     LANES, divide_up, lane_integer, load, load_part, permute, prefetch, real, splat, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Size, next_row, offset_of, volume
+from fastconv._native.pool.plan cimport Pool, PoolPlan, Window
 
 
 cdef inline Size span_of(const Axis* along, Size outputs) noexcept nogil:

@@ -3,12 +3,15 @@
 #
 # The transforms mix all of a tile's inputs, so a huge one would blur outputs whose windows do not hold it. The guard
 # marks such tiles in `job.redo`, and direct sums replace them afterwards. So it does where direct sums are exact.
+# Builds on conv/exact.pxi, conv/job.pxi, conv/prefetch.pxi, conv/reader.pxi, conv/tile.pxi, conv/weights.pxi,
+# tiling.pxi and transforms.pxi.
 
 from libc.math cimport isfinite
 from libc.stdlib cimport calloc
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport MOST_INTERLEAVED, MOST_POINTS, PACKED, RAW, TRANSFORMED
 from fastconv._native.base.simd cimport (
     LANES, absolute, divide_up, lanes_at_least, larger_magnitude, largest_lane, load_part, real, splat, vec,
     whole_vectors,
@@ -16,6 +19,7 @@ from fastconv._native.base.simd cimport (
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
 )
+from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
 
 # Every output's window must hold a value within this factor of its tile's largest.
 cdef real MOST_CONTRAST = 32

@@ -1,18 +1,23 @@
 # The Winograd weight gradient: the output's gradient plays the kernel, products are summed over tiles, and one last
 # transform gives the taps.
+# Builds on conv/direct_gradient.pxi, conv/exact.pxi, conv/prefetch.pxi, conv/tile.pxi, conv/weights.pxi, forward.pxi,
+# tiling.pxi and transforms.pxi.
 
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport MOST_POINTS, PANEL_BYTES
+from fastconv._native.base.activation cimport no_activation
 from fastconv._native.base.simd cimport (
     LANES, absolute, divide_up, if_greater, lanes_at_least, larger_magnitude, largest_lane, load_part, minimum, real,
     splat, store, store_part, vec,
 )
 from fastconv._native.base.tensor cimport X, Box, Size, volume
+from fastconv._native.conv.plan cimport Job, Plan
 
 cdef enum:
-    MOST_PANEL_VECTORS = 16  # PANEL_BYTES of _conv/planner/model.py, in the narrowest vectors
+    MOST_PANEL_VECTORS = PANEL_BYTES // 16  # in the narrowest vectors
 
 # How far the sums that a tap is taken from may stand above the tap.
 cdef real MOST_CANCELLATION = 100

@@ -3,15 +3,15 @@
 # Along an axis with stride s and dilation d, outputs d / g apart and taps s / g apart (g is their greatest common
 # divisor) read equally spaced inputs, as in a plain convolution. Taps that do not fit one tile, because of the stride
 # or of the kernel's length, form further segments, which count as further input channels.
+# Builds on conv/reader.pxi and transforms.pxi.
 
+from fastconv._core.shared cimport MOST_INTERLEAVED, MOST_POINTS, MOST_REACH, MOST_SEGMENTS, source_index
 from fastconv._native.base.simd cimport divide_up, real
-from fastconv._native.base.tensor cimport AXES, X, ZEROS, Axis, Box, Size, Tensor, reserve, source_index, volume
+from fastconv._native.base.tensor cimport AXES, X, ZEROS, Axis, Box, Size, Tensor, reserve, volume
+from fastconv._native.conv.plan cimport Job, Plan
 
 cdef enum:
-    MOST_REACH = 192  # of a tile, in taps
-    MOST_SEGMENTS = 64
     MOST_RUN = 32
-    MOST_INTERLEAVED = 8  # tiles whose outputs alternate along a row, and that are loaded and stored together
 
 cdef Size NOWHERE = -(<Size>1 << 60)
 

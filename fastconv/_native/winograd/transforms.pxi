@@ -4,6 +4,8 @@
 # `spread` takes the dot product of d with the coefficients of the product of x - q, and `gather` sums p**k times
 # each point's value for output k. Exchanging taps and outputs gives the weight gradient from the same three.
 
+from fastconv._core.shared cimport MOST_POINTS
+from fastconv._native.base.activation cimport Activation, activate, no_activation
 from fastconv._native.base.simd cimport (
     LANES, keep_first, lane_sum, larger_magnitude, largest_lane, load, load_part, real, splat, store, store_part, vec,
 )
@@ -11,7 +13,6 @@ from fastconv._native.base.tensor cimport AXES, Size
 
 cdef enum:
     MOST_AXIS_POINTS = 8
-    MOST_POINTS = 216
     BETWEEN_BYTES = 128  # of channels that go through three axes together, in the first-level cache
 
 cdef enum Transform:
