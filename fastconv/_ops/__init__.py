@@ -7,7 +7,7 @@ import numpy as np
 from fastconv._core import runtime
 
 if TYPE_CHECKING:
-    from fastconv._ops import _graph_kernels, _layer_kernels
+    from fastconv._ops import _graph_kernels, _layer_kernels, _product_kernels, _reduction_kernels
 
 
 @runtime.per_instruction_set
@@ -18,3 +18,13 @@ def graph_kernels(dtype: np.dtype) -> "_graph_kernels.Module":
 @runtime.per_instruction_set
 def layer_kernels(dtype: np.dtype) -> "_layer_kernels.Module":
     return runtime.kernels(dtype, "_layer_kernels")
+
+
+@runtime.per_instruction_set
+def product_kernels(dtype: np.dtype) -> "_product_kernels.Module":
+    return runtime.kernels(dtype, "_product_kernels")
+
+
+@runtime.per_instruction_set
+def reduction_kernels(dtype: np.dtype) -> "_reduction_kernels.Module":
+    return runtime.kernels(dtype, "_reduction_kernels")

@@ -1,7 +1,6 @@
-"""Convolutions and matrix products, which both run on `Convolution`."""
+"""Convolutions, which run on `Convolution`."""
 
 import functools
-import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +10,13 @@ from fastconv._conv import conv_kernels
 from fastconv._conv.call import Call as ConvolutionCall
 from fastconv._conv.call import checked_bias, plan_call
 from fastconv._conv.convolution import Convolution
-from fastconv._conv.functions import conv1d
 from fastconv._conv.routes import Route
 from fastconv._core.arrays import FLOAT64, as_native
 from fastconv._core.caches import cached_property
 from fastconv._core.geometry import Padding, Sizes, hashable, padding_pairs, windows
 from fastconv._core.pages import Arena
-from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype, is_float
-from fastconv.graph.movement import reshape
-from fastconv.graph.reductions import refuse_wrapped
-from fastconv.graph.tensors import Call, Function, Step, Tensor, Value, broadcast, channels_last, transpose
+from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype
+from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, transpose
 
 if TYPE_CHECKING:
     from fastconv._kernels import Bound
@@ -182,45 +178,3 @@ def convolution(
     if bias is not None:
         step.bias = checked_bias(bias, shape[1], FLOAT64)
     return step.emit(shape, dtype, order)
-
-
-def _constant_product(input: Tensor, weight: np.ndarray) -> Value:
-    """Multiply by the transpose of an (out, in) matrix."""
-    shape, source = (*input.shape[:-1], len(weight)), input.unreshaped
-    if not 2 <= input.ndim <= 5:
-        return reshape(matrix_product(reshape(input, (math.prod(input.shape[:-1]), input.shape[-1])), weight.T), shape)
-    if source and input.step and input.ndim == 2 < source.ndim <= 5 and source.shape[0] == input.shape[0]:
-        # A kernel as large as the map saves putting the map in channels-first order.
-        kernel = weight.reshape(len(weight), *source.shape[1:])
-        step = Convolve(transpose(source, channels_last(source.ndim)), kernel, -1)
-    else:
-        step = Convolve(input, weight[:, :, *[None] * max(input.ndim - 2, 1)], -1)
-    return step.emit(shape, input.dtype)
-
-
-def _multiply_matrices(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    # NumPy's BLAS has threads of its own, which would spin on the same cores as ours.
-    for index in np.ndindex(out.shape[:-2]):
-        conv1d(left[index], right[index].T[:, :, None], data_format="channels_last", out=out[index])
-
-
-def _multiply_integers(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    np.matmul(left, right, out=out)
-    estimate = np.empty(out.shape)
-    _multiply_matrices(left, right.astype(FLOAT64), estimate)
-    refuse_wrapped("matrix product", out, estimate)
-
-
-def matrix_product(left: Value, right: Value) -> Value:
-    """Like `np.matmul`."""
-    dtype = common_dtype(left, right)
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
-        raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
-    if isinstance(left, Tensor) and isinstance(right, np.ndarray) and right.ndim == 2 and is_float(dtype):
-        return _constant_product(left, right.T)
-    rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    left, right = broadcast(left, (*stack, 1, 1)), right if columns else reshape(right, (right.size, 1))
-    function = _multiply_matrices if is_float(dtype) else _multiply_integers
-    step = Function(function, left, broadcast(right, (*stack, 1, 1)), operation="matrix product")
-    return reshape(step.emit((*stack, left.shape[-2], right.shape[-1]), dtype), (*stack, *rows, *columns))

@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import FLOAT64, is_native
+from fastconv._ops.reduction import Operation, bind_reduction
 from fastconv._pool import pooling
 from fastconv.graph import elementwise
-from fastconv.graph.elementwise import Map, apply, check_float, is_float, multiply, number, subtract
+from fastconv.graph.elementwise import Map, apply, cast, check_float, common_dtype, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
 from fastconv.graph.reductions import REDUCTIONS
 from fastconv.graph.tensors import (
     Call,
     Function,
     Step,
+    Tensor,
     Value,
+    broadcasts_to,
     channels_last,
     checked_axes,
     checked_axis,
@@ -27,8 +30,14 @@ from fastconv.graph.tensors import (
 
 # A mean of more standard deviations than this is subtracted first, or the rounding of the shift would show.
 _LARGEST_FOLDED_MEAN = 32
-# A pool adds its partial sums one after another in float64, which shows only in long means of float64 data.
-_MOST_POOLED_TERMS = 1 << 17
+_MOST_FLOAT32_FACTORS = 64  # each adds a rounding error, in whatever order
+_OPERATIONS = {
+    "sum": Operation.SUM,
+    "mean": Operation.MEAN,
+    "prod": Operation.PRODUCT,
+    "max": Operation.MAXIMUM,
+    "min": Operation.MINIMUM,
+}
 
 
 class Pool(Step):
@@ -58,15 +67,46 @@ def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
     return step.emit(plan.shape, plan.result_dtype, memory_order(input))
 
 
+class Reduction(Step):
+    """An `Operation` along `axes`. The inputs are the input, the weight and the bias; only a norm has the last two.
+
+    With `groups`, axis 1 counts as two axes, of which the first has that length.
+    """
+
+    def __init__(
+        self, kind: Operation, axes: Sequence[int], *inputs: Value | None, groups: int = 0, **options: Any
+    ) -> None:
+        super().__init__(*inputs)
+        self.kind, self.axes, self.groups, self.options = kind, tuple(axes), groups, options
+        self.operation = kind.name.lower().replace("_", " ")
+        self.order: Sequence[int] = ()
+        self.in_place = not any(isinstance(value, Tensor) for value in inputs[1:])
+
+    def result(self) -> Value:
+        check_float(common_dtype(*(value for value in self.inputs if value is not None)))
+        input: Any = self.inputs[0]
+        # The strides may yet change, if the input is placed in a concatenation, but the order of the sums must not.
+        self.order = memory_order(input)
+        reduced = self.axes if self.kind < Operation.NORMALIZE else ()
+        shape = [1 if axis in reduced else length for axis, length in enumerate(input.shape)]
+        return self.emit(shape, input.dtype, self.order)
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        order = self.order
+        if self.groups:
+            out, *split = (array.reshape(len(array), self.groups, -1, *array.shape[2:]) for array in (out, *inputs))
+            inputs = tuple(split)
+            order = [new for axis in order for new in ((1, 2) if axis == 1 else (axis + (axis > 1),))]
+        return [bind_reduction(self.kind, out, inputs[0], self.axes, order, *inputs[1:], **self.options)]
+
+
 def reduce(name: str, value: Value, axes: Sequence[int], keep: bool = True) -> Value:
     """Reduce by one of `REDUCTIONS`."""
     axes = tuple(sorted(checked_axes(axes, value.ndim)))
-    kind = {"mean": "average", "max": "max"}.get(name)
-    if name == "mean" and value.dtype == FLOAT64 and math.prod(value.shape[axis] for axis in axes) > _MOST_POOLED_TERMS:
-        kind = None
-    if kind and is_float(value.dtype) and value.size and axes and axes[0] >= 2 and value.ndim <= 5:
-        sizes = tuple(1 if axis in axes else None for axis in range(2, value.ndim))
-        result = pool(value, kind=kind, window=(sizes,))
+    if is_float(value.dtype) and value.size:
+        is_long = name == "prod" and math.prod(value.shape[axis] for axis in axes) > _MOST_FLOAT32_FACTORS
+        terms = cast(value, FLOAT64) if is_long else value
+        result = cast(Reduction(_OPERATIONS[name], axes, terms).result(), value.dtype)
     else:
         step = Function(functools.partial(REDUCTIONS[name], axes=axes), value, operation=name)
         shape = [1 if axis in axes else length for axis, length in enumerate(value.shape)]
@@ -96,27 +136,44 @@ def _power(value: Value, exponent: float) -> Value:
     return apply(np.power, value, number(exponent, value))
 
 
-def moments(input: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """The input less its mean, that mean, and one over the standard deviation."""
-    mean = reduce("mean", input, axes)
-    centred = subtract(input, mean)
-    variance = elementwise.add(reduce("mean", multiply(centred, centred), axes), number(epsilon, input))
-    return centred, mean, _power(variance, -0.5)
+def weighted(value: Value, weight: Value | None, bias: Value | None) -> Value:
+    value = value if weight is None else multiply(value, weight)
+    return value if bias is None else elementwise.add(value, bias)
+
+
+def normalize(
+    input: Value,
+    axes: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float,
+    centers: bool = True,
+) -> Value:
+    """A layer norm along any axes. One that does not `center` divides by the root mean square."""
+    if all(value is None or broadcasts_to(value.shape, input.shape) for value in (weight, bias)):
+        return Reduction(Operation.NORMALIZE, axes, input, weight, bias, epsilon=epsilon, centers=centers).result()
+    return weighted(normalize(input, axes, epsilon=epsilon, centers=centers), weight, bias)
+
+
+def inverse_deviation(input: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """What `normalize` multiplies by."""
+    if not input.size:
+        return reduce("mean", input, axes)
+    return Reduction(Operation.INVERSE_DEVIATION, axes, input, epsilon=epsilon).result()
 
 
 def instance_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, epsilon: float) -> Value:
     weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
-    centred, _, factor = moments(input, range(2, input.ndim), epsilon)
-    return Map(centred, multiply(factor, weight), bias).result()
+    return normalize(input, range(2, input.ndim), weight, bias, epsilon=epsilon)
 
 
 def group_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, groups: int, epsilon: float) -> Value:
-    weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
+    weight, bias = (number(vector, input)[None] for vector in _per_channel(input, weight, bias))
     if groups < 1 or input.shape[1] % groups:
         raise ValueError(f"{input.shape[1]} channels cannot be split into {groups} groups")
-    grouped = reshape(input, (input.shape[0], groups, input.shape[1] // groups, *input.shape[2:]))
-    centred, _, factor = moments(grouped, range(2, grouped.ndim), epsilon)
-    return Map(reshape(multiply(centred, factor), input.shape), weight, bias).result()
+    axes = range(2, input.ndim + 1)
+    return Reduction(Operation.NORMALIZE, axes, input, weight, bias, groups=groups, epsilon=epsilon).result()
 
 
 def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
@@ -132,23 +189,5 @@ def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, b
 
 
 def softmax(input: Value, *, axis: int, logarithm: bool = False) -> Value:
-    check_float(input.dtype)
-    largest = reduce("max", input, [axis])
-    shifted = subtract(input, largest)
-    if not logarithm:
-        exponentials = apply(np.exp, shifted)
-        return apply(np.divide, exponentials, reduce("sum", exponentials, [axis]))
-    step = Function(functools.partial(_other_exponentials, axis=axis), shifted, largest, operation="exp")
-    others = step.emit(shifted.shape, shifted.dtype, memory_order(shifted))
-    return subtract(shifted, apply(np.log1p, reduce("sum", others, [axis])))
-
-
-def _other_exponentials(shifted: np.ndarray, largest: np.ndarray, axis: int, out: np.ndarray) -> None:
-    """Leave out one maximum along `axis`: its exponential of 1 would swallow the small ones in their sum."""
-    np.exp(shifted, out=out)
-    is_maximum = shifted == 0
-    if np.count_nonzero(is_maximum) == np.count_nonzero(np.isfinite(largest)):
-        np.copyto(out, 0, where=is_maximum)
-    elif out.size:
-        first = is_maximum.argmax(axis, keepdims=True)
-        np.put_along_axis(out, first, np.take_along_axis(out, first, axis) - np.isfinite(largest), axis)
+    kind = Operation.LOG_SOFTMAX if logarithm else Operation.SOFTMAX
+    return Reduction(kind, [checked_axis(axis, input.ndim)], input).result()

@@ -188,6 +188,11 @@ def broadcast(value: Value, shape: Sequence[int]) -> Value:
     )
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    lengths = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in lengths)
+
+
 def reshaped_strides(tensor: Tensor, shape: Shape) -> Shape | None:
     """The strides of `tensor` in another shape, or None if that takes a copy."""
     if not tensor.size:

@@ -12,7 +12,7 @@ from fastconv._conv.routes import Activation
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
-from fastconv.graph import convolutions, elementwise
+from fastconv.graph import convolutions, elementwise, products
 from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
@@ -240,7 +240,7 @@ class Linear(Weighted):
         return output.reshape(*shape[:-1], -1), convolved and backward
 
     def _to_graph(self, x: Value) -> Value:
-        product = convolutions.matrix_product(x, self.weight.data.T)
+        product = products.matrix_product(x, self.weight.data.T)
         return elementwise.add(product, self.bias.data) if self.bias else product
 
     def _reach(self, before: Shape, after: Shape) -> Reach:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.geometry import Axis, padding_pairs, per_axis, windows
-from fastconv.graph import convolutions, elementwise, movement, statistics
+from fastconv.graph import convolutions, elementwise, movement, products, statistics
 from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
 from fastconv.onnx.registry import Flag, Ints, below, integers, operator
 
@@ -149,7 +149,7 @@ def gemm(
     axes = range(left.ndim)
     left = transpose(left, (*axes[:-2], *axes[:-3:-1])) if transA else left
     right = transpose(right, (1, 0)) if transB else right
-    product = convolutions.matrix_product(left, right)
+    product = products.matrix_product(left, right)
     dtype = product.dtype
     summands = [(product, alpha)] if term is None or beta == 0 else [(product, alpha), (term, beta)]
     # Integers meet a fractional factor in float64, and only their sum is rounded toward zero.
@@ -167,8 +167,9 @@ def layer_normalization(
     input: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> tuple[Value, Value, Value]:
-    centred, mean, factor = statistics.moments(input, range(checked_axis(axis, input.ndim), input.ndim), epsilon)
-    result = elementwise.Map(elementwise.multiply(centred, factor), scale, bias).result()
+    axes = range(checked_axis(axis, input.ndim), input.ndim)
+    result = statistics.normalize(input, axes, scale, bias, epsilon=epsilon)
+    mean, factor = statistics.reduce("mean", input, axes), statistics.inverse_deviation(input, axes, epsilon)
     return result, elementwise.cast(mean, FLOAT32), elementwise.cast(factor, FLOAT32)
 
 
@@ -185,7 +186,7 @@ def group_normalization(
 
 @operator("MatMul")
 def matmul(left: Value, right: Value) -> Value:
-    return convolutions.matrix_product(left, right)
+    return products.matrix_product(left, right)
 
 
 @operator("GlobalAveragePool")

@@ -16,6 +16,7 @@ from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import arithmetic, layers, registry, shapes  # noqa: F401 (they register their operators)
 from fastconv.onnx.data import DTYPES, read_tensor, widened
 from fastconv.onnx.nodes import in_running_order, output_dtypes
+from fastconv.onnx.patterns import recognize
 
 OPSETS = range(9, 30)
 MOST_FILE_BYTES = (1 << 31) - 1
@@ -134,6 +135,7 @@ class _Translation:
             if self.dtypes.get(name) == np.float16:
                 nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": self.dtypes[name]}))
         graph = Graph(nodes, self.constants, inputs, outputs, optional, _free_axes(free_axes, inputs, optional))
+        recognize(graph)
         for node in graph.nodes:
             if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):
                 ratio, training = (graph.constants.get(name) for name in [*node.inputs, "", ""][1:3])

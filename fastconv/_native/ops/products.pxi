@@ -1,0 +1,89 @@
+# Stacks of matrix products whose operands are both activations. A task packs the part of the right one that it needs.
+
+from fastconv._core.parallel cimport Worker
+from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, real, splat, store, whole_vectors
+from fastconv._native.base.tensor cimport Size, off_power_of_two, reserve
+
+cdef enum:
+    STRIP = TILE_VECTORS * LANES  # columns
+    MOST_UNPACKED_ROWS = 12  # for which packing the right operand takes longer than it saves
+
+ctypedef struct Products:
+    Operand left
+    Operand right
+    Operand output
+    Size depth
+    Size block_rows
+    Size block_columns
+    # Byte offsets into the scratch memory.
+    Size tables
+    Size packed
+    Size results
+
+
+cdef inline void fill_offsets(Size* offsets, Size count, Size step) noexcept nogil:
+    cdef Size index
+    for index in range(count):
+        offsets[index] = index * step
+
+
+cdef void pack_strip(const Operand* operand, Region region, real* strip) noexcept nogil:
+    """Rows of STRIP numbers. A last vector is filled with zeros, since other leftovers might be slow to multiply."""
+    cdef Size row
+    for row in range(region.rows if region.columns % LANES else 0):
+        store(strip + row * STRIP + region.columns // LANES * LANES, splat(0))
+    transfer(operand, &region, strip, STRIP, 1, True)
+
+
+cdef inline Region output_region(const Operand* output, Size rows, Size columns, Size task) noexcept nogil:
+    cdef Size height = output.rows.count[0], width = output.columns.count[0]
+    cdef Size down = divide_up(height, rows), along = divide_up(width, columns)
+    cdef Size row = task // along % down * rows, column = task % along * columns
+    return Region(task // (along * down), row, min(rows, height - row), column, min(columns, width - column))
+
+
+cdef inline Size region_count(const Operand* output, Size rows, Size columns) noexcept nogil:
+    cdef Size down = divide_up(output.rows.count[0], rows)
+    return walk_length(&output.stack) * down * divide_up(output.columns.count[0], columns)
+
+
+cdef Size lay_out_products(Products* job) noexcept nogil:
+    cdef Size total = 0
+    job.tables = reserve(&total, MOST_DEPTH + job.block_rows, sizeof(Size))
+    job.packed = reserve(&total, MOST_DEPTH * STRIP, sizeof(real))
+    job.results = reserve(&total, job.block_rows * off_power_of_two(job.block_columns), sizeof(real))
+    return total
+
+
+cdef void products_task(const void* shared, Size task, Worker* worker) noexcept nogil:
+    cdef const Products* job = <const Products*>shared
+    cdef Region region = output_region(&job.output, job.block_rows, job.block_columns, task), part = region
+    cdef Block packed = Block(<real*>(worker.scratch + job.packed), STRIP), vectors
+    cdef Block buffer = Block(<real*>(worker.scratch + job.results), off_power_of_two(job.block_columns))
+    cdef Block target = locate(&job.output, &region, buffer, False)
+    cdef Size* tables = <Size*>(worker.scratch + job.tables)
+    cdef Product product = plain_product()
+    fill_offsets(tables, min(job.depth, <Size>MOST_DEPTH), job.left.columns.step[0])
+    fill_offsets(tables + MOST_DEPTH, region.rows, job.left.rows.step[0])
+    product.depth_offsets, product.row_offsets = tables, tables + MOST_DEPTH
+    product.rows, product.out_step = region.rows, target.pitch
+    product.ahead, product.ahead_step = <const char*>tables, 0
+    part.row = 0
+    while part.row < job.depth:
+        product.depth = part.rows = min(job.depth - part.row, <Size>MOST_DEPTH)
+        product.scalars = address(&job.left, region.matrix, region.row, part.row)
+        part.column = region.column
+        while part.column < region.column + region.columns:
+            product.columns = part.columns = min(region.column + region.columns - part.column, <Size>STRIP)
+            vectors = packed
+            if region.rows <= MOST_UNPACKED_ROWS and part.columns % LANES == 0:
+                vectors = locate(&job.right, &part, packed, False)
+            if vectors.data == packed.data:
+                pack_strip(&job.right, part, packed.data)
+            product.vectors, product.vector_step = vectors.data, vectors.pitch
+            product.out = target.data + part.column - region.column
+            product.addend = product.out if part.row else NULL
+            multiply_channel_columns(&product)
+            part.column += STRIP
+        part.row += MOST_DEPTH
+    deliver(&job.output, &region, target, buffer)

@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from fastconv._core.program import Work
+
+class BoundReduction(Work):
+    def __init__(
+        self,
+        operation: int,
+        out: np.ndarray,
+        input: np.ndarray,
+        weight: np.ndarray | None,
+        bias: np.ndarray | None,
+        axes: tuple[Sequence[int], Sequence[int], Sequence[int]],
+        run: int | None,
+        epsilon: float,
+        centers: bool,
+        threads: int,
+    ) -> None: ...
+
+class Module(Protocol):
+    lanes: int
+    BoundReduction: type[BoundReduction]

@@ -1,0 +1,85 @@
+"""Sums, norms and softmax of floats, along any axes of an array in any memory order."""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastconv._core import runtime
+from fastconv._core.geometry import Shape
+from fastconv._core.program import Work
+from fastconv._ops import reduction_kernels
+
+_LONGEST_ROW = 16384  # that stays in the cache between its passes
+_LONGEST_RUN = 128
+_SMALLEST_MATRIX = 256
+
+
+class Operation(enum.IntEnum):
+    """In the order of `Operation` in _native/ops/terms.pxi. Those from `NORMALIZE` on keep the input's shape."""
+
+    SUM = 0
+    MEAN = 1
+    PRODUCT = 2
+    MAXIMUM = 3
+    MINIMUM = 4
+    INVERSE_DEVIATION = 5  # one over the root of the variance plus epsilon
+    NORMALIZE = 6  # ``activation((input - mean) * inverse deviation * weight + bias)``
+    SOFTMAX = 7
+    LOG_SOFTMAX = 8
+
+
+def bind_reduction(
+    operation: Operation,
+    out: np.ndarray,
+    input: np.ndarray,
+    axes: Shape,
+    order: Sequence[int],
+    weight: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    *,
+    epsilon: float = 0,
+    centers: bool = True,
+) -> Work:
+    """Work on an input that is not empty. `out` keeps all its axes, and may be the input itself.
+
+    `order` lists the axes as they lie in memory, from the outermost. With the shape it fixes the order of each sum.
+    A norm that does not `center` takes the mean for zero.
+    """
+    module = reduction_kernels(input.dtype)
+    if weight is not None or bias is not None:
+        weight = np.ones((), input.dtype) if weight is None else weight
+        bias = np.full((), -0.0, input.dtype) if bias is None else bias
+    grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), module.lanes)
+    threads = runtime.threads_for(input.size * (1.5 if operation >= Operation.NORMALIZE else 0.4))
+    return module.BoundReduction(operation, out, input, weight, bias, grouped, run, epsilon, centers, threads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _matrices(shape: Shape, strides: Shape, axes: Shape, order: Shape, lanes: int) -> tuple[tuple, int | None]:
+    """The `axes` and the `run` of `BoundReduction`."""
+
+    def length(group: Sequence[int]) -> int:
+        return math.prod([shape[axis] for axis in group])
+
+    present = [axis for axis in order if shape[axis] > 1]
+    reduced, kept = [axis for axis in present if axis in axes], [axis for axis in present if axis not in axes]
+    run = list(itertools.takewhile(axes.__contains__, reversed(present)))[::-1]
+    inner = list(itertools.takewhile(kept.__contains__, reversed(present[: len(present) - len(run)])))[::-1]
+    terms, is_along = length(reduced), bool(run) and (run == reduced or length(run) > _LONGEST_RUN)
+    if is_along and terms > _LONGEST_ROW:
+        return (kept, reduced, []), 0
+    if not is_along and length(inner) * terms >= _SMALLEST_MATRIX:
+        return (kept[: len(kept) - len(inner)], reduced[: len(reduced) - len(run)], inner + run), len(run)
+    # No sum depends on how the kept axes are grouped, so the gaps in memory may decide.
+    stretches: list[list[int]] = [[]]
+    for axis in kept:
+        if stretches[-1] and strides[stretches[-1][-1]] != strides[axis] * shape[axis]:
+            stretches.append([])
+        stretches[-1].append(axis)
+    longest = max(stretches, key=length)
+    stack = [axis for axis in kept if axis not in longest]
+    return ((stack, longest, reduced), None) if is_along and terms >= lanes else ((stack, reduced, longest), 0)
