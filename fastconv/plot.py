@@ -204,13 +204,13 @@ def _picture(image: ArrayLike) -> np.ndarray:
     return values if values.dtype == np.uint8 else _stretched(values)
 
 
-def _last_layer(model: Any) -> Any:
+def _last_layer(model: object) -> Any:
     while isinstance(model, Sequential) and model._is_built_in and len(model):
         model = model[-1]
     return model
 
 
-def _probabilities(scores: np.ndarray, source: Any) -> np.ndarray:
+def _probabilities(scores: np.ndarray, source: object) -> np.ndarray:
     """A model's last layer says what its outputs are, if it can. Otherwise their values do."""
     last, is_single = _last_layer(source), scores.shape[1] == 1
     if isinstance(last, Sigmoid | Softmax | Weighted) and last._is_built_in:

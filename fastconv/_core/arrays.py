@@ -1,7 +1,6 @@
 """What comes in as an array, and how results are allocated."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ def is_dask_array(value: object) -> bool:
     return dask_array is not None and isinstance(value, dask_array.Array)
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
+def as_array(value: object, name: str) -> np.ndarray:
     """Convert to an ndarray, without a copy where possible, and without losing anything."""
     if type(value) is np.ndarray:
         return value

@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from fastconv._core.runtime import threads
 
 
-def check_blocks(input: da.Array, out: Any, name: str) -> None:
+def check_blocks(input: da.Array, out: object, name: str) -> None:
     if out is not None:
         raise TypeError(f"{name} cannot be an array when the input is a Dask array; use dask.array.store on the result")
     if math.isnan(input.size):
@@ -49,7 +49,7 @@ def filter_blocks(
     halos: Sequence[int],
     wrapped: Collection[int],
     uncut: Collection[int],
-    output: Any = None,
+    output: object = None,
 ) -> Any:
     """Apply a filter that keeps the shape. It makes its own borders, except where a cut axis wraps around."""
     check_blocks(input, None if isinstance(output, type | np.dtype | str) else output, "output")

@@ -58,13 +58,13 @@ class cached_property(Generic[_Result]):
     def __init__(self, compute: Callable[[Any], _Result]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, instance: Any, owner: type | None = None) -> _Result:
+    def __get__(self, instance: object, owner: type | None = None) -> _Result:
         if instance is None:
             return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
-def held_bytes(value: Any) -> int:
+def held_bytes(value: object) -> int:
     """The memory that arrays, containers of them, and objects with an `nbytes` keep alive."""
     if isinstance(value, np.ndarray):
         return value.base.nbytes if isinstance(value.base, np.ndarray) else value.nbytes

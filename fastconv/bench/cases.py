@@ -52,7 +52,7 @@ def _parse_value(text: str) -> Any:
     return {"true": True, "false": False}.get(text, text)
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
     """An option's value as a case spells it."""
     return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
 

@@ -81,12 +81,12 @@ class Config:
         self.require(isinstance(value, dict), key, value, "an object")
         return {name: item for name, item in value.items() if item is not None}
 
-    def require(self, condition: bool, key: str, value: Any, wanted: str) -> None:
+    def require(self, condition: bool, key: str, value: object, wanted: str) -> None:
         if not condition:
             found = f'"{key:.80}": {json.dumps(value):.80}'
             raise ValueError(f"config.json of {self.source} has {found}, and fastconv takes {wanted}")
 
-    def _choice(self, key: str, value: Any, choices: Collection[Any]) -> Any:
+    def _choice(self, key: str, value: object, choices: Collection[Any]) -> Any:
         self.require(value in tuple(choices), key, value, " or ".join(map(json.dumps, choices)))
         return value
 

@@ -11,7 +11,7 @@ from fastconv._core.geometry import Axis, Shape, padding_pairs, per_axis
 _SPATIAL_AXES = ("", ", length", ", height, width", ", depth, height, width")
 
 
-def number(value: Any, name: str, smallest: float = -math.inf, largest: float = math.inf) -> float:
+def number(value: object, name: str, smallest: float = -math.inf, largest: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (smallest <= float(value) <= largest and math.isfinite(value)):
@@ -19,11 +19,11 @@ def number(value: Any, name: str, smallest: float = -math.inf, largest: float = 
     return float(value)
 
 
-def sizes(value: Any, name: str, rank: int, smallest: int = 1) -> Shape:
+def sizes(value: object, name: str, rank: int, smallest: int = 1) -> Shape:
     return tuple(per_axis(value, name, rank, smallest))
 
 
-def checked_padding(padding: Any, rank: int) -> Any:
+def checked_padding(padding: object, rank: int) -> Any:
     pairs = padding_pairs(padding, [Axis()] * rank)
     if isinstance(padding, str):
         return padding

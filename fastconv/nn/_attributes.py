@@ -49,7 +49,7 @@ def members(attributes: dict[str, Any], kind: type) -> dict[str, Any]:
     return found
 
 
-def put_member(layer: "Layer", name: str, member: Any) -> None:
+def put_member(layer: "Layer", name: str, member: object) -> None:
     """Replace or add what `members` would list under this name, or with None remove it."""
     _with_item(vars(layer), name.split("."), member)
 
@@ -132,7 +132,7 @@ def reassign(layer: "Layer", name: str, value: Any) -> bool:
     return True
 
 
-def _reassign_array(layer: "Layer", name: str, value: Any, label: str) -> None:
+def _reassign_array(layer: "Layer", name: str, value: object, label: str) -> None:
     kind, old = built_in_base(layer), vars(layer)[name]
     is_optional = name in inspect.signature(kind).parameters
     if value is None and is_optional:

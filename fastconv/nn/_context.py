@@ -35,7 +35,7 @@ class Pool:
         self.blocks: dict[int, list[np.ndarray]] = {}
         self.lock = threading.Lock()
 
-    def begin(self, key: Any) -> None:
+    def begin(self, key: object) -> None:
         """Forget the blocks that were made for another kind of pass, and those that the user has kept."""
         if key != self.key:
             self.key, self.blocks = key, {}

@@ -20,13 +20,13 @@ MOST_LAYERS = 20_000
 _SPARE_WEIGHTS = 1 << 28
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str | np.integer | np.floating | np.bool_)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     return json.loads(json.dumps(value, default=np.generic.item))
 
 

@@ -110,7 +110,7 @@ class Optimizer:
         self._updates = [0] * len(self.params)
         self._checked_since: object = None  # as of which change to any model a training step found `params` current
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if type(self).__module__ == __name__ and name not in vars(self) and name[0] != "_":
             settings = [*inspect.signature(type(self)).parameters, "steps"]
             if name not in settings:

@@ -1,7 +1,6 @@
 """The arrays that training changes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -68,7 +67,7 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(dtype)
 
 
-def fitting(values: Any, array: np.ndarray, name: str) -> np.ndarray:
+def fitting(values: object, array: np.ndarray, name: str) -> np.ndarray:
     values = as_array(values, name)
     check_real(values.dtype, name)
     if values.shape != array.shape:

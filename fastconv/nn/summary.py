@@ -68,7 +68,7 @@ def observe(model: Layer, x: ArrayLike) -> dict[str, Seen]:
     for name, layer in model.named_layers():
         names[id(layer)].append(name)
 
-    def observer(layer: Layer, input: np.ndarray, output: Any) -> None:
+    def observer(layer: Layer, input: np.ndarray, output: object) -> None:
         if names[id(layer)]:
             seen[names[id(layer)].popleft()] = Seen(input.shape, output)
 
