@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 import fastconv as fc
-from fastconv._conv.call import plan_call
+from fastconv._conv.plan import plan_convolution
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.geometry import divide_up
 from fastconv.bench.suites import suite
 
@@ -90,12 +91,12 @@ def tasks(cores=64):
     print("  forward       input         weight")
     for case in (case for name in ("dense", "other", "wide") for case in suite(name, layout="first")):
         dtype, options = np.dtype(case.dtype), case.options
-        window = (options.get("stride", 1), case.padding, (0,) if case.transposed else None, options.get("dilation", 1))
-        arguments = (*window, case.groups, "zeros", None, "channels_first", "auto")
-        call = plan_call(case.rank, case.shape, None, dtype, case.weight_shapes[0], dtype, *arguments)
+        stride, dilation = options.get("stride", 1), options.get("dilation", 1)
+        spec = ConvSpec(case.rank, stride, case.padding, dilation, case.groups, transposed=case.transposed)
+        plan = plan_convolution(spec, case.shape, None, dtype, case.weight_shapes[0], dtype)
         with fc.threads(cores):
-            kinds = (call.kind, "forward" if case.transposed else "transposed", "gradient")
-            counts = [call.route(kind).describe()[0] for kind in kinds]
+            kinds = (plan.kind, plan.adjoint_kind, "gradient")
+            counts = [plan.route(kind).describe()[0] for kind in kinds]
         print(*(f"  {count:5} {count / divide_up(count, cores) / cores:5.0%}" for count in counts), "", case.name)
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._conv import conv_kernels
-from fastconv._conv.call import plan_call, route_for
-from fastconv._conv.routes import Options
+from fastconv._conv.plan import ConvPlan, plan_convolution, route_for
+from fastconv._conv.routes import Options, Route
+from fastconv._conv.spec import ConvSpec
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
 from fastconv._core.borders import PADDING_MODES
@@ -29,11 +30,9 @@ class Gradients(NamedTuple):
     bias: Any
 
 
-def convolve_backward(
-    rank: int, grad_output: Any, input: Any, weight: Any, needs: Collection[str], *arguments: Any
-) -> Gradients:
+def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any, needs: Collection[str]) -> Gradients:
     """The gradients of `convolve`."""
-    arrays, key = (input, grad_output, weight), (rank, needs, arguments)
+    arrays, key = (input, grad_output, weight), (needs, *spec)
     if (gradients := _replays.repeat(arrays, key)) is not None:
         return gradients
     grad_output = as_array(grad_output, "grad_output")
@@ -44,45 +43,53 @@ def convolve_backward(
     for name in needs:
         one_of(name, "each of needs", Gradients._fields)
     dtype = working_dtype(weight=weight.dtype, input=input.dtype, grad_output=grad_output.dtype)
-    call = plan_call(rank, input.shape, input.strides, dtype, weight.shape, dtype, *arguments)
-    check_gradient_shape(grad_output, call.shape)
-    frame, layer, options = call.frame, call.layer, call.options
+    plan = plan_convolution(spec, input.shape, input.strides, dtype, weight.shape, dtype)
+    check_gradient_shape(grad_output, plan.shape)
+    frame, layer, options = plan.frame, plan.layer, plan.options
     source, gradient = frame.view(input), frame.view(grad_output)
     input_gradient = weight_gradient = bias_gradient = None
     steps: list[Step | None] = []
     routes = []
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
-        routes.append(call.route("gradient"))
-        pair = (source, gradient) if call.kind == "forward" else (gradient, source)
+        routes.append(plan.route("gradient"))
+        pair = (source, gradient) if plan.kind == "forward" else (gradient, source)
         if not (is_native(source, dtype) and is_native(gradient, dtype)):
-            _converted_weight_gradient(layer, options, *pair, weight_gradient[call.weight_index])
+            _converted_weight_gradient(layer, options, *pair, weight_gradient[plan.weight_index])
             steps.append(None)
         else:
-            if "bias" in needs and call.kind == "forward" and routes[0].sums_gradient:
-                bias_gradient = np.empty(call.channels, dtype)
-            steps.append(routes[0].weight_gradient(*pair, weight_gradient[call.weight_index], bias_gradient))
+            if "bias" in needs and plan.kind == "forward" and routes[0].sums_gradient:
+                bias_gradient = np.empty(plan.channels, dtype)
+            steps.append(routes[0].weight_gradient(*pair, weight_gradient[plan.weight_index], bias_gradient))
     if "bias" in needs and bias_gradient is None:
         bias_gradient, step = channel_sums(gradient, dtype)
         steps.append(step)
     if "input" in needs:
         input_gradient = frame.allocate(input.shape, dtype)
-        taps, target = as_native(weight, dtype)[call.weight_index], frame.view(input_gradient)
-        kind = "transposed" if call.kind == "forward" else "forward"
-        step = None
-        if layer.border != "zeros" and gradient.size and not (call.route(kind).steps and is_native(gradient, dtype)):
-            _folded_input_gradient(layer, options, gradient, taps, target)
-        elif is_native(gradient, dtype):
-            routes.append(call.route(kind))
-            step = routes[-1].run(gradient, taps, None, target)
-        else:
-            for part_layer, part, index in converted_slabs(layer, kind, gradient, dtype):
-                route_for(part_layer, kind, options).run(part, taps, None, target[index])
+        step, route = write_input_gradient(plan, gradient, weight, frame.view(input_gradient))
         steps.append(step)
+        routes += [route] if route else []
     gradients = Gradients(input_gradient, weight_gradient, bias_gradient)
     is_brief = all(route.is_brief for route in routes) and sum_cycles(gradient) < runtime.FEWEST_SHARED_CYCLES
     _replays.record(arrays, key, gradients, steps, is_brief)
     return gradients
+
+
+def write_input_gradient(
+    plan: ConvPlan, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
+) -> tuple[Step | None, Route | None]:
+    """`gradient` and `result` are five-axis views. Returns the compiled step that did all the work, if one did."""
+    layer, kind, options = plan.layer, plan.adjoint_kind, plan.gradient_options
+    taps, is_readable = as_native(weight, plan.dtype)[plan.weight_index], is_native(gradient, plan.dtype)
+    if layer.border != "zeros" and gradient.size and not (plan.route(kind).steps and is_readable):
+        _folded_input_gradient(layer, options, gradient, taps, result)
+    elif is_readable:
+        route = plan.route(kind)
+        return route.run(gradient, taps, None, result), route
+    else:
+        for part_layer, part, index in converted_slabs(layer, kind, gradient, plan.dtype):
+            route_for(part_layer, kind, options).run(part, taps, None, result[index])
+    return None, None
 
 
 def _converted_weight_gradient(

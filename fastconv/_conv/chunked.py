@@ -8,7 +8,8 @@ import dask.array as da
 import numpy as np
 from dask.array.overlap import overlap
 
-from fastconv._conv.call import checked_bias, plan_call
+from fastconv._conv.plan import checked_bias, plan_convolution
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import as_array
 from fastconv._core.blocks import check_blocks, joined, on_one_thread, thickened
 from fastconv._core.geometry import Axis, divide_up, hashable
@@ -65,7 +66,7 @@ class _BlockConvolution(NamedTuple):
     convolve: Callable[..., np.ndarray]
     weight: np.ndarray
     bias: np.ndarray | None
-    arguments: tuple[Any, ...]
+    spec: ConvSpec
     pieces: dict[int, list[Piece]]  # by spatial axis
 
     def run(self, block: np.ndarray, block_id: tuple[int, ...]) -> np.ndarray:
@@ -74,31 +75,30 @@ class _BlockConvolution(NamedTuple):
         block = block[tuple(piece.cells for piece in pieces)]
         if any(piece.zeros for piece in pieces):
             block = np.pad(block, [(0, piece.zeros) for piece in pieces])
-        stride, _, transposed, *rest = self.arguments
-        arguments = stride, tuple(pieces[axis].padding for axis in self.pieces), transposed and (0,), *rest
-        return on_one_thread(self.convolve, len(self.pieces), block, self.weight, self.bias, None, *arguments)
+        spec = self.spec._replace(padding=tuple(pieces[axis].padding for axis in self.pieces), output_padding=0)
+        return on_one_thread(self.convolve, spec, block, self.weight, self.bias)
 
 
 def convolve_blocks(
-    convolve: Callable[..., np.ndarray], rank: int, input: Any, weight: Any, bias: Any, out: Any, *arguments: Any
+    convolve: Callable[..., np.ndarray], spec: ConvSpec, input: Any, weight: object, bias: object, out: object
 ) -> Any:
     """`convolve` for a Dask array. Its arguments are checked now, and its blocks are computed later."""
     check_blocks(input, out, "out")
     weight = as_array(weight, "weight").copy()
-    call = plan_call(rank, input.shape, None, input.dtype, weight.shape, weight.dtype, *arguments)
-    bias = None if bias is None else checked_bias(bias, call.channels, call.dtype).copy()
-    first_spatial = input.ndim - rank - call.frame.channels_last
-    channels = input.ndim - 1 if call.frame.channels_last else first_spatial - 1
+    plan = plan_convolution(spec, input.shape, None, input.dtype, weight.shape, weight.dtype)
+    bias = None if bias is None else checked_bias(bias, plan.channels, plan.dtype).copy()
+    first_spatial = input.ndim - spec.rank - plan.frame.channels_last
+    channels = input.ndim - 1 if plan.frame.channels_last else first_spatial - 1
     input = joined(input, [channels]) if input.size else input.rechunk(-1)
-    cut, wraps = _forward_pieces if call.kind == "forward" else _transposed_pieces, call.layer.border == "circular"
+    cut, wraps = _forward_pieces if plan.kind == "forward" else _transposed_pieces, plan.layer.border == "circular"
     chunks, depth, pieces = list(input.chunks), dict.fromkeys(range(input.ndim), 0), {}
-    for position, axis in enumerate(call.layer.axes[4 - rank :], first_spatial):
+    for position, axis in enumerate(plan.layer.axes[4 - spec.rank :], first_spatial):
         chunks[position], depth[position], pieces[position] = cut(axis, chunks[position], wraps)
     boundary = {axis: "periodic" if wraps and depth[axis] else "none" for axis in depth}
     blocks = overlap(input.rechunk(tuple(chunks)), depth, boundary, allow_rechunk=False)
-    chunks[channels] = (call.channels,)
+    chunks[channels] = (plan.channels,)
     for position, parts in pieces.items():
         chunks[position] = tuple(piece.outputs for piece in parts)
-    run = _BlockConvolution(convolve, weight, bias, hashable(arguments), pieces).run
-    meta = np.empty((0,) * input.ndim, call.dtype)
+    run = _BlockConvolution(convolve, weight, bias, hashable(spec), pieces).run
+    meta = np.empty((0,) * input.ndim, plan.dtype)
     return da.map_blocks(run, blocks, chunks=tuple(chunks), meta=meta)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._conv.backward import Gradients, convolve_backward
-from fastconv._conv.call import ActivationArgument
 from fastconv._conv.forward import convolve
+from fastconv._conv.spec import ActivationArgument, ConvSpec
 from fastconv._core.geometry import Padding, Sizes
 
 # One argument a line would bury the twelve faces in their signatures.
@@ -20,10 +20,8 @@ def conv1d(
     data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Convolve signals of shape (batch, channels, length). `conv2d` describes the arguments."""
-    return convolve(
-        1, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
-        algorithm,
-    )
+    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv2d(
@@ -72,10 +70,8 @@ def conv2d(
     array([[[ 8., 12.],
             [20., 24.]]])
     """
-    return convolve(
-        2, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
-        algorithm,
-    )
+    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv3d(
@@ -84,10 +80,8 @@ def conv3d(
     data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Convolve volumes of shape (batch, channels, depth, height, width). `conv2d` describes the arguments."""
-    return convolve(
-        3, input, weight, bias, out, stride, padding, None, dilation, groups, padding_mode, activation, data_format,
-        algorithm,
-    )
+    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv_transpose1d(
@@ -96,10 +90,8 @@ def conv_transpose1d(
     data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The adjoint of `conv1d`, on (batch, channels, length). See `conv_transpose2d`."""
-    return convolve(
-        1, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv_transpose2d(
@@ -127,10 +119,8 @@ def conv_transpose2d(
     array([[[1., 1., 2., 2.],
             [1., 1., 2., 2.]]])
     """
-    return convolve(
-        2, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv_transpose3d(
@@ -139,10 +129,8 @@ def conv_transpose3d(
     data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The adjoint of `conv3d`, on (batch, channels, depth, height, width). See `conv_transpose2d`."""
-    return convolve(
-        3, input, weight, bias, out, stride, padding, (output_padding,), dilation, groups, "zeros", activation,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
+    return convolve(spec, input, weight, bias, out)
 
 
 def conv1d_backward(
@@ -151,10 +139,8 @@ def conv1d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv1d`'s input, weight and bias. See `conv2d_backward`."""
-    return convolve_backward(
-        1, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
+    return convolve_backward(spec, grad_output, input, weight, needs)
 
 
 def conv2d_backward(
@@ -185,10 +171,8 @@ def conv2d_backward(
     >>> fc.conv2d_backward(np.ones((1, 2, 2)), image, weight, needs=["bias"])
     Gradients(input=None, weight=None, bias=array([4.]))
     """
-    return convolve_backward(
-        2, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
+    return convolve_backward(spec, grad_output, input, weight, needs)
 
 
 def conv3d_backward(
@@ -197,10 +181,8 @@ def conv3d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv3d`'s input, weight and bias. See `conv2d_backward`."""
-    return convolve_backward(
-        3, grad_output, input, weight, needs, stride, padding, None, dilation, groups, padding_mode, None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
+    return convolve_backward(spec, grad_output, input, weight, needs)
 
 
 def conv_transpose1d_backward(
@@ -209,10 +191,8 @@ def conv_transpose1d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv_transpose1d`'s input, weight and bias. See `conv2d_backward`."""
-    return convolve_backward(
-        1, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
+    return convolve_backward(spec, grad_output, input, weight, needs)
 
 
 def conv_transpose2d_backward(
@@ -221,10 +201,8 @@ def conv_transpose2d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv_transpose2d`'s input, weight and bias. See `conv2d_backward`."""
-    return convolve_backward(
-        2, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
+    return convolve_backward(spec, grad_output, input, weight, needs)
 
 
 def conv_transpose3d_backward(
@@ -233,7 +211,5 @@ def conv_transpose3d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv_transpose3d`'s input, weight and bias. See `conv2d_backward`."""
-    return convolve_backward(
-        3, grad_output, input, weight, needs, stride, padding, (output_padding,), dilation, groups, "zeros", None,
-        data_format, algorithm,
-    )
+    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
+    return convolve_backward(spec, grad_output, input, weight, needs)

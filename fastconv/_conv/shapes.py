@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from fastconv._conv.call import plan_call
+from fastconv._conv.plan import plan_convolution
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import FLOAT32
 from fastconv._core.geometry import Padding, Shape, Sizes, checked_shape, is_sequence
-from fastconv._pool.pooling import Pooling
+from fastconv._pool.pooling import PoolPlan, PoolSpec
 
 
 def _rank(spatial_axes: int, name: str) -> int:
@@ -14,10 +15,10 @@ def _rank(spatial_axes: int, name: str) -> int:
     return spatial_axes
 
 
-def _result_shape(input_shape: Sequence[int], weight_shape: Sequence[int], data_format: str, *window: object) -> Shape:
+def _result_shape(input_shape: Sequence[int], weight_shape: Sequence[int], spec: ConvSpec) -> Shape:
     shape, weight = checked_shape(input_shape, "input_shape"), checked_shape(weight_shape, "weight_shape")
-    rank = _rank(len(weight) - 2, "weight_shape")
-    return plan_call(rank, shape, None, FLOAT32, weight, FLOAT32, *window, "zeros", None, data_format, "auto").shape
+    spec = spec._replace(rank=_rank(len(weight) - 2, "weight_shape"))
+    return plan_convolution(spec, shape, None, FLOAT32, weight, FLOAT32).shape
 
 
 def conv_output_shape(
@@ -38,7 +39,7 @@ def conv_output_shape(
     >>> fc.conv_output_shape((8, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
     (8, 64, 112, 112)
     """
-    return _result_shape(input_shape, weight_shape, data_format, stride, padding, None, dilation, groups)
+    return _result_shape(input_shape, weight_shape, ConvSpec(0, stride, padding, dilation, groups, data_format))
 
 
 def conv_transpose_output_shape(
@@ -53,7 +54,8 @@ def conv_transpose_output_shape(
     data_format: str = "channels_first",
 ) -> Shape:
     """The shape that `conv_transpose1d`, `conv_transpose2d` or `conv_transpose3d` gives."""
-    return _result_shape(input_shape, weight_shape, data_format, stride, padding, (output_padding,), dilation, groups)
+    spec = ConvSpec(0, stride, padding, dilation, groups, data_format, transposed=True, output_padding=output_padding)
+    return _result_shape(input_shape, weight_shape, spec)
 
 
 def pool_output_shape(
@@ -69,5 +71,5 @@ def pool_output_shape(
     """The shape that a max or average pool gives. If `kernel_size` is one int, the input must have a batch axis."""
     shape = checked_shape(input_shape, "input_shape")
     rank = len(kernel_size) if is_sequence(kernel_size) else len(shape) - 2  # type: ignore[arg-type]
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return Pooling(_rank(rank, "kernel_size"), shape, None, FLOAT32, data_format, "max", window).shape
+    spec = PoolSpec(_rank(rank, "kernel_size"), "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return PoolPlan(spec, shape, None, FLOAT32).shape

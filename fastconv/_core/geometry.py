@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.borders import PADDING_MODES
-
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Shape = tuple[int, ...]
@@ -160,6 +158,8 @@ def hashable(value: Any) -> Any:
     """Lists and arrays of arguments as tuples, so that they can be keys of a cache."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(hashable, value))
     return tuple(map(hashable, value)) if type(value) in (tuple, list) else value
 
 
@@ -202,64 +202,6 @@ def slide(axis: Axis, before: int, after: int, ceil_mode: bool = False) -> Axis:
             f"input's {axis.input} with padding ({before}, {after}); use a smaller kernel or more padding"
         )
     return axis._replace(output=output, before=before)
-
-
-def _check_weight(weight_shape: Shape, groups: Any) -> int:
-    groups = whole_number(groups, "groups", 1)
-    if weight_shape[0] % groups:
-        raise ValueError(f"groups={groups} must divide the first axis of weight, whose shape is {weight_shape}")
-    if 0 in weight_shape[2:]:
-        raise ValueError(f"weight must have at least one tap along each axis, got shape {weight_shape}")
-    return groups
-
-
-def _check_channels(channels: int, expected: int, weight_shape: Shape, groups: int, layout: str) -> None:
-    if channels != expected:
-        raise ValueError(
-            f"input has {channels} channels, but weight of shape {weight_shape} with groups={groups} takes {expected}; "
-            f"weight is ({layout}, *kernel), and data_format says where the input's channels are"
-        )
-
-
-def convolution_layer(
-    input_shape: Shape, weight_shape: Shape, stride: Any, padding: Any, dilation: Any, groups: Any, padding_mode: Any
-) -> Layer:
-    """Check a convolution's arguments. `input_shape` is (batch, channels, *spatial)."""
-    groups = _check_weight(weight_shape, groups)
-    _check_channels(input_shape[1], weight_shape[1] * groups, weight_shape, groups, "out, in / groups")
-    border = one_of(padding_mode, "padding_mode", tuple(PADDING_MODES))
-    if border != "zeros" and 0 in input_shape[2:]:
-        raise ValueError(f"padding_mode={border!r} has nothing to repeat in an input of size {input_shape[2:]}")
-    axes = windows(input_shape[2:], weight_shape[2:], stride, dilation)
-    axes = [slide(axis, *pair) for axis, pair in zip(axes, padding_pairs(padding, axes), strict=True)]
-    return Layer(with_unit_axes(input_shape[0], axes), groups, weight_shape[1], weight_shape[0] // groups, border)
-
-
-def adjoint_layer(
-    input_shape: Shape, weight_shape: Shape, stride: Any, padding: Any, output_padding: Any, groups: Any, dilation: Any
-) -> Layer:
-    """Check a transposed convolution's arguments, and return the convolution whose input gradient it is."""
-    groups = _check_weight(weight_shape, groups)
-    _check_channels(input_shape[1], weight_shape[0], weight_shape, groups, "in, out / groups")
-    lengths = input_shape[2:]
-    if 0 in lengths:
-        raise ValueError(f"input must have at least one cell along each spatial axis, got size {lengths}")
-    # "same" makes the output `stride` times as long as the input.
-    axes = [
-        axis._replace(input=axis.input * axis.stride) for axis in windows(lengths, weight_shape[2:], stride, dilation)
-    ]
-    extras = per_axis(output_padding, "output_padding", len(axes), 0)
-    adjoint = []
-    for axis, length, (before, after), extra in zip(axes, lengths, padding_pairs(padding, axes), extras, strict=True):
-        if extra >= max(axis.stride, axis.dilation):
-            raise ValueError(
-                f"output_padding={extra} must be smaller than stride={axis.stride} or dilation={axis.dilation}"
-            )
-        size = (axis.input if padding == "same" else axis.span(length) - before - after) + extra
-        if size < 1:
-            raise ValueError(f"padding ({before}, {after}) removes all {axis.span(length) + extra} cells of the output")
-        adjoint.append(axis._replace(input=size, output=length, before=before))
-    return Layer(with_unit_axes(input_shape[0], adjoint), groups, weight_shape[1], weight_shape[0] // groups)
 
 
 def _axis_phases(axis: Axis, merged: bool) -> tuple[list[tuple[Axis, Placement]], bool]:

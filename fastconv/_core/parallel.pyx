@@ -386,14 +386,12 @@ def poison_scratch(bint enabled):
     poisoning = enabled
 
 
-def nested_types(tuple values):
+cpdef size_t nested_types(value) noexcept:
     """A number that tells (1, 1) from (1.0, 1.0), which a cache would take for the same key."""
-    cdef size_t signature = 0
-    for value in values:
-        if type(value) is tuple:
-            for item in <tuple>value:
-                signature *= 31
-                signature += <size_t>nested_types((item,)) if type(item) is tuple else <size_t>Py_TYPE(item)
+    cdef size_t signature = <size_t>Py_TYPE(value)
+    if isinstance(value, tuple):
+        for item in <tuple>value:
+            signature = (signature ^ signature >> 29) * 0x9E3779B1U + nested_types(item)
     return signature
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.geometry import Padding, Sizes
-from fastconv._pool.pooling import OutputSize, pool, pool_backward
+from fastconv._pool.pooling import OutputSize, PoolSpec, pool, pool_backward
 
 # One argument a line would bury the faces in their signatures.
 # fmt: off
@@ -18,8 +18,8 @@ def max_pool1d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`max_pool2d` on (batch, channels, length)."""
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool(1, "max", input, window, data_format, out, return_indices)
+    spec = PoolSpec(1, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool(spec, input, out, return_indices)
 
 
 def max_pool2d(
@@ -50,8 +50,8 @@ def max_pool2d(
     >>> fc.max_pool2d(np.arange(8, dtype=np.uint8).reshape(1, 2, 4), 2)
     array([[[5, 7]]], dtype=uint8)
     """
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool(2, "max", input, window, data_format, out, return_indices)
+    spec = PoolSpec(2, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool(spec, input, out, return_indices)
 
 
 def max_pool3d(
@@ -60,8 +60,8 @@ def max_pool3d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`max_pool2d` on (batch, channels, depth, height, width)."""
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool(3, "max", input, window, data_format, out, return_indices)
+    spec = PoolSpec(3, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool(spec, input, out, return_indices)
 
 
 def max_pool1d_backward(
@@ -70,8 +70,8 @@ def max_pool1d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `max_pool1d`'s input. Without `indices`, it finds the maxima again."""
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool_backward(1, "max", grad_output, input, window, data_format, indices)
+    spec = PoolSpec(1, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool_backward(spec, grad_output, input, indices)
 
 
 def max_pool2d_backward(
@@ -80,8 +80,8 @@ def max_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `max_pool2d`'s input. Without `indices`, it finds the maxima again."""
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool_backward(2, "max", grad_output, input, window, data_format, indices)
+    spec = PoolSpec(2, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool_backward(spec, grad_output, input, indices)
 
 
 def max_pool3d_backward(
@@ -90,8 +90,8 @@ def max_pool3d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `max_pool3d`'s input. Without `indices`, it finds the maxima again."""
-    window = (kernel_size, stride, padding, dilation, ceil_mode, True, None)
-    return pool_backward(3, "max", grad_output, input, window, data_format, indices)
+    spec = PoolSpec(3, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    return pool_backward(spec, grad_output, input, indices)
 
 
 def avg_pool1d(
@@ -100,8 +100,9 @@ def avg_pool1d(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`avg_pool2d` on (batch, channels, length)."""
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool(1, "average", input, window, data_format, out)
+    spec = PoolSpec(1, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool(spec, input, out)
 
 
 def avg_pool2d(
@@ -126,8 +127,9 @@ def avg_pool2d(
     >>> fc.avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 2)
     array([[[2.5, 4.5]]])
     """
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool(2, "average", input, window, data_format, out)
+    spec = PoolSpec(2, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool(spec, input, out)
 
 
 def avg_pool3d(
@@ -136,8 +138,9 @@ def avg_pool3d(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`avg_pool2d` on (batch, channels, depth, height, width)."""
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool(3, "average", input, window, data_format, out)
+    spec = PoolSpec(3, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool(spec, input, out)
 
 
 def avg_pool1d_backward(
@@ -146,8 +149,9 @@ def avg_pool1d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `avg_pool1d`'s input."""
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool_backward(1, "average", grad_output, input, window, data_format)
+    spec = PoolSpec(1, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool_backward(spec, grad_output, input)
 
 
 def avg_pool2d_backward(
@@ -156,8 +160,9 @@ def avg_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `avg_pool2d`'s input."""
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool_backward(2, "average", grad_output, input, window, data_format)
+    spec = PoolSpec(2, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool_backward(spec, grad_output, input)
 
 
 def avg_pool3d_backward(
@@ -166,15 +171,17 @@ def avg_pool3d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `avg_pool3d`'s input."""
-    window = (kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override)
-    return pool_backward(3, "average", grad_output, input, window, data_format)
+    spec = PoolSpec(3, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+                    divisor_override)
+    return pool_backward(spec, grad_output, input)
 
 
 def adaptive_avg_pool1d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`adaptive_avg_pool2d` on (batch, channels, length)."""
-    return pool(1, "average", input, (output_size,), data_format, out)
+    spec = PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out)
 
 
 def adaptive_avg_pool2d(
@@ -190,35 +197,40 @@ def adaptive_avg_pool2d(
     >>> fc.adaptive_avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 1)
     array([[[3.5]]])
     """
-    return pool(2, "average", input, (output_size,), data_format, out)
+    spec = PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out)
 
 
 def adaptive_avg_pool3d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`adaptive_avg_pool2d` on (batch, channels, depth, height, width)."""
-    return pool(3, "average", input, (output_size,), data_format, out)
+    spec = PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out)
 
 
 def adaptive_avg_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_avg_pool1d`'s input."""
-    return pool_backward(1, "average", grad_output, input, (output_size,), data_format)
+    spec = PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input)
 
 
 def adaptive_avg_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_avg_pool2d`'s input."""
-    return pool_backward(2, "average", grad_output, input, (output_size,), data_format)
+    spec = PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input)
 
 
 def adaptive_avg_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_avg_pool3d`'s input."""
-    return pool_backward(3, "average", grad_output, input, (output_size,), data_format)
+    spec = PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input)
 
 
 def adaptive_max_pool1d(
@@ -226,7 +238,8 @@ def adaptive_max_pool1d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`adaptive_max_pool2d` on (batch, channels, length)."""
-    return pool(1, "max", input, (output_size,), data_format, out, return_indices)
+    spec = PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out, return_indices)
 
 
 def adaptive_max_pool2d(
@@ -234,7 +247,8 @@ def adaptive_max_pool2d(
     out: np.ndarray | None = None,
 ) -> Any:
     """Like `max_pool2d`, on the windows of `adaptive_avg_pool2d`."""
-    return pool(2, "max", input, (output_size,), data_format, out, return_indices)
+    spec = PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out, return_indices)
 
 
 def adaptive_max_pool3d(
@@ -242,7 +256,8 @@ def adaptive_max_pool3d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`adaptive_max_pool2d` on (batch, channels, depth, height, width)."""
-    return pool(3, "max", input, (output_size,), data_format, out, return_indices)
+    spec = PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size)
+    return pool(spec, input, out, return_indices)
 
 
 def adaptive_max_pool1d_backward(
@@ -250,7 +265,8 @@ def adaptive_max_pool1d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_max_pool1d`'s input. Without `indices`, it finds the maxima again."""
-    return pool_backward(1, "max", grad_output, input, (output_size,), data_format, indices)
+    spec = PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input, indices)
 
 
 def adaptive_max_pool2d_backward(
@@ -258,7 +274,8 @@ def adaptive_max_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_max_pool2d`'s input. Without `indices`, it finds the maxima again."""
-    return pool_backward(2, "max", grad_output, input, (output_size,), data_format, indices)
+    spec = PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input, indices)
 
 
 def adaptive_max_pool3d_backward(
@@ -266,4 +283,5 @@ def adaptive_max_pool3d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_max_pool3d`'s input. Without `indices`, it finds the maxima again."""
-    return pool_backward(3, "max", grad_output, input, (output_size,), data_format, indices)
+    spec = PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size)
+    return pool_backward(spec, grad_output, input, indices)

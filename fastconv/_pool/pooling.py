@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from fastconv._core.frame import Frame, check_gradient_shape, delivered
 from fastconv._core.geometry import (
     LARGEST_ARGUMENT,
     Axis,
+    Padding,
     Shape,
+    Sizes,
     divide_up,
     each_axis,
     fit_box,
@@ -39,31 +41,40 @@ _GRADIENT_COST = 2  # relative to the forward pass
 _INDEX = np.dtype(np.int64)
 
 
-class Pooling:
-    """All that follows from a pool's shapes and arguments.
+class PoolSpec(NamedTuple):
+    """A pool's arguments as the user gave them. `max_pool2d` and `avg_pool2d` describe them."""
 
-    `window` is ``(output_size,)`` for an adaptive pool, and otherwise
-    ``(kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override)``.
-    """
+    rank: int
+    kind: str  # "max" or "average"
+    data_format: str = "channels_first"
+    kernel_size: Sizes = 1
+    stride: Sizes | None = None
+    padding: Padding = 0
+    dilation: Sizes = 1
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+    adaptive: bool = False  # the windows follow from `output_size` alone
+    output_size: OutputSize = None
 
-    def __init__(
-        self, rank: int, shape: Shape, strides: Shape | None, dtype: np.dtype, data_format: Any, kind: str, window: Any
-    ) -> None:
-        self.frame = Frame(rank, shape, strides, data_format)
+
+class PoolPlan:
+    """All that follows from a spec and the input's layout."""
+
+    def __init__(self, spec: PoolSpec, shape: Shape, strides: Shape | None, dtype: np.dtype) -> None:
+        self.frame = Frame(spec.rank, shape, strides, spec.data_format)
         batch, self.channels, *size = self.frame.shape
         if 0 in size:
             raise ValueError(f"input must have at least one cell along each spatial axis, got size {tuple(size)}")
         self.dtype = working_dtype(input=dtype)
-        self.averages, self.adaptive = kind == "average", len(window) == 1
+        self.averages, self.adaptive = spec.kind == "average", spec.adaptive
         self.result_dtype = self.dtype if self.averages else dtype.newbyteorder("=")
-        self.counts_padding, self.divisor = False, 0
-        axes, stops = _adaptive_axes(size, *window) if self.adaptive else _regular_axes(size, *window[:5])
-        if not self.adaptive:
-            self.counts_padding = bool(window[5])
-            self.divisor = 0 if window[6] is None else whole_number(window[6], "divisor_override", -LARGEST_ARGUMENT)
-            if window[6] == 0:
-                raise ValueError("divisor_override must not be 0")
-        self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - rank), *stops]
+        axes, stops = _adaptive_axes(size, spec.output_size) if spec.adaptive else _regular_axes(size, spec)
+        self.counts_padding, divisor = bool(spec.count_include_pad) and not spec.adaptive, spec.divisor_override
+        self.divisor = 0 if divisor is None else whole_number(divisor, "divisor_override", -LARGEST_ARGUMENT)
+        if divisor == 0:
+            raise ValueError("divisor_override must not be 0")
+        self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - spec.rank), *stops]
         covers = all(
             axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
             for axis in axes
@@ -122,7 +133,7 @@ class Pooling:
                 indices[index] = found
         return None
 
-    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: Any) -> Any:
+    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> Any:
         interleaved = input.strides[1] == input.itemsize or self.channels == 1
         row_step = input.itemsize * (self.channels if interleaved else 1)
         rows = planner.INPUT_ROWS if input.strides[4] == row_step else planner.NO_ROWS
@@ -158,7 +169,7 @@ class Pooling:
         return slice(max(start, 0), start + axis.span(outputs.stop - outputs.start))
 
 
-plan_pooling = runtime.planned(Pooling)
+plan_pooling = runtime.planned(PoolPlan)
 _replays, _backward_replays = runtime.replays(), runtime.replays()
 
 
@@ -171,7 +182,7 @@ def _exceeds_floats(integers: np.ndarray) -> bool:
     return max(int(integers.max()), -int(integers.min())) > 2 ** (np.finfo(FLOAT64).nmant + 1)
 
 
-def _adaptive_axes(size: list[int], output_size: Any) -> tuple[list[Axis], list[int]]:
+def _adaptive_axes(size: list[int], output_size: OutputSize) -> tuple[list[Axis], list[int]]:
     """Their kernel and stride are upper bounds, for the planner."""
     axes = []
     for length, wanted in zip(size, each_axis(output_size, "output_size", len(size)), strict=True):
@@ -181,13 +192,11 @@ def _adaptive_axes(size: list[int], output_size: Any) -> tuple[list[Axis], list[
     return axes, size
 
 
-def _regular_axes(
-    size: list[int], kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
-) -> tuple[list[Axis], list[int]]:
-    kernel = per_axis(kernel_size, "kernel_size", len(size))
-    axes = windows(tuple(size), kernel, pool_stride(stride, kernel), dilation)
-    pairs = padding_pairs(padding, axes)
-    axes = [slide(axis, *pair, bool(ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
+def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int]]:
+    kernel = per_axis(spec.kernel_size, "kernel_size", len(size))
+    axes = windows(tuple(size), kernel, pool_stride(spec.stride, kernel), spec.dilation)
+    pairs = padding_pairs(spec.padding, axes)
+    axes = [slide(axis, *pair, bool(spec.ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
     for axis, pair in zip(axes, pairs, strict=True):
         misses = axis.before >= axis.reach or (axis.output - 1) * axis.stride - axis.before >= axis.input
         if not misses and axis.dilation > axis.input:
@@ -202,15 +211,12 @@ def _regular_axes(
     return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
 
 
-def pool(
-    rank: int, kind: str, input: Any, window: Any, data_format: Any, out: Any, return_indices: bool = False
-) -> Any:
-    """Pool, with `kind` "max" or "average"."""
-    arrays, key = (input,), (rank, kind, window, data_format, return_indices)
+def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: bool = False) -> Any:
+    arrays, key = (input,), (return_indices, *spec)
     if out is None and (results := _replays.repeat(arrays, key)) is not None:
         return results
     input = as_array(input, "input")
-    plan = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+    plan = plan_pooling(spec, input.shape, input.strides, input.dtype)
     frame, indices = plan.frame, None
     if return_indices:
         plan.check_indexable()
@@ -228,16 +234,14 @@ def pool(
     return results
 
 
-def pool_backward(
-    rank: int, kind: str, grad_output: Any, input: Any, window: Any, data_format: Any, indices: Any = None
-) -> np.ndarray:
+def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = None) -> np.ndarray:
     """The gradient of `pool`'s input."""
-    arrays, key = (input, grad_output, indices), (rank, kind, window, data_format)
+    arrays, key = (input, grad_output, indices), tuple(spec)
     if (result := _backward_replays.repeat(arrays, key)) is not None:
         return result
     grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
     dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
-    plan = plan_pooling(rank, input.shape, input.strides, dtype, data_format, kind, window)
+    plan = plan_pooling(spec, input.shape, input.strides, dtype)
     check_gradient_shape(grad_output, plan.shape)
     frame = plan.frame
     if indices is not None:
@@ -246,19 +250,19 @@ def pool_backward(
     if not result.size:
         return result
     if plan.widens_gradient:
-        precise = pool_backward(rank, kind, grad_output.astype(FLOAT64), input, window, data_format, indices)
+        precise = pool_backward(spec, grad_output.astype(FLOAT64), input, indices)
         with np.errstate(all="ignore"):
             return delivered(precise, result)
     source, target = frame.view(grad_output), frame.view(result)
-    if kind == "max" and indices is None and not is_native(input, dtype):
-        forward = plan_pooling(rank, input.shape, input.strides, input.dtype, data_format, kind, window)
+    if spec.kind == "max" and indices is None and not is_native(input, dtype):
+        forward = plan_pooling(spec, input.shape, input.strides, input.dtype)
         forward.check_indexable()
         target[...] = 0
         for index, _, found in forward.converted_parts(frame.view(input), True):
             _scatter(plan, as_native(source[index], dtype), found, target[index[0]], clears=False)
         return result
     source, values = as_native(source, dtype), target
-    if kind == "max" and indices is None:
+    if spec.kind == "max" and indices is None:
         plan.check_indexable()
         values = frame.view(input)
         if not frame.interleaved and math.prod(axis.kernel for axis in plan.axes) >= _FEWEST_SCATTERED_CELLS:
@@ -273,7 +277,7 @@ def pool_backward(
     return result
 
 
-def _scatter(plan: Pooling, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> Step:
+def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> Step:
     flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), runtime.threads_for(plan.cycles)
     # Small planes go several at a time, which repays a task's start.
     channels = 64 if plan.frame.interleaved else max(4096 // flat.shape[-1], 1)
@@ -281,7 +285,7 @@ def _scatter(plan: Pooling, source: np.ndarray, indices: np.ndarray, target: np.
     return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
 
 
-def _checked_indices(indices: Any, plan: Pooling) -> np.ndarray:
+def _checked_indices(indices: Any, plan: PoolPlan) -> np.ndarray:
     indices = as_array(indices, "indices")
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got dtype {indices.dtype}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._conv import conv_kernels
-from fastconv._conv.call import route_for
+from fastconv._conv.plan import route_for
 from fastconv._conv.planner.model import CACHE_BYTES
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
@@ -107,7 +107,7 @@ class Chain(Step):
         return bands > 0 and cycles / bands * divide_up(bands, threads) * threads < apart
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        view = self.links[0].call.frame.view
+        view = self.links[0].plan.frame.view
         input, out = view(inputs[0]), view(np.moveaxis(out, 1, -1))
         residual = None if inputs[1] is None else view(np.moveaxis(inputs[1], 1, -1))
         kinds, bands = [], []

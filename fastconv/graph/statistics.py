@@ -9,7 +9,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT64, is_native
 from fastconv._ops.reduction import Operation, bind_reduction
-from fastconv._pool import pooling
+from fastconv._pool.pooling import PoolPlan, PoolSpec, plan_pooling
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Map, apply, cast, check_float, common_dtype, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
@@ -40,18 +40,15 @@ _OPERATIONS = {
 }
 
 
-class Pool(Step):
-    """`kind` and `window` are as for `fastconv._pool.pooling.Pooling`."""
-
-    def __init__(self, input: Value, kind: str, window: tuple[Any, ...]) -> None:
+class Pooling(Step):
+    def __init__(self, input: Value, spec: PoolSpec) -> None:
         super().__init__(input)
-        self.kind, self.window, self.operation = kind, window, f"{kind} pool"
+        self.spec, self.operation = spec, f"{spec.kind} pool"
 
-    def plan(self, input: Value) -> pooling.Pooling:
+    def plan(self, input: Value) -> PoolPlan:
         if not 3 <= input.ndim <= 5:
             raise ValueError(f"it needs a batch, channels and 1 to 3 spatial axes, got shape {input.shape}")
-        arguments = (input.shape, input.strides, input.dtype, "channels_first", self.kind, self.window)
-        return pooling.plan_pooling(input.ndim - 2, *arguments)
+        return plan_pooling(self.spec, input.shape, input.strides, input.dtype)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])
@@ -61,8 +58,8 @@ class Pool(Step):
         return [lambda: plan.run(input, out, None)]
 
 
-def pool(input: Value, *, kind: str, window: tuple[Any, ...]) -> Value:
-    step = Pool(input, kind, window)
+def pool(input: Value, spec: PoolSpec) -> Value:
+    step = Pooling(input, spec)
     plan = step.plan(input)
     return step.emit(plan.shape, plan.result_dtype, memory_order(input))
 
@@ -182,8 +179,8 @@ def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, b
     order = channels_last(input.ndim)
     pixels = transpose(input, order)
     squares = reshape(multiply(pixels, pixels), (1, 1, -1, input.shape[1]))
-    window = ((1, size), 1, (0, ((size - 1) // 2, size // 2)), 1, False, True, None)
-    means = reshape(pool(squares, kind="average", window=window), pixels.shape)
+    spec = PoolSpec(2, "average", kernel_size=(1, size), stride=1, padding=(0, ((size - 1) // 2, size // 2)))
+    means = reshape(pool(squares, spec), pixels.shape)
     factors = _power(Map(means, number(alpha, input), number(bias, input)).result(), -beta)
     return multiply(input, transpose(factors, np.argsort(order).tolist()))
 

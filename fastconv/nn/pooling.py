@@ -1,12 +1,11 @@
 """Pooling layers."""
 
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, each_axis, pool_stride, whole_number
-from fastconv._pool.pooling import OutputSize, plan_pooling, pool_backward
+from fastconv._pool.pooling import OutputSize, PoolSpec, plan_pooling, pool_backward
 from fastconv.graph import statistics
 from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import check_input, checked_padding, sizes
@@ -21,23 +20,21 @@ class Pool(Layer):
     """What the pools share."""
 
     rank: int
-    kind = "average"
 
-    def _window(self) -> tuple[Any, ...]:
-        """As `Pooling` takes it."""
+    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
         raise NotImplementedError
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         check_input(x, self.rank)
         x = channels_last(dense(x))
-        shape, dtype, window = x.shape, x.dtype, self._window()
-        plan = plan_pooling(self.rank, shape, x.strides, dtype, "channels_last", self.kind, window)
+        shape, dtype, spec = x.shape, x.dtype, self._spec("channels_last")
+        plan = plan_pooling(spec, shape, x.strides, dtype)
         output, view = allocate(plan.shape, dtype), plan.frame.view
         plan.run(view(x), view(output), None)
         if not needed:
             return channels_first(output), None
         values = None
-        if self.kind == "max":
+        if spec.kind == "max":
             plan.check_indexable()
             values = x
 
@@ -45,7 +42,7 @@ class Pool(Layer):
             result, gradient = allocate(shape, dtype), channels_last(dense(gradient, dtype))
             if plan.widens_gradient:
                 input = result if values is None else values
-                result[...] = pool_backward(self.rank, self.kind, gradient, input, window, "channels_last")
+                result[...] = pool_backward(spec, gradient, input)
             else:
                 source, target = view(gradient), view(result)
                 plan.kernel(True, True).bind_gradient(source, target if values is None else view(values), target)()
@@ -55,7 +52,7 @@ class Pool(Layer):
 
     def _to_graph(self, x: Value) -> Value:
         check_input(x, self.rank)  # type: ignore[arg-type]
-        return statistics.pool(x, kind=self.kind, window=self._window())
+        return statistics.pool(x, self._spec())
 
 
 class SlidingPool(Pool):
@@ -74,8 +71,6 @@ class SlidingPool(Pool):
 class MaxPool(SlidingPool):
     """The largest value in each window, in 1d, 2d or 3d. `fastconv.max_pool2d` describes the arguments."""
 
-    kind = "max"
-
     def __init__(
         self,
         kernel_size: Sizes,
@@ -88,8 +83,9 @@ class MaxPool(SlidingPool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.dilation = sizes(dilation, "dilation", self.rank)
 
-    def _window(self) -> tuple[Any, ...]:
-        return (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, True, None)
+    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+        windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        return PoolSpec(self.rank, "max", data_format, *windows)
 
     def _tiles(self, shape: Shape) -> bool:
         """Whether each cell of such an input is in exactly one window."""
@@ -115,11 +111,9 @@ class AvgPool(SlidingPool):
             None if divisor_override is None else whole_number(divisor_override, "divisor_override", 1)
         )
 
-    def _window(self) -> tuple[Any, ...]:
-        return (
-            *(self.kernel_size, self.stride, self.padding, 1),
-            *(self.ceil_mode, self.count_include_pad, self.divisor_override),
-        )
+    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+        windows = self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
+        return PoolSpec(self.rank, "average", data_format, *windows, self.count_include_pad, self.divisor_override)
 
 
 class AdaptiveAvgPool(Pool):
@@ -131,8 +125,8 @@ class AdaptiveAvgPool(Pool):
             for size in each_axis(output_size, "output_size", self.rank)
         )
 
-    def _window(self) -> tuple[Any, ...]:
-        return (self.output_size,)
+    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+        return PoolSpec(self.rank, "average", data_format, adaptive=True, output_size=self.output_size)
 
     def _reach(self, before: Shape, after: Shape) -> Reach:
         return [

@@ -2,13 +2,13 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from fastconv._conv.backward import convolve_backward
-from fastconv._conv.call import Call, plan_call, route_for
+from fastconv._conv.backward import write_input_gradient
+from fastconv._conv.plan import ConvPlan, plan_convolution
 from fastconv._conv.routes import Activation
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
@@ -35,48 +35,38 @@ class Weighted(Layer):
         self.weight = initial_parameter(shape, bound=bound)
         self.bias = initial_parameter([outputs], bound=bound) if bias else None
 
-    def _convolve(
-        self, x: np.ndarray, window: tuple[Any, ...], needed: bool, activation: Activation, sums_bias: bool
-    ) -> Applied:
-        """Convolve a C-ordered channels-last array. `window` has the arguments of `Call` from stride to padding mode.
+    def _convolve(self, x: np.ndarray, spec: ConvSpec, needed: bool, sums_bias: bool) -> Applied:
+        """Convolve a C-ordered channels-last array.
 
         The backward step takes the gradient before the activation. Without `sums_bias`, a later layer finds the bias's
         gradient in a pass that it makes anyway.
         """
         weight = self.weight.data if self.weight.data.ndim > 2 else self.weight.data[..., None]
-        rank, dtype = x.ndim - 2, x.dtype
-        arguments = (*window, activation, "channels_last", "auto")
-        call = plan_call(rank, x.shape, x.strides, dtype, weight.shape, dtype, *arguments)
+        dtype = x.dtype
+        plan = plan_convolution(spec, x.shape, x.strides, dtype, weight.shape, dtype)
         bias = None if self.bias is None else self.bias.data.astype(dtype, copy=False)
-        output, _ = call.run(x, weight, bias, allocate(call.shape, dtype))
+        output, _ = plan.run(x, weight, bias, allocate(plan.shape, dtype))
         if not (needed or learns(self.weight) or learns(self.bias)):
             return output, None
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
             if learns(self.weight):
-                self.weight.accumulate(_weight_gradient(call, x, gradient, weight).reshape(self.weight.shape))
+                self.weight.accumulate(_weight_gradient(plan, x, gradient, weight).reshape(self.weight.shape))
             if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(call.frame.view(gradient), call.dtype)[0])
+                self.bias.accumulate(channel_sums(plan.frame.view(gradient), plan.dtype)[0])
             if not needed:
                 return None
-            if call.layer.border != "zeros":
-                return convolve_backward(rank, gradient, x, weight, ["input"], *window, None, *arguments[-2:]).input
-            return _input_gradient(call, x, gradient, weight)
+            result = allocate(x.shape, dtype)
+            write_input_gradient(plan, plan.frame.view(gradient), weight, plan.frame.view(result))
+            return result
 
         return output, backward
 
 
-def _weight_gradient(call: Call, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    result, source, sink = allocate(weight.shape, x.dtype), call.frame.view(x), call.frame.view(gradient)
-    route = route_for(call.layer, "gradient", call.options._replace(activation=IDENTITY))
-    route.weight_gradient(*((source, sink) if call.kind == "forward" else (sink, source)), result[call.weight_index])
-    return result
-
-
-def _input_gradient(call: Call, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    result, kind = allocate(x.shape, x.dtype), "transposed" if call.kind == "forward" else "forward"
-    route = route_for(call.layer, kind, call.options._replace(activation=IDENTITY))
-    route.run(call.frame.view(gradient), weight[call.weight_index], None, call.frame.view(result))
+def _weight_gradient(plan: ConvPlan, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    result, source, sink = allocate(weight.shape, x.dtype), plan.frame.view(x), plan.frame.view(gradient)
+    route = plan.route("gradient")
+    route.weight_gradient(*((source, sink) if plan.kind == "forward" else (sink, source)), result[plan.weight_index])
     return result
 
 
@@ -119,14 +109,17 @@ class Conv(Weighted):
         first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         self._create((first, second // groups, *self.kernel_size), out_channels, bias)
 
-    def _output_padding(self) -> tuple[Shape] | None:
-        return None
+    def _spec(self, data_format: str = "channels_first", activation: Activation | None = None) -> ConvSpec:
+        return ConvSpec(
+            self.rank, self.stride, self.padding, self.dilation, self.groups, data_format, "auto", activation,
+            self.transposed, getattr(self, "output_padding", 0), self.padding_mode,
+        )  # fmt: skip
 
     def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY, sums_bias: bool = True) -> Applied:
         check_input(x, self.rank, self.in_channels)
         dtype = self.weight.data.dtype
-        window = (self.stride, self.padding, self._output_padding(), self.dilation, self.groups, self.padding_mode)
-        output, convolved = self._convolve(channels_last(dense(x, dtype)), window, needed, activation, sums_bias)
+        spec = self._spec("channels_last", activation)
+        output, convolved = self._convolve(channels_last(dense(x, dtype)), spec, needed, sums_bias)
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
             result = convolved(channels_last(dense(gradient, dtype)))  # type: ignore[misc]
@@ -136,9 +129,7 @@ class Conv(Weighted):
 
     def _to_graph(self, x: Value) -> Value:
         check_input(x, self.rank, self.in_channels)  # type: ignore[arg-type]
-        options = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups", "padding_mode")}
-        options.update(transposed=self.transposed, output_padding=(self._output_padding() or [0])[0])
-        return convolutions.convolution(x, self.weight.data, self.bias.data if self.bias else None, **options)
+        return convolutions.convolution(x, self.weight.data, self.bias.data if self.bias else None, self._spec())
 
     def _reach(self, before: Shape, after: Shape) -> Reach:
         axes = zip(self.kernel_size, self.dilation, self.stride, strict=True)
@@ -171,9 +162,6 @@ class ConvTranspose(Conv):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
         self.output_padding = sizes(output_padding, "output_padding", self.rank, 0)
-
-    def _output_padding(self) -> tuple[Shape]:
-        return (self.output_padding,)
 
 
 class Conv1d(Conv):
@@ -231,7 +219,8 @@ class Linear(Weighted):
         if x.ndim < 2 or shape[-1] != self.in_features:
             hint = f"; a Flatten before it would give {math.prod(shape[1:])} features" if x.ndim > 2 else ""
             raise ValueError(f"input must have shape (batch, {self.in_features}), got shape {shape}{hint}")
-        output, convolved = self._convolve(self._rows(x), (1, 0, None, 1, 1, "zeros"), needed, activation, sums_bias)
+        spec = ConvSpec(1, data_format="channels_last", activation=activation)
+        output, convolved = self._convolve(self._rows(x), spec, needed, sums_bias)
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
             result = convolved(self._rows(gradient))  # type: ignore[misc]

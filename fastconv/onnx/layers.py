@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.geometry import Axis, padding_pairs, per_axis, windows
+from fastconv._pool.pooling import PoolSpec
 from fastconv.graph import convolutions, elementwise, movement, products, statistics
 from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
 from fastconv.onnx.registry import Flag, Ints, below, integers, operator
@@ -74,9 +76,8 @@ def conv(
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Value:
     padding = _padding(auto_pad, pads, _windows(input, _kernel(weight, kernel_shape), strides, dilations))
-    return convolutions.convolution(
-        input, weight, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group
-    )
+    spec = ConvSpec(input.ndim - 2, strides or 1, padding, dilations or 1, group)
+    return convolutions.convolution(input, weight, bias, spec)
 
 
 @operator("ConvTranspose", refusals=_window_refusals)
@@ -96,10 +97,8 @@ def conv_transpose(
             extras[index], total = extras[index] + max(-total, 0), max(total, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             padding[index] = (before, total - before)
-    return convolutions.convolution(
-        input, weight, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group,
-        transposed=True, output_padding=extras,
-    )
+    spec = ConvSpec(len(axes), strides or 1, padding, dilations or 1, group, transposed=True, output_padding=extras)
+    return convolutions.convolution(input, weight, bias, spec)
 
 
 @operator("MaxPool", refusals=_pool_refusals)
@@ -124,8 +123,11 @@ def _pool(
     strides: Ints, counts_padding: int,
 ) -> Value:
     padding = _padding(auto_pad, pads, _windows(input, kernel, strides, dilations))
-    window = (kernel, strides or 1, padding, dilations or 1, ceil_mode and auto_pad == "NOTSET", counts_padding, None)
-    return statistics.pool(input, kind=kind, window=window)
+    spec = PoolSpec(
+        len(kernel), kind, "channels_first", kernel, strides or 1, padding, dilations or 1,
+        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", count_include_pad=bool(counts_padding),
+    )
+    return statistics.pool(input, spec)
 
 
 @operator("BatchNormalization")

@@ -6,7 +6,8 @@ import reference
 from harness import DTYPES, LAYOUTS, VARIANTS, Layer, arrange, arrange_all, assert_accurate, check_layer, solved
 
 import fastconv as fc
-from fastconv._conv.call import plan_call
+from fastconv._conv.plan import plan_convolution
+from fastconv._conv.spec import ConvSpec
 
 TRANSPOSED = [
     Layer(1, 130, 17, (4, 4), 4, 2, 1, output_padding=0),
@@ -51,10 +52,9 @@ LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *JOINING, *DEPTHWISE]
 
 
 def choice_of(layer, dtype, kind=""):
-    transposed, dtype = (layer.output_padding,) if layer.transposed else None, np.dtype(dtype)
-    arrays = (len(layer.size), layer.input_shape, None, dtype, layer.weight_shape, dtype)
-    window = (layer.stride, layer.padding, transposed, layer.dilation, layer.groups, layer.padding_mode)
-    (step,) = plan_call(*arrays, *window, None, "channels_first", "direct").route(kind).steps
+    spec = ConvSpec(len(layer.size), algorithm="direct", transposed=layer.transposed, **layer.options)
+    plan = plan_convolution(spec, layer.input_shape, None, np.dtype(dtype), layer.weight_shape, np.dtype(dtype))
+    (step,) = plan.route(kind).steps
     return step.choice
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from onnx_models import Builder, assert_close, random, resnet
 
-import fastconv as fc
+from fastconv._conv.packed import PackedWeights
 from fastconv.onnx import load
 
 
@@ -60,7 +60,7 @@ def test_packed_weights_of_other_sizes_count():
 def test_fork_while_another_thread_plans(monkeypatch):
     network, input = load(resnet(Builder())), random(1, 3, 16, 16)
     expected = load(resnet(Builder()))(input)
-    inside, forked, initialise = threading.Event(), threading.Event(), fc.Convolution.__init__
+    inside, forked, initialise = threading.Event(), threading.Event(), PackedWeights.__init__
 
     def slowly(*arguments, **options):
         if threading.current_thread() is planner:
@@ -68,7 +68,7 @@ def test_fork_while_another_thread_plans(monkeypatch):
             forked.wait()
         initialise(*arguments, **options)
 
-    monkeypatch.setattr(fc.Convolution, "__init__", slowly)
+    monkeypatch.setattr(PackedWeights, "__init__", slowly)
     planner = threading.Thread(target=network, args=[input])
     child = multiprocessing.get_context("fork").Process(target=lambda: assert_close(network(input), [expected]))
     planner.start()

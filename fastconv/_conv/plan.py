@@ -1,22 +1,21 @@
-"""One call of a convolution or its transpose, for every rank: its checked arguments and its route."""
+"""A convolution or its transpose as planned for certain shapes, for every rank."""
 
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fastconv._conv.planner import ALGORITHMS
 from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
+from fastconv._conv.spec import ConvSpec
 from fastconv._core import runtime
 from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
 from fastconv._core.frame import Frame, delivered
-from fastconv._core.geometry import Layer, Shape, adjoint_layer, convolution_layer, one_of
+from fastconv._core.geometry import Layer, Shape, one_of
 from fastconv._core.replay import Step
 from fastconv._core.slabs import converted_slabs
 
-ActivationArgument = str | tuple[str, float] | Activation | None
 _ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
 
 
@@ -30,53 +29,32 @@ def route_for(layer: Layer, kind: str, options: Options, threads: int) -> Route:
     return compiled_route(layer, kind, options, threads)
 
 
-class Call:
-    """All that follows from a call's shapes, dtypes and arguments. `transposed` is None or ``(output_padding,)``."""
+class ConvPlan:
+    """All that follows from a spec and the arrays' layouts. Without `strides`, the input is in C order."""
 
     def __init__(
-        self,
-        rank: int,
-        shape: Shape,
-        strides: Shape | None,
-        input_dtype: np.dtype,
-        weight_shape: Shape,
+        self, spec: ConvSpec, shape: Shape, strides: Shape | None, dtype: np.dtype, weight_shape: Shape,
         weight_dtype: np.dtype,
-        stride: Any,
-        padding: Any,
-        transposed: tuple[Any] | None,
-        dilation: Any,
-        groups: Any,
-        padding_mode: Any,
-        activation: Any,
-        data_format: Any,
-        algorithm: Any,
-        reused: bool = False,
-        cold: bool = False,
-        finite: bool = False,
-    ) -> None:
-        self.dtype = working_dtype(weight=weight_dtype, input=input_dtype)
-        self.frame = frame = Frame(rank, shape, strides, data_format)
-        if len(weight_shape) != rank + 2:
-            raise ValueError(f"weight must have two axes of channels and {rank} of taps, got shape {weight_shape}")
-        if transposed is None:
-            self.kind = "forward"
-            self.layer = convolution_layer(frame.shape, weight_shape, stride, padding, dilation, groups, padding_mode)
-        else:
-            self.kind = "transposed"
-            self.layer = adjoint_layer(frame.shape, weight_shape, stride, padding, *transposed, groups, dilation)
-        result = self.layer.output_shape if transposed is None else self.layer.input_shape
+    ) -> None:  # fmt: skip
+        self.dtype = working_dtype(weight=weight_dtype, input=dtype)
+        self.frame = frame = Frame(spec.rank, shape, strides, spec.data_format)
+        self.layer = spec.layer(frame.shape, weight_shape)
+        self.kind, self.adjoint_kind = ("transposed", "forward") if spec.transposed else ("forward", "transposed")
+        result = self.layer.input_shape if spec.transposed else self.layer.output_shape
         self.channels, self.shape = result[1], frame.outer_shape(result)
-        self.weight_index = (slice(None), slice(None), *[None] * (3 - rank))
-        algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
-        activation = parse_activation(activation)
-        self.options = Options(self.dtype, algorithm, frame.interleaved, activation, reused, cold, finite)
+        self.weight_index = (slice(None), slice(None), *[None] * (3 - spec.rank))
+        algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
+        activation = parse_activation(spec.activation)
+        weights = spec.reused, spec.uncached, spec.finite
+        self.options = Options(self.dtype, algorithm, frame.interleaved, activation, *weights)
+        self.gradient_options = Options(self.dtype, algorithm, frame.interleaved)
         self._brief_routes: dict[str, Route] = {}
 
     def route(self, kind: str = "") -> Route:
-        """The route of this call, or that of another `kind` on its layer."""
+        """Its own route, or that of a gradient, by its `kind`."""
         route = self._brief_routes.get(kind)
         if route is None:
-            route = route_for(self.layer, kind or self.kind, self.options)
+            route = route_for(self.layer, kind or self.kind, self.gradient_options if kind else self.options)
             if route.is_brief:
                 self._brief_routes[kind] = route
         return route
@@ -86,7 +64,7 @@ class Call:
         input: np.ndarray,
         weight: np.ndarray,
         bias: np.ndarray | None,
-        out: Any,
+        out: np.ndarray | None,
         prepare: Callable[[Route], list[np.ndarray]] | None = None,
         residual: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Step | None]:
@@ -115,10 +93,10 @@ class Call:
         return delivered(result, out), step
 
 
-plan_call = runtime.planned(Call)
+plan_convolution = runtime.planned(ConvPlan)
 
 
-def parse_activation(activation: Any) -> Activation:
+def parse_activation(activation: object) -> Activation:
     if activation is None or isinstance(activation, Activation):
         return activation or Activation()
     match activation:
@@ -127,7 +105,7 @@ def parse_activation(activation: Any) -> Activation:
     return _ACTIVATIONS[one_of(activation, 'activation, if it is not ("leaky_relu", slope),', tuple(_ACTIVATIONS))]
 
 
-def checked_bias(bias: Any, channels: int, dtype: np.dtype) -> np.ndarray:
+def checked_bias(bias: object, channels: int, dtype: np.dtype) -> np.ndarray:
     bias = as_array(bias, "bias")
     if bias.shape != (channels,):
         raise ValueError(f"bias must have shape ({channels},), one value for each output channel; got {bias.shape}")
