@@ -6,13 +6,13 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
-from fastconv._core.replay cimport Step
+from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport GROUP_VECTORS, PACKED, RAW, SCATTER, TRANSFORMED, WINOGRAD, Border, Stage
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
 from fastconv._native.base.tensor cimport (
     AXES, X, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 from fastconv.api cimport Runner
 
 include "_native/base/copy.pxi"
@@ -37,9 +37,9 @@ include "_native/conv/limits.pxi"
 lanes = LANES
 finest_divisor = FINEST_DIVISOR
 
-# Every kind of job starts with a Job, so one block of memory can hold any of them.
+# Every kind of job starts with a ConvJob, so one block of memory can hold any of them.
 ctypedef union AnyJob:
-    Job job
+    ConvJob job
     Direct direct
     DirectGradient direct_gradient
     Depthwise depthwise
@@ -53,7 +53,7 @@ ctypedef struct Schedule:
 
 
 cdef Schedule schedule(AnyJob* work, bint for_gradient) noexcept nogil:
-    cdef const Job* job = &work.job
+    cdef const ConvJob* job = &work.job
     cdef Size boxes = box_count(job.size, job.plan.box), panels = panel_count(job), scratch_bytes
     cdef Size gradient_tasks = job.plan.partitions * panels * job.chunks
     if job.plan.method == WINOGRAD:
@@ -74,7 +74,7 @@ cdef Schedule schedule(AnyJob* work, bint for_gradient) noexcept nogil:
     return Schedule(direct_task, boxes * panels, lay_out_direct(&work.direct))
 
 
-cdef Size prepared_size(const Job* job, Stage stage) noexcept nogil:
+cdef Size prepared_size(const ConvJob* job, Stage stage) noexcept nogil:
     cdef Tiling tiling
     if stage == TRANSFORMED:
         plan_tiling(&tiling, &job.plan)
@@ -83,7 +83,7 @@ cdef Size prepared_size(const Job* job, Stage stage) noexcept nogil:
     return panel_count(job) * packed_panel_size(job) + LANES if stage == PACKED else 0
 
 
-cdef Schedule schedule_weights(AnyJob* work, const Job* job, Stage stage, real* prepared) noexcept nogil:
+cdef Schedule schedule_weights(AnyJob* work, const ConvJob* job, Stage stage, real* prepared) noexcept nogil:
     cdef Size parts = panel_count(job) * job.chunks
     work.job = job[0]
     work.job.prepared, work.job.stage = prepared, RAW
@@ -101,7 +101,7 @@ cdef int run_in_turn(
     return run_rounds(rounds, 2, max(first.scratch_bytes, second.scratch_bytes), threads)
 
 
-cdef int run_forward(const Job* job, Stage stage, int threads) except -1 nogil:
+cdef int run_forward(const ConvJob* job, Stage stage, int threads) except -1 nogil:
     """Take the job's weights to `stage` if they are not prepared, and run it."""
     cdef AnyJob work, packing
     work.job = job[0]
@@ -117,7 +117,7 @@ cdef int run_forward(const Job* job, Stage stage, int threads) except -1 nogil:
         return_shared(<char*>work.job.prepared)
 
 
-cdef bint run_gradient(const Job* job, real* bias_gradient, int threads) except -1 nogil:
+cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) except -1 nogil:
     """False if Winograd's guard gave up. Only group vectors can find a `bias_gradient`."""
     cdef AnyJob work
     cdef unsigned char gave_up = 0
@@ -159,7 +159,7 @@ cdef class Kernel:
     A Winograd kernel has a direct `fallback` with the same boxes, for what its guard refuses.
     """
 
-    cdef Job job
+    cdef ConvJob job
     cdef Stage stage
     cdef Kernel fallback
 
@@ -167,11 +167,11 @@ cdef class Kernel:
         cdef Tiling tiling
         if plan.method == WINOGRAD and not (fallback is not None and plan_tiling(&tiling, &plan)):
             raise ValueError("these Winograd tiles do not fit the kernel's tables")
-        memset(&self.job, 0, sizeof(Job))
+        memset(&self.job, 0, sizeof(ConvJob))
         start_job(&self.job, &plan)
         self.stage, self.fallback = <Stage>stage, fallback
 
-    cdef int start(self, Job* job, const Tensor* input, const Tensor* output) except -1 nogil:
+    cdef int start(self, ConvJob* job, const Tensor* input, const Tensor* output) except -1 nogil:
         cdef bint fits = input.channels == self.job.plan.groups * self.job.plan.inputs
         cdef int axis
         fits &= output.channels == self.job.plan.groups * self.job.plan.outputs
@@ -184,7 +184,7 @@ cdef class Kernel:
         job.input, job.output = input[0], output[0]
         return 0
 
-    cdef int run(self, Job* job, int threads) except -1 nogil:
+    cdef int run(self, ConvJob* job, int threads) except -1 nogil:
         if job.plan.method != WINOGRAD:
             return run_forward(job, self.stage, threads)
         start_guard(job)
@@ -195,9 +195,9 @@ cdef class Kernel:
             free(job.redo)
         return 0
 
-    cdef int redo(self, const Job* job, int threads) except -1 nogil:
+    cdef int redo(self, const ConvJob* job, int threads) except -1 nogil:
         """Replace the outputs that Winograd's guard refused."""
-        cdef Job redo
+        cdef ConvJob redo
         if not any_mark(job)[0]:
             return 0
         self.fallback.start(&redo, &job.input, &job.output)
@@ -218,7 +218,7 @@ cdef class Kernel:
         """A call on these arrays, after an `earlier` one. `residual` has the output's strides."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output)
         cdef Bound bound = Bound.__new__(Bound)
-        cdef Job* job = &bound.job
+        cdef ConvJob* job = &bound.job
         self.start(job, &source, &target)
         job.weight = as_tensor(weight)
         job.bias = NULL if bias is None else &bias[0]
@@ -251,7 +251,7 @@ cdef class Kernel:
     ):
         """Whether the gradient of any of these weights, which are numbered in C order, is a sum of zeros."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output_gradient)
-        cdef Job job
+        cdef ConvJob job
         self.start(&job, &source, &target)
         cdef Box everything = box_at(job.size, job.size, 0)
         cdef Size index, pair, output, channel
@@ -270,7 +270,7 @@ cdef class Kernel:
 
     def prepare(self, const real[:, :, :, :, :] weight, real[::1] prepared, int threads):
         """Pack or transform the weights once, for many bound calls."""
-        cdef Job job = self.job
+        cdef ConvJob job = self.job
         job.weight = as_tensor(weight)
         cdef AnyJob work
         cdef Schedule plan = schedule_weights(&work, &job, self.stage, &prepared[0])
@@ -289,11 +289,11 @@ cdef class Kernel:
         return plan.tasks, plan.scratch_bytes
 
 
-cdef class Bound(Step):
+cdef class Bound(BoundKernel):
     """Kernels with their arrays: the input, the output, the weights and the bias."""
 
     cdef Kernel kernel
-    cdef Job job
+    cdef ConvJob job
     cdef int threads
     cdef readonly Bound earlier
     cdef Runner runner
@@ -303,7 +303,7 @@ cdef class Bound(Step):
         return self.run_on(arrays, INT_MAX)
 
     cdef int run_on(self, void** arrays, int threads) except -1 nogil:
-        cdef Job job = self.job
+        cdef ConvJob job = self.job
         if self.earlier is not None:
             self.earlier.run_on(arrays, threads)
         job.input.data, job.output.data = <real*>arrays[0], <real*>arrays[1]
@@ -320,15 +320,15 @@ cdef int run_bound(void* bound, const void* input, void* output, int threads) ex
     return (<Bound>bound).run_on([<void*>input, output, (<Bound>bound).arrays[2], (<Bound>bound).arrays[3]], threads)
 
 
-cdef class BoundGradient(Step):
+cdef class BoundGradient(BoundKernel):
     """A kernel with its arrays: the input, and the gradients of the output, the weights and the bias."""
 
     cdef Kernel kernel
-    cdef Job job
+    cdef ConvJob job
     cdef int threads
 
     cdef int run(self, void** arrays) except -1 nogil:
-        cdef Job job = self.job, direct
+        cdef ConvJob job = self.job, direct
         job.input.data, job.output.data, job.weight.data = <real*>arrays[0], <real*>arrays[1], <real*>arrays[2]
         if not run_gradient(&job, <real*>arrays[3], self.threads):
             self.kernel.fallback.start(&direct, &job.input, &job.output)

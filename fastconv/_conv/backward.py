@@ -13,12 +13,12 @@ from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.frame import check_gradient_shape, delivered
-from fastconv._core.geometry import Layer, one_of
-from fastconv._core.replay import Step
+from fastconv._core.geometry import LayerShape, one_of
+from fastconv._core.replay import BoundKernel
 from fastconv._core.slabs import converted_slabs, transposed_slabs, within_period
 from fastconv._pool.pooling import channel_sums, sum_cycles
 
-_MOST_REPEATS = 1024  # of one cell, whose gradients are then added in float64
+_MOST_REPEATS = 1024  # of one pixel, whose gradients are then added in float64
 _replays = runtime.replays()
 
 
@@ -48,7 +48,7 @@ def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any,
     frame, layer, options = plan.frame, plan.layer, plan.options
     source, gradient = frame.view(input), frame.view(grad_output)
     input_gradient = weight_gradient = bias_gradient = None
-    steps: list[Step | None] = []
+    steps: list[BoundKernel | None] = []
     routes = []
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
@@ -70,18 +70,18 @@ def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any,
         steps.append(step)
         routes += [route] if route else []
     gradients = Gradients(input_gradient, weight_gradient, bias_gradient)
-    is_brief = all(route.is_brief for route in routes) and sum_cycles(gradient) < runtime.FEWEST_SHARED_CYCLES
-    _replays.record(arrays, key, gradients, steps, is_brief)
+    is_small = all(route.is_small for route in routes) and sum_cycles(gradient) < runtime.FEWEST_SHARED_CYCLES
+    _replays.record(arrays, key, gradients, steps, is_small)
     return gradients
 
 
 def write_input_gradient(
     plan: ConvPlan, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
-) -> tuple[Step | None, Route | None]:
+) -> tuple[BoundKernel | None, Route | None]:
     """`gradient` and `result` are five-axis views. Returns the compiled step that did all the work, if one did."""
     layer, kind, options = plan.layer, plan.adjoint_kind, plan.gradient_options
     taps, is_readable = as_native(weight, plan.dtype)[plan.weight_index], is_native(gradient, plan.dtype)
-    if layer.border != "zeros" and gradient.size and not (plan.route(kind).steps and is_readable):
+    if layer.border != "zeros" and gradient.size and not (plan.route(kind).kernels and is_readable):
         _folded_input_gradient(layer, options, gradient, taps, result)
     elif is_readable:
         route = plan.route(kind)
@@ -93,7 +93,7 @@ def write_input_gradient(
 
 
 def _converted_weight_gradient(
-    layer: Layer, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
+    layer: LayerShape, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
 ) -> None:
     total = np.zeros(result.shape)
     with np.errstate(all="ignore"):
@@ -105,9 +105,9 @@ def _converted_weight_gradient(
 
 
 def _folded_input_gradient(
-    layer: Layer, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
+    layer: LayerShape, options: Options, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
 ) -> None:
-    """Find the padded input's gradient a slab at a time, and add each border cell's to the cell that it repeats."""
+    """Find the padded input's gradient a slab at a time, and add each border pixel's to the pixel that it repeats."""
     layer = layer._replace(axes=tuple(within_period(axis, layer.border) for axis in layer.axes))
     total = result if layer.repeats <= _MOST_REPEATS else np.empty_like(result, FLOAT64)
     total[...] = 0

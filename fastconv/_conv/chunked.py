@@ -19,15 +19,15 @@ class Piece(NamedTuple):
     """One block's part in a convolution, along one axis."""
 
     outputs: int
-    cells: slice = slice(None)  # of the block with its halo
+    pixels: slice = slice(None)  # of the block with its halo
     padding: tuple[int, int] = (0, 0)
-    zeros: int = 0  # to append to the cells
+    zeros: int = 0  # to append to the pixels
 
 
 def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
     """New chunks, their halo and their pieces. An output goes to the chunk that holds the middle of its window."""
     after = max(axis.span(axis.output) - axis.before - axis.input, 0)
-    # Long enough to hold a whole window, and every cell that the padding repeats.
+    # Long enough to hold a whole window, and every pixel that the padding repeats.
     chunks = thickened(chunks, max(axis.before, after) + axis.reach + axis.stride)
     if len(chunks) == 1:
         return chunks, 0, [Piece(axis.output, padding=(axis.before, after))]
@@ -45,20 +45,20 @@ def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[t
 
 
 def _transposed_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
-    """The same for the adjoint of `axis`. A chunk gets the outputs from its first cell's first tap on."""
+    """The same for the adjoint of `axis`. A chunk gets the outputs from its first pixel's first tap on."""
     removed = max(axis.span(axis.output) - axis.input, axis.before)
     chunks = thickened(chunks, divide_up(removed + axis.reach, axis.stride) + 1)
     halo = (axis.reach - 1) // axis.stride if len(chunks) > 1 else 0
     edges = list(itertools.accumulate(chunks, initial=0))
     bounds = [0, *(edge * axis.stride - axis.before for edge in edges[1:-1]), axis.input]
     pieces = []
-    for cells, (first, stop) in zip(itertools.pairwise(edges), itertools.pairwise(bounds), strict=True):
-        start = max(cells[0] - halo, 0)
+    for pixels, (first, stop) in zip(itertools.pairwise(edges), itertools.pairwise(bounds), strict=True):
+        start = max(pixels[0] - halo, 0)
         low = start * axis.stride - axis.before
-        spare = low + axis.span(cells[1] - start) - stop
-        # Outputs that no tap reaches, such as those of output_padding, come from cells of zeros.
+        spare = low + axis.span(pixels[1] - start) - stop
+        # Outputs that no tap reaches, such as those of output_padding, come from pixels of zeros.
         zeros = divide_up(max(-spare, 0), axis.stride)
-        pieces.append(Piece(stop - first, slice(cells[1] - start), (first - low, spare + zeros * axis.stride), zeros))
+        pieces.append(Piece(stop - first, slice(pixels[1] - start), (first - low, spare + zeros * axis.stride), zeros))
     return chunks, halo, pieces
 
 
@@ -72,7 +72,7 @@ class _BlockConvolution(NamedTuple):
     def run(self, block: np.ndarray, block_id: tuple[int, ...]) -> np.ndarray:
         block = as_array(block, "a block of input")
         pieces = [self.pieces[axis][index] if axis in self.pieces else Piece(0) for axis, index in enumerate(block_id)]
-        block = block[tuple(piece.cells for piece in pieces)]
+        block = block[tuple(piece.pixels for piece in pieces)]
         if any(piece.zeros for piece in pieces):
             block = np.pad(block, [(0, piece.zeros) for piece in pieces])
         spec = self.spec._replace(padding=tuple(pieces[axis].padding for axis in self.pieces), output_padding=0)

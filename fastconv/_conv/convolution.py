@@ -142,7 +142,7 @@ class Convolution:
         if plan.dtype != dtype:
             raise TypeError(f"dtype must be the one that this convolution computes in, {plan.dtype}; got {dtype}")
         route = Route(plan.layer, plan.kind, plan.options, get_num_threads())
-        if plan.options.algorithm == "fft" or not (route.steps and route.writes_everything):
+        if plan.options.algorithm == "fft" or not (route.kernels and route.writes_everything):
             raise ValueError(
                 'compiled callers cannot use algorithm="fft", empty arrays, or outputs that no tap reaches'
             )

@@ -10,7 +10,7 @@ from fastconv._conv import conv_kernels
 from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
 from fastconv._core.arrays import FLOAT64
 from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
-from fastconv._core.geometry import Layer, stride_phases
+from fastconv._core.geometry import LayerShape, stride_phases
 from fastconv._core.slabs import all_channels, crop
 
 _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
@@ -22,15 +22,15 @@ _direct_route = cached_routes(compiled_route)
 
 
 class FFTRoute(Route):
-    """Has no compiled steps. What the guard refuses goes to direct routes.
+    """Has no compiled kernels. What the guard refuses goes to direct routes.
 
     Unless it is forced, it is exact where they are: it rounds sums of whole numbers if its error is provably under a
     half, and leaves the other such data to them.
     """
 
-    def __init__(self, layer: Layer, kind: str, options: Options) -> None:
-        self.kind, self.options, self.steps, self.algorithm = kind, options, [], "fft"
-        self.layer, self.weight_formats, self.is_brief = layer, [], False
+    def __init__(self, layer: LayerShape, kind: str, options: Options) -> None:
+        self.kind, self.options, self.kernels, self.algorithm = kind, options, [], "fft"
+        self.layer, self.weight_formats, self.is_small = layer, [], False
         if kind == "transposed":
             (flipped,), _ = stride_phases(layer, merged=True)
             self.layer = flipped._replace(transposed=False, placements=layer.placements)
@@ -149,7 +149,9 @@ class FFTRoute(Route):
             return False
         magnitudes = np.abs(gradient).ravel()
         suspects = np.flatnonzero((magnitudes <= _FAINT * magnitudes.max()) & (magnitudes > 0))
-        return direct.steps[0].kernel.any_sums_only_zeros(input, grad_output, np.append(suspects, magnitudes.argmax()))
+        return direct.kernels[0].compiled.any_sums_only_zeros(
+            input, grad_output, np.append(suspects, magnitudes.argmax())
+        )
 
 
 def _largest(array: np.ndarray) -> float:
@@ -166,14 +168,14 @@ def _round(array: np.ndarray, divisor: int) -> None:
         array += 0  # leaves no negative zero
 
 
-def fft_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+def fft_route(layer: LayerShape, kind: str, options: Options, threads: int) -> Route:
     """The FFT's route if it is forced or cheaper, and otherwise the compiled kernels'."""
     forced = options.algorithm == "fft"
     compiled = Route(layer, kind, options._replace(algorithm="direct") if forced else options, threads)
     strides = tuple(axis.stride for axis in layer.axes[1:] if axis.stride > 1)
     if strides and forced:
         raise ValueError(f'algorithm="fft" cannot do a stride of {max(strides)}, only of 1; use "auto"')
-    if strides or not compiled.steps:
+    if strides or not compiled.kernels:
         return compiled
     transformed = FFTRoute(layer, kind, options)
     scratch_bytes = transformed.describe()[1]

@@ -26,5 +26,5 @@ def convolve(spec: ConvSpec, input: Any, weight: Any, bias: Any, out: np.ndarray
     plan = plan_convolution(spec, input.shape, input.strides, input.dtype, weight.shape, weight.dtype)
     result, step = plan.run(input, weight, None if bias is None else checked_bias(bias, plan.channels, plan.dtype), out)
     if out is None:
-        _replays.record(arrays, key, result, [step], plan.route().is_brief)
+        _replays.record(arrays, key, result, [step], plan.route().is_small)
     return result

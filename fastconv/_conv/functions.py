@@ -1,4 +1,4 @@
-"""Convolution, transposed convolution and their gradients. Each rank is a thin face on one body."""
+"""Convolution, transposed convolution and their gradients. Each rank is a thin wrapper of one body."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ from fastconv._conv.forward import convolve
 from fastconv._conv.spec import ActivationArgument, ConvSpec
 from fastconv._core.geometry import Padding, Sizes
 
-# One argument a line would bury the twelve faces in their signatures.
+# One argument a line would bury the twelve wrappers in their signatures.
 # fmt: off
 
 
@@ -43,8 +43,8 @@ def conv2d(
     stride, dilation : int, or one for each axis
         The distance between neighbouring windows, and between a window's taps.
     padding : int, one int or (before, after) pair for each axis, or str
-        "valid" is none, "full" lets every tap meet every cell, "causal" pads only before, and "same" gives
-        ``ceil(size / stride)`` outputs, with an odd cell of padding last.
+        "valid" is none, "full" lets every tap meet every element, "causal" pads only before, and "same" gives
+        ``ceil(size / stride)`` outputs, with an odd element of padding last.
     groups : int
         Each of so many groups of output channels sees only its own group of input channels.
     padding_mode : {"zeros", "reflect", "symmetric", "replicate", "circular"}
@@ -106,9 +106,9 @@ def conv_transpose2d(
     weight : array_like
         Shape (channels, out channels / groups, kernel height, kernel width).
     padding : int, one int or (before, after) pair for each axis, or str
-        Cells removed from the output. "same" makes the output `stride` times as large as the input.
+        Elements removed from the output. "same" makes the output `stride` times as large as the input.
     output_padding : int, or one for each axis
-        Cells added at the end of the output. Smaller than the stride or the dilation.
+        Elements added at the end of the output. Smaller than the stride or the dilation.
 
     The other parameters and the result are as in `conv2d`.
 

@@ -52,7 +52,7 @@ class PackedWeights:
             and is_native(input, plan.dtype)
             and (residual is None or is_laid_out_like(residual, out))
         )
-        return plan if fits and route.steps and route.writes_everything else None
+        return plan if fits and route.kernels and route.writes_everything else None
 
     def parameters(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
         """The weights and the bias as `dtype`."""
@@ -65,12 +65,12 @@ class PackedWeights:
     def pack(self, route: Route, arena: Arena | None = None) -> list[np.ndarray]:
         """The weights in the format of each of the route's kernels. Those that do not exist yet go into `arena`."""
         found, fresh = [], []
-        for name, planned in zip(route.weight_formats, route.steps, strict=True):
+        for name, planned in zip(route.weight_formats, route.kernels, strict=True):
             packed = self._formats.get(name)
             if packed is None:
                 weight = self.parameters(route.options.dtype)[0][:, :, *[None] * (3 - self.spec.rank)]
-                packed = (arena or Arena()).empty(planned.kernel.prepared_size(), weight.dtype)
-                planned.kernel.prepare(weight, packed, planned.threads)
+                packed = (arena or Arena()).empty(planned.compiled.prepared_size(), weight.dtype)
+                planned.compiled.prepare(weight, packed, planned.threads)
                 self._formats[name] = packed
                 fresh.append(packed)
             found.append(packed)
@@ -96,5 +96,5 @@ class PackedWeights:
         weight, bias = self.parameters(plan.dtype)
         result, step = plan.run(input, weight, bias, out, self.pack, residual)
         if out is None and residual is None:
-            self.replays.record((input,), (), result, [step], plan.route().is_brief, (weight, bias))
+            self.replays.record((input,), (), result, [step], plan.route().is_small, (weight, bias))
         return result

@@ -12,15 +12,15 @@ from fastconv._conv.spec import ConvSpec
 from fastconv._core import runtime
 from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
 from fastconv._core.frame import Frame, delivered
-from fastconv._core.geometry import Layer, Shape, one_of
-from fastconv._core.replay import Step
+from fastconv._core.geometry import LayerShape, Shape, one_of
+from fastconv._core.replay import BoundKernel
 from fastconv._core.slabs import converted_slabs
 
 _ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
 
 
 @cached_routes
-def route_for(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+def route_for(layer: LayerShape, kind: str, options: Options, threads: int) -> Route:
     may_transform = kind != "transposed" or layer.border == "zeros"
     if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
         from fastconv._conv.fft_route import fft_route
@@ -46,17 +46,17 @@ class ConvPlan:
         algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
         activation = parse_activation(spec.activation)
         weights = spec.reused, spec.uncached, spec.finite
-        self.options = Options(self.dtype, algorithm, frame.interleaved, activation, *weights)
-        self.gradient_options = Options(self.dtype, algorithm, frame.interleaved)
-        self._brief_routes: dict[str, Route] = {}
+        self.options = Options(self.dtype, algorithm, frame.stored_channels_last, activation, *weights)
+        self.gradient_options = Options(self.dtype, algorithm, frame.stored_channels_last)
+        self._small_routes: dict[str, Route] = {}
 
     def route(self, kind: str = "") -> Route:
         """Its own route, or that of a gradient, by its `kind`."""
-        route = self._brief_routes.get(kind)
+        route = self._small_routes.get(kind)
         if route is None:
             route = route_for(self.layer, kind or self.kind, self.gradient_options if kind else self.options)
-            if route.is_brief:
-                self._brief_routes[kind] = route
+            if route.is_small:
+                self._small_routes[kind] = route
         return route
 
     def run(
@@ -67,7 +67,7 @@ class ConvPlan:
         out: np.ndarray | None,
         prepare: Callable[[Route], list[np.ndarray]] | None = None,
         residual: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Step | None]:
+    ) -> tuple[np.ndarray, BoundKernel | None]:
         """The result, and the compiled step that did all the work, if one did."""
         frame, dtype = self.frame, self.dtype
         if out is None:

@@ -10,8 +10,8 @@ from fastconv._conv import conv_kernels
 from fastconv._conv.planner import Choice, Setting, choose, scatter
 from fastconv._core import runtime
 from fastconv._core.borders import PADDING_MODES
-from fastconv._core.geometry import Layer, stride_phases
-from fastconv._core.replay import Step
+from fastconv._core.geometry import LayerShape, stride_phases
+from fastconv._core.replay import BoundKernel
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
 from fastconv._core.shared import GROUP_VECTORS
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastconv._kernels import Bound, Kernel
 
 _MOST_SEPARATE_PHASES = 64
-_STEP_CYCLES = 6000
+_KERNEL_CYCLES = 6000
 
 
 class Activation(NamedTuple):
@@ -41,31 +41,31 @@ class Options(NamedTuple):
 
     dtype: np.dtype
     algorithm: str
-    interleaved: bool
+    channels_last: bool
     activation: Activation = Activation()
     reused: bool = False
-    cold: bool = False
+    uncached: bool = False
     finite: bool = False
 
 
 class PlannedKernel(NamedTuple):
     """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
 
-    layer: Layer
+    layer: LayerShape
     choice: Choice
-    kernel: "Kernel"
+    compiled: "Kernel"
     threads: int
 
     @property
     def weight_format(self) -> tuple[object, ...]:
-        """Steps for which this is equal can share prepared weights."""
+        """Kernels for which this is equal can share prepared weights."""
         choice = self.choice
         taps = [
             (*placement[:3], axis.kernel)
             for placement, axis in zip(self.layer.placements, self.layer.axes, strict=True)
         ]
         return (
-            type(self.kernel),
+            type(self.compiled),
             *choice[1:3],
             choice.panel,
             choice.chunk,
@@ -75,7 +75,7 @@ class PlannedKernel(NamedTuple):
         )
 
 
-def _compile(layer: Layer, choice: Choice, options: Options) -> "Kernel":
+def _compile(layer: LayerShape, choice: Choice, options: Options) -> "Kernel":
     slope, lower, upper = options.activation
     plan = {
         **choice._asdict(),
@@ -94,17 +94,17 @@ def _compile(layer: Layer, choice: Choice, options: Options) -> "Kernel":
     return conv_kernels(options.dtype).Kernel(plan, choice.stage, fallback)
 
 
-Chosen = list[tuple[Layer, Choice]]
+Chosen = list[tuple[LayerShape, Choice]]
 
 
 def _total_cycles(chosen: Chosen) -> float:
-    return sum(choice.cycles + _STEP_CYCLES for _, choice in chosen)
+    return sum(choice.cycles + _KERNEL_CYCLES for _, choice in chosen)
 
 
-def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[Chosen, bool]:
-    """Also says whether the steps write every output. With a border other than zeros there may be none."""
+def _choose_transposed(layer: LayerShape, setting: Setting, algorithm: str) -> tuple[Chosen, bool]:
+    """Also says whether the kernels write every output. With a border other than zeros there may be none."""
 
-    def choose_all(phases: list[Layer]) -> Chosen:
+    def choose_all(phases: list[LayerShape]) -> Chosen:
         return [(phase, choose(phase, setting, algorithm, False)) for phase in phases]
 
     scattered = scatter.plan(layer, setting) if algorithm in ("auto", "direct") else None
@@ -116,11 +116,11 @@ def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[
     if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
         chosen = min(chosen, choose_all(stride_phases(layer, merged=False)[0]), key=_total_cycles)
     # What NumPy would add: folding the border, or filling the outputs that no tap reaches.
-    cells = math.prod(layer.input_shape)
-    extra = 0 if covered else 50_000 + cells / 2
+    pixels = math.prod(layer.input_shape)
+    extra = 0 if covered else 50_000 + pixels / 2
     if layer.border != "zeros":
         padded = math.prod(axis.span(axis.output) / axis.input for axis in layer.axes)
-        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + cells * padded * (0.5 + 10 / layer.axes[-1].input)
+        extra = 150_000 + (padded - 1) * _total_cycles(chosen) + pixels * padded * (0.5 + 10 / layer.axes[-1].input)
     if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
         return [scattered], True
     return (chosen, covered) if layer.border == "zeros" else ([], False)
@@ -129,18 +129,18 @@ def _choose_transposed(layer: Layer, setting: Setting, algorithm: str) -> tuple[
 class Route:
     """The kernels for one job, with `kind` "forward", "transposed" or "gradient"."""
 
-    def __init__(self, layer: Layer, kind: str, options: Options, threads: int) -> None:
+    def __init__(self, layer: LayerShape, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
-        lanes, weights = conv_kernels(options.dtype).lanes, (options.reused, options.cold, options.finite)
-        setting = Setting(lanes, options.dtype.itemsize, threads, options.interleaved, *weights)
+        lanes, weights = conv_kernels(options.dtype).lanes, (options.reused, options.uncached, options.finite)
+        setting = Setting(lanes, options.dtype.itemsize, threads, options.channels_last, *weights)
         chosen: Chosen = []
         if self.writes_everything and kind != "transposed":
             chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]
         elif self.writes_everything:
             chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
         self.cycles = _total_cycles(chosen)
-        self.steps = [
+        self.kernels = [
             PlannedKernel(
                 part,
                 choice,
@@ -150,12 +150,12 @@ class Route:
             for part, choice in chosen
         ]
         self.threads = threads
-        self.is_brief = all(choice.cycles < FEWEST_SHARED_CYCLES for _, choice in chosen)
-        self.weight_formats = [step.weight_format for step in self.steps]
+        self.is_small = all(choice.cycles < FEWEST_SHARED_CYCLES for _, choice in chosen)
+        self.weight_formats = [planned.weight_format for planned in self.kernels]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
-        if any(step.choice.algorithm == "winograd" for step in self.steps):
+        if any(planned.choice.algorithm == "winograd" for planned in self.kernels):
             self.algorithm = "winograd"
-        elif options.algorithm == "winograd" and self.steps:
+        elif options.algorithm == "winograd" and self.kernels:
             kernel = tuple(axis.kernel for axis in layer.axes[1:] if axis.kernel > 1)
             job = f"kernel {kernel} on {layer.inputs} channels and {math.prod(layer.size)} positions"
             reason = f"{job}: no tile keeps the accuracy and memory bounds" if kernel else "a kernel of one tap"
@@ -163,8 +163,10 @@ class Route:
 
     def describe(self) -> tuple[int, int, str]:
         """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
-        sizes = [step.kernel.measure(self.options.interleaved, self.kind == "gradient") for step in self.steps]
-        detail = " + ".join(dict.fromkeys(step.choice.detail for step in self.steps))
+        sizes = [
+            planned.compiled.measure(self.options.channels_last, self.kind == "gradient") for planned in self.kernels
+        ]
+        detail = " + ".join(dict.fromkeys(planned.choice.detail for planned in self.kernels))
         return sum(tasks for tasks, _ in sizes), max((size for _, size in sizes), default=0), detail
 
     def run(
@@ -175,15 +177,15 @@ class Route:
         output: np.ndarray,
         prepared: list[np.ndarray] | None = None,
         residual: np.ndarray | None = None,
-    ) -> Step | None:
+    ) -> BoundKernel | None:
         """Write the result into `output`. A `residual` has the output's strides and does not overlap it.
 
-        Returns the compiled step that did all the work, if one did.
+        Returns the bound kernel that did all the work, if one did.
         """
         if not self.writes_everything:
             output[...] = 0
             self.finish(output, bias, residual)
-        if not self.steps:
+        if not self.kernels:
             return None
         bound = self.bind(input, weight, bias, output, prepared, residual)
         bound()
@@ -198,11 +200,11 @@ class Route:
         prepared: list[np.ndarray] | None,
         residual: np.ndarray | None,
     ) -> "Bound":
-        """All steps as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
+        """All kernels as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
         bound: Bound | None = None
-        for index, step in enumerate(self.steps):
+        for index, planned in enumerate(self.kernels):
             packed = prepared[index] if prepared else None
-            bound = step.kernel.bind(input, weight, bias, output, step.threads, packed, residual, bound)
+            bound = planned.compiled.bind(input, weight, bias, output, planned.threads, packed, residual, bound)
         return cast("Bound", bound)
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
@@ -217,31 +219,33 @@ class Route:
     @property
     def sums_gradient(self) -> bool:
         """Whether `weight_gradient` can sum the channels of `grad_output` on its way."""
-        return bool(self.steps) and self.steps[0].choice.method == GROUP_VECTORS
+        return bool(self.kernels) and self.kernels[0].choice.method == GROUP_VECTORS
 
     def weight_gradient(
         self, input: np.ndarray, grad_output: np.ndarray, gradient: np.ndarray, sums: np.ndarray | None = None
-    ) -> Step | None:
+    ) -> BoundKernel | None:
         """Write the weights' gradient, and return what `run` does."""
-        if not self.steps:
+        if not self.kernels:
             gradient[...] = 0
             return None
-        bound = self.steps[0].kernel.bind_gradient(input, grad_output, gradient, sums, self.steps[0].threads)
+        bound = self.kernels[0].compiled.bind_gradient(input, grad_output, gradient, sums, self.kernels[0].threads)
         bound()
         return bound
 
 
-def compiled_route(layer: Layer, kind: str, options: Options, threads: int) -> Route:
+def compiled_route(layer: LayerShape, kind: str, options: Options, threads: int) -> Route:
     route = Route(layer, kind, options, threads)
     # Tasks cut for threads that are not worth waking would only add to the time.
-    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_brief and not options.cold else route
+    return Route(layer, kind, options, 1) if route.threads > 1 and route.is_small and not options.uncached else route
 
 
-def cached_routes(plan: Callable[[Layer, str, Options, int], Route]) -> Callable[[Layer, str, Options], Route]:
+def cached_routes(
+    plan: Callable[[LayerShape, str, Options, int], Route],
+) -> Callable[[LayerShape, str, Options], Route]:
     """Give `plan` the caller's number of threads, and keep its routes."""
     cached = runtime.per_instruction_set(plan)
 
-    def lookup(layer: Layer, kind: str, options: Options) -> Route:
+    def lookup(layer: LayerShape, kind: str, options: Options) -> Route:
         # Counting the cores takes an import, which a program of small calls is spared.
         is_small = layer.multiplications < 2 * FEWEST_SHARED_CYCLES
         return cached(layer, kind, options, 1 if is_small else runtime.get_num_threads())

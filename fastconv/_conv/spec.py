@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastconv._conv.routes import Activation
 from fastconv._core import geometry
 from fastconv._core.borders import PADDING_MODES
-from fastconv._core.geometry import Layer, Padding, Shape, Sizes, one_of, per_axis, whole_number
+from fastconv._core.geometry import LayerShape, Padding, Shape, Sizes, one_of, per_axis, whole_number
 
 ActivationArgument = str | tuple[str, float] | Activation | None
 
@@ -28,7 +28,7 @@ class ConvSpec(NamedTuple):
     uncached: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # they are known to be, so that inputs of zero may be skipped
 
-    def layer(self, input_shape: Shape, weight_shape: Shape) -> Layer:
+    def layer(self, input_shape: Shape, weight_shape: Shape) -> LayerShape:
         """Check the arguments against an input of shape (batch, channels, *spatial).
 
         For a transposed convolution, the result is the convolution whose input gradient it is.
@@ -59,7 +59,9 @@ class ConvSpec(NamedTuple):
         else:
             pairs = geometry.padding_pairs(self.padding, axes)
             axes = [geometry.slide(axis, *pair) for axis, pair in zip(axes, pairs, strict=True)]
-        return Layer(geometry.with_unit_axes(batch, axes), groups, weight_shape[1], weight_shape[0] // groups, border)
+        return LayerShape(
+            geometry.with_unit_axes(batch, axes), groups, weight_shape[1], weight_shape[0] // groups, border
+        )
 
     def _adjoint(self, windows: list[geometry.Axis]) -> list[geometry.Axis]:
         extras = per_axis(self.output_padding, "output_padding", self.rank, 0)

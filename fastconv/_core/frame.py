@@ -14,7 +14,7 @@ from fastconv._core.geometry import Shape, one_of
 class Frame:
     """The rank, batching, axis order and memory order of an input, which its outputs share."""
 
-    __slots__ = ("batched", "channels_last", "index", "interleaved", "order", "rank", "shape")
+    __slots__ = ("batched", "channels_last", "index", "order", "rank", "shape", "stored_channels_last")
 
     def __init__(self, rank: int, shape: Shape, strides: Shape | None, data_format: Any, name: str = "input") -> None:
         self.rank = rank
@@ -29,14 +29,16 @@ class Frame:
         first = int(self.batched)
         self.order = (*range(first), len(shape) - 1, *range(first, len(shape) - 1)) if self.channels_last else None
         self.shape = self.standard(shape, 1)
-        self.interleaved = self.channels_last if strides is None else self._is_interleaved(self.standard(strides, 0))
+        #: Of the memory, whereas `channels_last` is of the shape.
+        self.stored_channels_last = self.channels_last if strides is None else self._has_adjacent_channels(strides)
 
     def standard(self, values: Shape, batch: int) -> Shape:
         """Per-axis values in the order (batch, channels, *spatial)."""
         values = tuple(values[axis] for axis in self.order) if self.order else tuple(values)
         return values if self.batched else (batch, *values)
 
-    def _is_interleaved(self, strides: Shape) -> bool:
+    def _has_adjacent_channels(self, strides: Shape) -> bool:
+        strides = self.standard(strides, 0)
         steps = [abs(step) for step, length in zip(strides[2:], self.shape[2:], strict=True) if length > 1 and step]
         if not steps or not strides[1]:
             return self.channels_last
@@ -52,9 +54,9 @@ class Frame:
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """An array of a shape that users see, in the input's memory order."""
-        if self.interleaved == self.channels_last:
+        if self.stored_channels_last == self.channels_last:
             return empty(shape, dtype)
-        stored, shown = _memory_order(len(shape), self.batched, self.interleaved)
+        stored, shown = _memory_order(len(shape), self.batched, self.stored_channels_last)
         return empty(stored(shape), dtype).transpose(shown)
 
     def destination(self, out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
@@ -74,11 +76,11 @@ class Frame:
 
 
 @functools.cache
-def _memory_order(axes: int, batched: bool, interleaved: bool) -> tuple[Callable[[Shape], Shape], Shape]:
+def _memory_order(axes: int, batched: bool, channels_last: bool) -> tuple[Callable[[Shape], Shape], Shape]:
     """What turns a shape into that of the other data format, and the axes that turn such an array back."""
     first, last = int(batched), axes - 1
     to_last, to_first = (*range(first), *range(first + 1, axes), first), (*range(first), last, *range(first, last))
-    stored, shown = (to_last, to_first) if interleaved else (to_first, to_last)
+    stored, shown = (to_last, to_first) if channels_last else (to_first, to_last)
     return operator.itemgetter(*stored), shown
 
 

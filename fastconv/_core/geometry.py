@@ -48,7 +48,7 @@ class Placement(NamedTuple):
     output_step: int = 1
 
 
-class Layer(NamedTuple):
+class LayerShape(NamedTuple):
     """A convolution's shapes. The first of the four axes is the batch; unused spatial axes have length one."""
 
     axes: tuple[Axis, ...]
@@ -82,7 +82,7 @@ class Layer(NamedTuple):
 
     @property
     def repeats(self) -> int:
-        """A bound on how many cells of the padded input one cell stands for."""
+        """A bound on how many elements of the padded input one element stands for."""
         if self.border == "zeros":
             return 1
         ends = [(axis.before, axis.span(axis.output) - axis.before - axis.input, axis.input) for axis in self.axes]
@@ -164,7 +164,7 @@ def hashable(value: Any) -> Any:
 
 
 def padding_pairs(padding: Any, axes: Sequence[Axis]) -> list[tuple[int, int]]:
-    """Cells before and after each axis, for axes whose input, kernel, stride and dilation are known."""
+    """Elements before and after each axis, for axes whose input, kernel, stride and dilation are known."""
     if isinstance(padding, str):
         one_of(padding, "padding, if it is not given in numbers,", NAMED_PADDINGS)
         return [_named_padding(padding, axis) for axis in axes]
@@ -198,7 +198,7 @@ def slide(axis: Axis, before: int, after: int, ceil_mode: bool = False) -> Axis:
         output -= 1
     if output < 1:
         raise ValueError(
-            f"a kernel of size {axis.kernel} with dilation {axis.dilation} spans {axis.reach} cells, more than the "
+            f"a kernel of size {axis.kernel} with dilation {axis.dilation} spans {axis.reach} elements, more than the "
             f"input's {axis.input} with padding ({before}, {after}); use a smaller kernel or more padding"
         )
     return axis._replace(output=output, before=before)
@@ -225,7 +225,7 @@ def _axis_phases(axis: Axis, merged: bool) -> tuple[list[tuple[Axis, Placement]]
     return found, count == axis.stride
 
 
-def stride_phases(layer: Layer, merged: bool) -> tuple[list[Layer], bool]:
+def stride_phases(layer: LayerShape, merged: bool) -> tuple[list[LayerShape], bool]:
     """The transpose of a layer, as stride-1 convolutions on flipped taps that multiply no inserted zeros.
 
     With `merged`, phases with equally many taps share one convolution. Also says whether they write every output.
@@ -234,7 +234,7 @@ def stride_phases(layer: Layer, merged: bool) -> tuple[list[Layer], bool]:
     layers = []
     for combination in itertools.product(*per_axis_phases):
         axes, placements = zip(*combination, strict=True)
-        layers.append(Layer(axes, layer.groups, layer.outputs, layer.inputs, "zeros", True, placements))
+        layers.append(LayerShape(axes, layer.groups, layer.outputs, layer.inputs, "zeros", True, placements))
     return layers, all(covered)
 
 

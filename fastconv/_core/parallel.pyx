@@ -58,8 +58,8 @@ cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
 # OpenMP waits for every thread, even one that another process has pushed off its core. After two such stalls in a row,
 # callers start each loop alone for a while, and share it only if a round turns out to be long.
-cdef double STALL_SECONDS = 0.0005, WARY_SECONDS = 0.1, ALONE_SECONDS = 0.001
-cdef double last_stall = 0, wary_until = 0
+cdef double STALL_SECONDS = 0.0005, BACK_OFF_SECONDS = 0.1, ALONE_SECONDS = 0.001
+cdef double last_stall = 0, back_off_until = 0
 
 cdef enum Outcome:
     RUNNING, OUT_OF_MEMORY, INTERRUPTED
@@ -182,11 +182,11 @@ cdef inline Py_ssize_t take_task(Counter* share, Py_ssize_t first, Py_ssize_t st
 
 cdef void note_wait(double start, double stop) noexcept nogil:
     """The caller worked from `start` to `stop`, and has waited for other threads since."""
-    global last_stall, wary_until
+    global last_stall, back_off_until
     cdef double now = seconds()
     if now - stop > max(STALL_SECONDS, 2 * (stop - start)):
-        if now - max(last_stall, wary_until) < WARY_SECONDS / 4:
-            wary_until = now + WARY_SECONDS
+        if now - max(last_stall, back_off_until) < BACK_OFF_SECONDS / 4:
+            back_off_until = now + BACK_OFF_SECONDS
         last_stall = now
 
 
@@ -295,7 +295,7 @@ cdef int possible_team(int team) noexcept nogil:
 cdef void work_together(Loop* loop, int team) noexcept nogil:
     """The team may outnumber the shares: GNU OpenMP would end the threads that a smaller one leaves out."""
     cdef int member
-    if seconds() < wary_until:
+    if seconds() < back_off_until:
         loop.patience = ALONE_SECONDS
         work(loop, 0, True)
         if not loop.caller_left_off:

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-class Step:
+class BoundKernel:
     def __call__(self) -> int: ...
 
 class Replays:
@@ -15,8 +15,8 @@ class Replays:
         arrays: tuple[Any, ...],
         arguments: tuple[Any, ...],
         result: Any,
-        steps: list[Step | None],
-        is_brief: bool,
+        steps: list[BoundKernel | None],
+        is_small: bool,
         fixed: tuple[np.ndarray | None, ...] = (),
     ) -> None: ...
 

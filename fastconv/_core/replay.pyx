@@ -36,7 +36,7 @@ ctypedef struct Signature:
 cdef object MOST_BYTES = _maxsize - CACHE_LINE, ndarray = _np.ndarray, BYTE = _np.dtype(_np.uint8)
 
 
-cdef class Step:
+cdef class BoundKernel:
     """Compiled work on certain arrays, which can be run on others of the same layout. The caller keeps them alive.
 
     It returns 0, or a code of its own if these arrays' values need other work.
@@ -176,11 +176,11 @@ cdef class Recording:
     cdef object kept
 
     cdef object run(self, void** arrays, int inputs):
-        cdef void* chosen[STEP_ARRAYS]
+        cdef void* chosen[BOUND_ARRAYS]
         cdef const char* place = self.places
         cdef list results = []
         cdef int index, code
-        cdef Step step
+        cdef BoundKernel step
         for output in self.outputs:
             if output is not None:
                 shape, dtype, strides, size = <tuple>output
@@ -188,9 +188,9 @@ cdef class Recording:
                 arrays[inputs + len(results)] = address_of(output)
             results.append(output)
         for step in self.steps:
-            for index in range(STEP_ARRAYS):
+            for index in range(BOUND_ARRAYS):
                 chosen[index] = arrays[place[index]] if place[index] < MOST_ARRAYS else step.arrays[index]
-            place += STEP_ARRAYS
+            place += BOUND_ARRAYS
             with nogil:
                 code = step.run(chosen)
             if code:
@@ -230,7 +230,7 @@ cdef class Replays:
         """
         cdef Recording recording = Recording.__new__(Recording)
         cdef Signature signature
-        cdef Step step
+        cdef BoundKernel step
         cdef int index
         key = sign(&signature, arrays, arguments)
         outputs = list(result) if isinstance(result, tuple) else [result]
@@ -246,7 +246,7 @@ cdef class Replays:
         for index, array in enumerate([*arrays, *outputs, *fixed]):
             if array is not None:
                 places[<size_t>address_of(array)] = index if index < len(arrays) + len(outputs) else MOST_ARRAYS
-        found = [places.get(<size_t>step.arrays[index]) for step in steps for index in range(STEP_ARRAYS)]
+        found = [places.get(<size_t>step.arrays[index]) for step in steps for index in range(BOUND_ARRAYS)]
         if None in found:
             return
         recording.signature = PyBytes_FromStringAndSize(<char*>signature.words, signature.length * sizeof(int64_t))

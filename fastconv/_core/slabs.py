@@ -8,7 +8,7 @@ import numpy as np
 
 from fastconv._core.arrays import as_native
 from fastconv._core.borders import PADDING_MODES
-from fastconv._core.geometry import Axis, Layer, boxes, divide_up, fit_box
+from fastconv._core.geometry import Axis, LayerShape, boxes, divide_up, fit_box
 from fastconv._core.shared import border_indices, border_period
 
 Box = tuple[slice, ...]
@@ -27,7 +27,7 @@ def all_channels(box: Box) -> Box:
 
 
 def cropped_axis(axis: Axis, outputs: slice) -> tuple[Axis, slice]:
-    """The windows of some outputs on a border of zeros, and the cells of the input that they see."""
+    """The windows of some outputs on a border of zeros, and the pixels of the input that they see."""
     count, start = outputs.stop - outputs.start, outputs.start * axis.stride - axis.before
     first, last = (min(max(position, 0), axis.input) for position in (start, start + axis.span(count)))
     return axis._replace(input=last - first, output=count, before=first - start), slice(first, last)
@@ -51,17 +51,19 @@ def crop(axes: Sequence[Axis], border: str, input: np.ndarray, box: Box) -> tupl
             cropped.append(axis._replace(input=stop - start, output=outputs, before=0))
             gathers.append((number + 1, border_indices(start, stop, axis.input, PADDING_MODES[border])))
     input = input[all_channels(tuple(cuts))]
-    for position, cells in gathers:
-        index: tuple[Any, ...] = (*[slice(None)] * position, cells)
+    for position, pixels in gathers:
+        index: tuple[Any, ...] = (*[slice(None)] * position, pixels)
         input = input[index]
     return tuple(cropped), input
 
 
-def _bytes_per_position(layer: Layer, size: Sequence[int], dtype: np.dtype) -> float:
+def _bytes_per_position(layer: LayerShape, size: Sequence[int], dtype: np.dtype) -> float:
     return max(math.prod(layer.input_shape), math.prod(layer.output_shape)) / math.prod(size) * dtype.itemsize
 
 
-def transposed_slabs(layer: Layer, gradient: np.ndarray, dtype: np.dtype) -> Iterator[tuple[Layer, np.ndarray, Box]]:
+def transposed_slabs(
+    layer: LayerShape, gradient: np.ndarray, dtype: np.dtype
+) -> Iterator[tuple[LayerShape, np.ndarray, Box]]:
     """Boxes of a layer's input, each as a layer of its own, with the part of `gradient` that reaches it as `dtype`."""
     size = [axis.input for axis in layer.axes]
     for box in slabs(size, _bytes_per_position(layer, size, dtype)) if 0 not in size else ():
@@ -78,8 +80,8 @@ def transposed_slabs(layer: Layer, gradient: np.ndarray, dtype: np.dtype) -> Ite
 
 
 def converted_slabs(
-    layer: Layer, kind: str, source: np.ndarray, dtype: np.dtype
-) -> Iterator[tuple[Layer, np.ndarray, Box]]:
+    layer: LayerShape, kind: str, source: np.ndarray, dtype: np.dtype
+) -> Iterator[tuple[LayerShape, np.ndarray, Box]]:
     """Parts of a route's layer, each with what it reads of `source` as `dtype`, and the index of its results."""
     if kind == "transposed":
         yield from ((slab, part, all_channels(box)) for slab, part, box in transposed_slabs(layer, source, dtype))

@@ -4,9 +4,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastconv._core.program import Work
-from fastconv._core.replay import Step
+from fastconv._core.replay import BoundKernel
 
-class Bound(Step):
+class Bound(BoundKernel):
     def as_work(self) -> Work: ...
 
 class Kernel:
@@ -19,9 +19,9 @@ class Kernel:
         corner: Sequence[int] | None = None,
         origin: Sequence[int] | None = None,
     ) -> Bound: ...
-    def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> Step: ...
+    def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> BoundKernel: ...
 
-class BoundSums(Step):
+class BoundSums(BoundKernel):
     def __init__(
         self, array: np.ndarray, result: np.ndarray, box: Sequence[int], partitions: int, threads: int
     ) -> None: ...
@@ -36,6 +36,6 @@ class Module(Protocol):
         channels: int,
         clears: bool,
         threads: int,
-    ) -> Step: ...
+    ) -> BoundKernel: ...
     Kernel: type[Kernel]
     BoundSums: type[BoundSums]

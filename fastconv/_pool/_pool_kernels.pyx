@@ -4,11 +4,11 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Task, borrow_shared, return_shared, run_tasks
 from fastconv._core.program cimport Work
-from fastconv._core.replay cimport Step
+from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport LARGE_WINDOWS, ROWS, PoolMethod
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport AXES, X, Size, Tensor, add_totals, as_tensor, box_count, volume
-from fastconv._native.pool.plan cimport Pool, PoolPlan
+from fastconv._native.pool.plan cimport PoolJob, PoolPlan
 
 include "../_native/base/copy.pxi"
 include "../_native/pool/windows.pxi"
@@ -20,7 +20,7 @@ include "../_native/pool/large.pxi"
 lanes = LANES
 
 
-cdef void bind_indices(Pool* pool, const long long[:, :, :, :, :] indices) noexcept:
+cdef void bind_indices(PoolJob* pool, const long long[:, :, :, :, :] indices) noexcept:
     cdef int axis
     pool.indices = <long long*>&indices[0, 0, 0, 0, 0]
     pool.index_channel_step = indices.strides[1] // <Size>sizeof(long long)
@@ -28,21 +28,21 @@ cdef void bind_indices(Pool* pool, const long long[:, :, :, :, :] indices) noexc
         pool.index_step[axis] = indices.strides[axis + (axis > 0)] // <Size>sizeof(long long)
 
 
-cdef inline bint is_in_place(const Pool* pool, const Tensor* tensor) noexcept:
+cdef inline bint is_in_place(const PoolJob* pool, const Tensor* tensor) noexcept:
     return tensor.channel_step == 1 or pool.plan.channels == 1
 
 
-cdef class Bound(Step):
+cdef class Bound(BoundKernel):
     """A pool with its arrays: the input, the output, the input's gradient and the indices."""
 
-    cdef Pool pool
+    cdef PoolJob pool
     cdef Task task
     cdef Size tasks
     cdef Size scratch_bytes
     cdef int threads
 
     cdef int run(self, void** arrays) except -1 nogil:
-        cdef Pool pool = self.pool
+        cdef PoolJob pool = self.pool
         cdef long long stray = 0
         pool.input.data, pool.output.data, pool.gradient.data = <real*>arrays[0], <real*>arrays[1], <real*>arrays[2]
         pool.indices, pool.stray = <long long*>arrays[3], &stray
@@ -60,7 +60,7 @@ cdef class Bound(Step):
         return work
 
 
-cdef Bound bound_pool(Task task, const Pool* pool, const Tensor* tensor, Size scratch, int threads):
+cdef Bound bound_pool(Task task, const PoolJob* pool, const Tensor* tensor, Size scratch, int threads):
     cdef Bound bound = Bound.__new__(Bound)
     bound.pool, bound.task, bound.scratch_bytes, bound.threads = pool[0], task, scratch * sizeof(real), threads
     bound.tasks = box_count(tensor.size, pool.plan.box) * divide_up(tensor.channels, pool.plan.channels)
@@ -71,12 +71,12 @@ cdef Bound bound_pool(Task task, const Pool* pool, const Tensor* tensor, Size sc
 cdef class Kernel:
     """One planned pool. The planner's fields are those of `PoolPlan` in pool/plan.pxd."""
 
-    cdef Pool pool
+    cdef PoolJob pool
     cdef PoolMethod method
     cdef int threads
 
     def __init__(self, PoolPlan plan, int method, int threads):
-        memset(&self.pool, 0, sizeof(Pool))
+        memset(&self.pool, 0, sizeof(PoolJob))
         self.pool.plan, self.method, self.threads = plan, <PoolMethod>method, threads
 
     def bind(
@@ -88,7 +88,7 @@ cdef class Kernel:
         origin=None,
     ):
         """A call that pools. The arrays may be parts of the planned ones, which start at `corner` and `origin`."""
-        cdef Pool pool = self.pool
+        cdef PoolJob pool = self.pool
         cdef Size scratch = 0
         pool.input, pool.output = as_tensor(input), as_tensor(output)
         if origin is not None:
@@ -102,7 +102,7 @@ cdef class Kernel:
                 scratch *= MOST_HALVINGS
             return bound_pool(large_windows_task, &pool, &pool.output, scratch, self.threads)
         if self.method == ROWS:
-            # The planner has checked the steps along the row, but those of a single cell can be anything.
+            # The planner has checked the steps along the row, but those of a single element can be anything.
             pool.input.step[X] = pool.input.channels if pool.input.channel_step == 1 else 1
             return bound_pool(pool_rows_task, &pool, &pool.output, rows_scratch(&pool), self.threads)
         if not (is_in_place(&pool, &pool.input) and is_in_place(&pool, &pool.output)):
@@ -117,7 +117,7 @@ cdef class Kernel:
         real[:, :, :, :, :] gradient,
     ):
         """A call that writes the input's gradient. An average does not read `input`."""
-        cdef Pool pool = self.pool
+        cdef PoolJob pool = self.pool
         pool.input, pool.output, pool.gradient = as_tensor(input), as_tensor(output_gradient), as_tensor(gradient)
         cdef bint in_place = is_in_place(&pool, &pool.input) and is_in_place(&pool, &pool.output)
         in_place &= is_in_place(&pool, &pool.gradient)
@@ -134,8 +134,8 @@ def bind_scatter(
     int threads,
 ):
     """A call that adds a max pool's gradient at its indices, `channels` to a task. `gradient` has one row an image."""
-    cdef Pool pool
-    memset(&pool, 0, sizeof(Pool))
+    cdef PoolJob pool
+    memset(&pool, 0, sizeof(PoolJob))
     pool.output, pool.gradient = as_tensor(output_gradient), as_tensor(gradient)
     pool.plan.box[:] = [1, 1, 1, gradient.shape[4]]
     pool.plan.channels, pool.clears = channels, clears
@@ -143,7 +143,7 @@ def bind_scatter(
     return bound_pool(scatter_task, &pool, &pool.gradient, 0, threads)
 
 
-cdef class BoundSums(Step):
+cdef class BoundSums(BoundKernel):
     """A call that sums each channel of `array` into `result`, a box at a time, in so many `partitions`."""
 
     cdef ChannelSums job

@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling, and their gradients. Each rank is a thin face on one body."""
+"""Max, average and adaptive pooling, and their gradients. Each rank is a thin wrapper of one body."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastconv._core.geometry import Padding, Sizes
 from fastconv._pool.pooling import OutputSize, PoolSpec, pool, pool_backward
 
-# One argument a line would bury the faces in their signatures.
+# One argument a line would bury the wrappers in their signatures.
 # fmt: off
 
 
@@ -189,7 +189,7 @@ def adaptive_avg_pool2d(
 ) -> np.ndarray:
     """The means of as many windows as `output_size` says. None for an axis keeps its size.
 
-    Of ``n`` windows on ``size`` cells, window ``i`` spans ``floor(i * size / n)`` to ``ceil((i + 1) * size / n)``.
+    Of ``n`` windows on ``size`` elements, window ``i`` spans ``floor(i * size / n)`` to ``ceil((i + 1) * size / n)``.
 
     Examples
     --------

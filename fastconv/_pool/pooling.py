@@ -27,16 +27,16 @@ from fastconv._core.geometry import (
     windows,
     with_unit_axes,
 )
-from fastconv._core.replay import Step
+from fastconv._core.replay import BoundKernel
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels
 
 if TYPE_CHECKING:
-    from fastconv._pool._pool_kernels import Kernel
+    from fastconv._pool._pool_kernels import Bound, Kernel
 
 OutputSize = int | Sequence[int | None] | None
-_MOST_FLOAT32_TERMS = 256  # in one cell of a gradient
-_FEWEST_SCATTERED_CELLS = 16  # in a window of a planar max pool, whose gradient is then mostly zeros
+_MOST_FLOAT32_TERMS = 256  # in one element of a gradient
+_FEWEST_SCATTERED_ELEMENTS = 16  # in a window of a planar max pool, whose gradient is then mostly zeros
 _GRADIENT_COST = 2  # relative to the forward pass
 _INDEX = np.dtype(np.int64)
 
@@ -65,7 +65,7 @@ class PoolPlan:
         self.frame = Frame(spec.rank, shape, strides, spec.data_format)
         batch, self.channels, *size = self.frame.shape
         if 0 in size:
-            raise ValueError(f"input must have at least one cell along each spatial axis, got size {tuple(size)}")
+            raise ValueError(f"input must have at least one element along each spatial axis, got size {tuple(size)}")
         self.dtype = working_dtype(input=dtype)
         self.averages, self.adaptive = spec.kind == "average", spec.adaptive
         self.result_dtype = self.dtype if self.averages else dtype.newbyteorder("=")
@@ -79,32 +79,36 @@ class PoolPlan:
             axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
             for axis in axes
         )
-        # With whole vectors, adding to zeros takes less time than asking which cells an earlier window has written.
+        # With whole vectors, adding to zeros takes less time than asking which elements an earlier window has written.
         overlaps = self.channels >= 16 and any(axis.kernel > axis.stride for axis in axes)
         self.clears_gradient = not self.adaptive and (overlaps or not covers)
-        windows_on_a_cell = math.prod(
+        windows_on_an_element = math.prod(
             divide_up(axis.output, axis.input) + 1
             if self.adaptive
             else min(divide_up(axis.kernel, axis.stride), axis.output)
             for axis in axes
         )
-        self.widens_gradient = self.dtype != FLOAT64 and windows_on_a_cell > _MOST_FLOAT32_TERMS
+        self.widens_gradient = self.dtype != FLOAT64 and windows_on_an_element > _MOST_FLOAT32_TERMS
         self.size = [axis.output for axis in self.axes]
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
         self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
         self.cycles += (
-            batch * math.prod(size) * self.channels * self.dtype.itemsize // (32 if self.frame.interleaved else 12)
+            batch
+            * math.prod(size)
+            * self.channels
+            * self.dtype.itemsize
+            // (32 if self.frame.stored_channels_last else 12)
         )
-        self.is_brief = _GRADIENT_COST * self.cycles < runtime.FEWEST_SHARED_CYCLES
+        self.is_small = _GRADIENT_COST * self.cycles < runtime.FEWEST_SHARED_CYCLES
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def kernel(self, gradient: bool, interleaved: bool, rows: int = planner.NO_ROWS) -> "Kernel":
+    def kernel(self, gradient: bool, channels_last: bool, rows: int = planner.NO_ROWS) -> "Kernel":
         threads = runtime.threads_for(self.cycles * (_GRADIENT_COST if gradient else 1))
-        key = (gradient, interleaved, rows, threads)
+        key = (gradient, channels_last, rows, threads)
         if key not in self._kernels:
             module = pool_kernels(self.dtype)
-            setting = Setting(module.lanes, self.dtype.itemsize, threads, interleaved)
+            setting = Setting(module.lanes, self.dtype.itemsize, threads, channels_last)
             if gradient:
                 choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
             else:
@@ -120,10 +124,10 @@ class PoolPlan:
             extent = extent * axis.input + min(axis.reach, axis.input) - 1
         if extent >= 2 ** (8 * self.dtype.itemsize - 1):
             raise ValueError(
-                f"a window spans {extent + 1} cells of the input; past 2**31 its indices need float64 data"
+                f"a window spans {extent + 1} elements of the input; past 2**31 its indices need float64 data"
             )
 
-    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> Step | None:
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> BoundKernel | None:
         """Returns the compiled step that did all the work, if one did."""
         if is_native(input, self.dtype):
             return _run(self.bind(input, output, indices))
@@ -133,14 +137,14 @@ class PoolPlan:
                 indices[index] = found
         return None
 
-    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> Any:
-        interleaved = input.strides[1] == input.itemsize or self.channels == 1
-        row_step = input.itemsize * (self.channels if interleaved else 1)
+    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> "Bound":
+        channels_last = input.strides[1] == input.itemsize or self.channels == 1
+        row_step = input.itemsize * (self.channels if channels_last else 1)
         rows = planner.INPUT_ROWS if input.strides[4] == row_step else planner.NO_ROWS
         is_regular = indices is None and not self.adaptive and output.strides[4] == row_step
-        if rows and is_regular and (not interleaved or self.channels == 1 or output.strides[1] == input.itemsize):
+        if rows and is_regular and (not channels_last or self.channels == 1 or output.strides[1] == input.itemsize):
             rows = planner.REGULAR_ROWS
-        return self.kernel(False, interleaved, rows).bind(input, output, indices, *offsets)
+        return self.kernel(False, channels_last, rows).bind(input, output, indices, *offsets)
 
     def converted_parts(self, input: np.ndarray, with_indices: bool) -> Iterator[tuple[Box, np.ndarray, Any]]:
         """Pool another dtype a slab at a time, in floats that hold it exactly: (index, values, indices) for each."""
@@ -173,7 +177,7 @@ plan_pooling = runtime.planned(PoolPlan)
 _replays, _backward_replays = runtime.replays(), runtime.replays()
 
 
-def _run(step: Step) -> Step:
+def _run(step: BoundKernel) -> BoundKernel:
     step()
     return step
 
@@ -206,7 +210,7 @@ def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int
         if misses:
             raise ValueError(
                 f"padding {pair} leaves a window of padding alone, with kernel_size={axis.kernel} and "
-                f"dilation={axis.dilation} on {axis.input} cells; use less padding"
+                f"dilation={axis.dilation} on {axis.input} elements; use less padding"
             )
     return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
 
@@ -230,7 +234,7 @@ def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: boo
         step = plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
     results = (delivered(result, out), indices) if return_indices else delivered(result, out)
     if out is None:
-        _replays.record(arrays, key, results, [step], plan.is_brief)
+        _replays.record(arrays, key, results, [step], plan.is_small)
     return results
 
 
@@ -265,7 +269,10 @@ def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = N
     if spec.kind == "max" and indices is None:
         plan.check_indexable()
         values = frame.view(input)
-        if not frame.interleaved and math.prod(axis.kernel for axis in plan.axes) >= _FEWEST_SCATTERED_CELLS:
+        if (
+            not frame.stored_channels_last
+            and math.prod(axis.kernel for axis in plan.axes) >= _FEWEST_SCATTERED_ELEMENTS
+        ):
             indices = frame.allocate(plan.shape, _INDEX)
             plan.run(values, np.empty_like(source), frame.view(indices))
     if indices is not None:
@@ -273,14 +280,14 @@ def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = N
     else:
         is_adjacent = source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
         step = _run(plan.kernel(True, plan.channels == 1 or is_adjacent).bind_gradient(source, values, target))
-    _backward_replays.record(arrays, key, result, [step], plan.is_brief)
+    _backward_replays.record(arrays, key, result, [step], plan.is_small)
     return result
 
 
-def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> Step:
+def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> BoundKernel:
     flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), runtime.threads_for(plan.cycles)
     # Small planes go several at a time, which repays a task's start.
-    channels = 64 if plan.frame.interleaved else max(4096 // flat.shape[-1], 1)
+    channels = 64 if plan.frame.stored_channels_last else max(4096 // flat.shape[-1], 1)
     module = pool_kernels(target.dtype)
     return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
 
@@ -298,7 +305,7 @@ def sum_cycles(array: np.ndarray) -> float:
     return array.size / 4
 
 
-def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Step | None]:
+def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, BoundKernel | None]:
     """Sum a five-axis view over everything but its channels. Also returns the compiled step, if one did that."""
     if not (array.size and is_native(array, dtype)):
         with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.replay import Step
+from fastconv._core.replay import BoundKernel
 from fastconv._core.runtime import threads_for
 from fastconv.filters._factors import Division
 from fastconv.filters._numbers import DoesNotFitError
@@ -21,7 +21,7 @@ def direct_cycles(module: Any, count: int, taps: float) -> float:
     return (count + 8 * module.lanes) * (taps + _TAPS_PER_ELEMENT_MOVED) * 0.6 / module.lanes
 
 
-def _is_done(step: Step | None) -> bool:
+def _is_done(step: BoundKernel | None) -> bool:
     outcome = step() if step else DECLINED
     if outcome == OVERFLOWED:
         raise DoesNotFitError

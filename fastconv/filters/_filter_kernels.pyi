@@ -2,7 +2,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastconv._core.replay import Step
+from fastconv._core.replay import BoundKernel
 
 class Module(Protocol):
     lanes: int
@@ -16,7 +16,7 @@ class Module(Protocol):
         threads: int,
         division: tuple[int, ...] | None = None,
         declines_products: bool = False,
-    ) -> Step | None: ...
+    ) -> BoundKernel | None: ...
     def bind_passes(
         self,
         input: np.ndarray,
@@ -27,5 +27,5 @@ class Module(Protocol):
         rounds_each_pass: bool,
         threads: int,
         division: tuple[int, ...] | None = None,
-    ) -> Step | None: ...
+    ) -> BoundKernel | None: ...
     def measure(self, array: np.ndarray) -> tuple[float, float, float] | None: ...

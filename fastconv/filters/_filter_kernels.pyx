@@ -7,7 +7,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport run_tasks
-from fastconv._core.replay cimport Step
+from fastconv._core.replay cimport BoundKernel
 from fastconv._native.base.simd cimport LANES, lane_sum, larger_magnitude, largest_lane, real
 from fastconv._native.base.tensor cimport Border, Size
 
@@ -44,7 +44,7 @@ ctypedef struct Measure:
 
 
 @cython.final
-cdef class Stencil(Step):
+cdef class Stencil(BoundKernel):
     """A job on an input, an output and perhaps dense weights. It returns an `Outcome`."""
 
     cdef Job job

@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fastconv._core import runtime
-from fastconv._core.replay import Step
+from fastconv._core.replay import BoundKernel
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_STEPS = 4
-_Entry = tuple[Step | None, float, np.ndarray | None]
+_Entry = tuple[BoundKernel | None, float, np.ndarray | None]
 
 
 class _Log(threading.local):
@@ -24,7 +24,7 @@ class _Log(threading.local):
 _log = _Log()
 
 
-def note(step: Step | None, cycles: float = 0, weights: np.ndarray | None = None) -> None:
+def note(step: BoundKernel | None, cycles: float = 0, weights: np.ndarray | None = None) -> None:
     """Say that a step ran. None stands for work that depends on the arrays' values, or that NumPy does."""
     if _log.steps is not None and len(_log.steps) <= _MOST_STEPS:
         _log.steps.append((step, cycles, weights))
@@ -53,8 +53,8 @@ def repeatable(function: _Function) -> _Function:
             # weights, such as one of sigmas, would be ignored from now on.
             if count == 1 or weights is not None:
                 fixed = (weights,) if count == 1 else ()
-                is_brief = max(cycles) < runtime.FEWEST_SHARED_CYCLES
-                replays.record(arrays, key, result, list(compiled), is_brief, fixed)
+                is_small = max(cycles) < runtime.FEWEST_SHARED_CYCLES
+                replays.record(arrays, key, result, list(compiled), is_small, fixed)
         return result
 
     return cast(_Function, wrapper)

@@ -12,7 +12,7 @@ from fastconv._conv.plan import route_for
 from fastconv._conv.planner.model import CACHE_BYTES
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
-from fastconv._core.geometry import Axis, Layer, divide_up, even_split, fit_box
+from fastconv._core.geometry import Axis, LayerShape, divide_up, even_split, fit_box
 from fastconv._core.shared import GROUP_VECTORS
 from fastconv._core.slabs import cropped_axis
 from fastconv.graph.convolutions import Convolve
@@ -90,7 +90,7 @@ class Chain(Step):
                 with runtime.threads(1):
                     options = whole.options._replace(algorithm="direct")
                     routes.append(route_for(whole.layer._replace(axes=axes), "forward", options))
-                if routes[-1].weight_formats != whole.weight_formats or routes[-1].steps[0].choice.skipped_axes:
+                if routes[-1].weight_formats != whole.weight_formats or routes[-1].kernels[0].choice.skipped_axes:
                     return []
             kinds.append((cuts, routes))
         return kinds
@@ -101,9 +101,9 @@ class Chain(Step):
         threads, bands, cycles = runtime.get_num_threads(), 0, 0.0
         for cuts, routes in self._kinds:
             count = math.prod(len(cut.output_starts) for cut in cuts)
-            bands, cycles = bands + count, cycles + count * sum(route.steps[0].choice.cycles for route in routes)
+            bands, cycles = bands + count, cycles + count * sum(route.kernels[0].choice.cycles for route in routes)
         saved = sum(_SAVED_CYCLES_PER_BYTE * link.output.nbytes + _SAVED_CYCLES_PER_LAYER for link in self.links[:-1])
-        apart = saved + sum(whole.steps[0].choice.cycles for whole in self._wholes)
+        apart = saved + sum(whole.kernels[0].choice.cycles for whole in self._wholes)
         return bands > 0 and cycles / bands * divide_up(bands, threads) * threads < apart
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
@@ -114,7 +114,7 @@ class Chain(Step):
         for number, (cuts, routes) in enumerate(self._kinds):
             first, last = routes[0].layer.input_shape, routes[-1].layer.output_shape
             # Only their strides are used, so their pages are never touched.
-            between = [_interleaved(route.layer, out.dtype) for route in routes[:-1]]
+            between = [_channels_last_array(route.layer, out.dtype) for route in routes[:-1]]
             sources, targets = [_corner(input, first), *between], [*between, _corner(out, last)]
             residuals = [*[None] * len(between), None if residual is None else _corner(residual, last)]
             kinds.append(list(map(Convolve.bind_route, self.links, routes, sources, targets, residuals)))
@@ -126,7 +126,7 @@ class Chain(Step):
         return [module.Chain(kinds, table[np.argsort(table[:, 2])], runtime.get_num_threads())]
 
 
-def _interleaved(layer: Layer, dtype: np.dtype) -> np.ndarray:
+def _channels_last_array(layer: LayerShape, dtype: np.dtype) -> np.ndarray:
     return np.moveaxis(np.empty((*layer.size, layer.output_shape[1]), dtype), -1, 1)
 
 
@@ -146,10 +146,10 @@ def _is_link(step: Step | None) -> bool:
         return False
     input, route = step.inputs[0], step.route
     is_plain = route.kind == "forward" and route.layer.border == "zeros" and route.algorithm == "direct"
-    if not (is_plain and route.steps and isinstance(input, Tensor) and input.dtype == step.output.dtype):
+    if not (is_plain and route.kernels and isinstance(input, Tensor) and input.dtype == step.output.dtype):
         return False
     # Which zeros of the padding are multiplied, and the order of dilated taps, would depend on the size of the bands.
-    choice, row = route.steps[0].choice, route.layer.axes[-1]
+    choice, row = route.kernels[0].choice, route.layer.axes[-1]
     return row.reach == row.kernel < 7 if choice.method == GROUP_VECTORS else not choice.skipped_axes
 
 

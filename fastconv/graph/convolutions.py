@@ -124,7 +124,7 @@ class Convolve(Step):
         parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        threads = max(step.threads for step in route.steps)
+        threads = max(step.threads for step in route.kernels)
         return [conv_kernels(plan.dtype).ConvolutionWork(part, threads) for part in parts]
 
 

@@ -23,7 +23,7 @@ def _references(blocks: list[np.ndarray]) -> Iterator[tuple[np.ndarray, int]]:
 _UNUSED = next(_references([np.empty(2)[1:]]))[1]
 
 
-class Pool:
+class BufferPool:
     """A model's memory for activations, kept between passes because fresh pages cost more than most layers.
 
     Every view of a block refers to the block's owner. So a block is handed out again only when nothing, be it a
@@ -59,7 +59,7 @@ class Pool:
 
 
 class _Context(threading.local):
-    pool: Pool | None = None  # set during a pass
+    pool: BufferPool | None = None  # set during a pass
     predicting = False  # evaluation mode, with nothing kept for a backward pass
     observer: Callable[[Any, Any, Any], None] | None = None  # sees each layer, its input and its output, unfused
     journal: list[tuple[Any, str, np.ndarray]] | None = None  # the layer, name and old values of changed buffers

@@ -16,7 +16,7 @@ from fastconv.graph import Network
 from fastconv.graph.tensors import Value
 from fastconv.nn import _attributes, _modes
 from fastconv.nn._attributes import joined
-from fastconv.nn._context import Pool, context, interrupts_deferred, setting
+from fastconv.nn._context import BufferPool, context, interrupts_deferred, setting
 from fastconv.nn._running import (
     Applied,
     Backward,
@@ -74,7 +74,7 @@ class Layer:
     _request: _modes.Request | None = None
     _trained_since: object = None
     _latest_call: object = None  # of a user's `forward`
-    _pool: Pool | None = None
+    _pool: BufferPool | None = None
     _pending: tuple[Backward | None, Any] | None = None
 
     def __init_subclass__(cls) -> None:
@@ -180,7 +180,7 @@ class Layer:
             return work()
         pool = self._pool
         if pool is None:
-            pool = self._pool = Pool()
+            pool = self._pool = BufferPool()
         if x is not None:
             if self._pending:
                 self._pending = None

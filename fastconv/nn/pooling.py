@@ -88,7 +88,7 @@ class MaxPool(SlidingPool):
         return PoolSpec(self.rank, "max", data_format, *windows)
 
     def _tiles(self, shape: Shape) -> bool:
-        """Whether each cell of such an input is in exactly one window."""
+        """Whether each element of such an input is in exactly one window."""
         plain = (self.stride, self.padding, self.dilation) == (self.kernel_size, (0,) * self.rank, (1,) * self.rank)
         return plain and len(shape) == self.rank + 2 and not any(map(int.__mod__, shape[2:], self.kernel_size))
 
@@ -130,7 +130,10 @@ class AdaptiveAvgPool(Pool):
 
     def _reach(self, before: Shape, after: Shape) -> Reach:
         return [
-            (max(divide_up((cell + 1) * length, count) - cell * length // count for cell in range(count)), scale)
+            (
+                max(divide_up((element + 1) * length, count) - element * length // count for element in range(count)),
+                scale,
+            )
             for length, count, scale in zip(before[2:], after[2:], scales(before, after), strict=True)
         ]
 

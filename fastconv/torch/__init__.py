@@ -49,7 +49,7 @@ def _output_size(rank: int, input: Tensor, size: OutputSize) -> Any:
     return tuple([input.shape[axis - rank] if length is None else length for axis, length in enumerate(size)])
 
 
-# One argument a line would bury the faces in their signatures.
+# One argument a line would bury the wrappers in their signatures.
 # fmt: off
 
 

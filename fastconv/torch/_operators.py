@@ -30,9 +30,9 @@ _UNIT_STRIDES = (1, (1,), (1, 1), (1, 1, 1))
 _DTYPES = (torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A smaller pool is left to PyTorch, and so is a convolution of as little work.
-FEWEST_CELLS, FEWEST_CELLS_WITH_GRADIENT = 4000, 40_000
-_PRODUCTS_PER_CELL = 24
-_CHANNELS_PER_CELL = 16  # PyTorch pools channels-last data in vectors
+FEWEST_ELEMENTS, FEWEST_ELEMENTS_WITH_GRADIENT = 4000, 40_000
+_PRODUCTS_PER_ELEMENT = 24
+_CHANNELS_PER_ELEMENT = 16  # PyTorch pools channels-last data in vectors
 
 
 def share_pytorch_threads() -> None:
@@ -193,20 +193,27 @@ class Operator:
         input, last = tensors[0], tensors[convolves]
         if type(input) is not Tensor or type(last) not in _PLAIN_TYPES:
             return False
-        cells = input.numel()
+        elements = input.numel()
         if convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
             return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
         if convolves and last.dim() > 2:
             shape = last.shape
             outputs, inputs = shape[0], shape[1] or 1
-            per_cell = last.numel() // inputs
+            per_element = last.numel() // inputs
             # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
-            cells = cells * per_cell // (_PRODUCTS_PER_CELL * (min(inputs, 4) if per_cell == outputs else 1))
-        elif cells >= FEWEST_CELLS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
-            cells //= min(input.size(1), _CHANNELS_PER_CELL)
-        if cells >= FEWEST_CELLS_WITH_GRADIENT:
+            elements = (
+                elements * per_element // (_PRODUCTS_PER_ELEMENT * (min(inputs, 4) if per_element == outputs else 1))
+            )
+        elif (
+            elements >= FEWEST_ELEMENTS
+            and input.dim() == self.rank + 2
+            and _has_strides(input)
+            and input.stride(1) == 1
+        ):
+            elements //= min(input.size(1), _CHANNELS_PER_ELEMENT)
+        if elements >= FEWEST_ELEMENTS_WITH_GRADIENT:
             return False
-        return cells < FEWEST_CELLS or (last.requires_grad and torch.is_grad_enabled())
+        return elements < FEWEST_ELEMENTS or (last.requires_grad and torch.is_grad_enabled())
 
     def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
         listed = [
@@ -239,8 +246,8 @@ class Operator:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
         strides = arrays[0].strides
-        is_interleaved = len(strides) > self.rank and strides[-self.rank - 1] <= strides[-1]
-        if self.convolves and is_interleaved == (memory_format == torch.contiguous_format):
+        is_channels_last = len(strides) > self.rank and strides[-self.rank - 1] <= strides[-1]
+        if self.convolves and is_channels_last == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
             keywords["out"] = self._new_result(arrays, options, memory_format)
         result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)

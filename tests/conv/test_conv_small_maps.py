@@ -54,7 +54,7 @@ LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *JOINING, *DEPTHWISE]
 def choice_of(layer, dtype, kind=""):
     spec = ConvSpec(len(layer.size), algorithm="direct", transposed=layer.transposed, **layer.options)
     plan = plan_convolution(spec, layer.input_shape, None, np.dtype(dtype), layer.weight_shape, np.dtype(dtype))
-    (step,) = plan.route(kind).steps
+    (step,) = plan.route(kind).kernels
     return step.choice
 
 

@@ -210,9 +210,9 @@ def test_arrays_of_one_shape_and_other_forms(name):
 
 def test_strides_of_unit_axes_still_set_the_memory_order():
     planar, weight = draw([(2, 1, 6, 6), (4, 1, 3, 3)], 0)
-    interleaved = with_odd_unit_strides(planar)
-    assert fc.conv2d(planar, weight).strides != fc.conv2d(interleaved, weight).strides
-    check_order_is_immaterial(fc.conv2d, [(planar, weight), (interleaved, weight)])
+    channels_last = with_odd_unit_strides(planar)
+    assert fc.conv2d(planar, weight).strides != fc.conv2d(channels_last, weight).strides
+    check_order_is_immaterial(fc.conv2d, [(planar, weight), (channels_last, weight)])
 
 
 @pytest.mark.parametrize("function", [signal.convolve2d, ndimage.correlate, partial(fc.filter2d, dtype="int32")])
@@ -446,13 +446,13 @@ def test_a_convolution_repeats_calls_on_its_own_weights(options, instruction_set
 def test_a_copy_of_a_convolution_outlives_the_original(duplicate):
     original = fc.Convolution(W, np.arange(6))
     expected = outcome(original, X)
-    twin, reference = duplicate(original), weakref.ref(original)
+    copied, reference = duplicate(original), weakref.ref(original)
     del original
     _litter = overwrite_freed_memory()
     assert reference() is None
-    assert outcome(twin, X) == expected
+    assert outcome(copied, X) == expected
     with replays_only():
-        assert outcome(twin, X) == expected
+        assert outcome(copied, X) == expected
 
 
 def test_a_bound_call_keeps_all_that_it_reads():

@@ -219,7 +219,7 @@ def product_network(weight, monkeypatch, flattens=False):
 
 
 def skips_zeros(network):
-    return latest_plan(network).steps[-1].route.steps[0].choice.skips_zeros
+    return latest_plan(network).steps[-1].route.kernels[0].choice.skips_zeros
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

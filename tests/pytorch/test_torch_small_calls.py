@@ -71,12 +71,12 @@ def test_results_and_gradients_on_both_sides(kind, options, rank, is_large, chan
 @pytest.mark.parametrize("is_grad_enabled", [False, True])
 def test_a_gradient_raises_the_threshold(requires_grad, is_grad_enabled, forward):
     has_gradient = requires_grad and is_grad_enabled
-    fewest = _operators.FEWEST_CELLS_WITH_GRADIENT if has_gradient else _operators.FEWEST_CELLS
-    for cells in (fewest - 1, fewest):
-        input = torch.randn(1, 1, cells, requires_grad=requires_grad)
+    fewest = _operators.FEWEST_ELEMENTS_WITH_GRADIENT if has_gradient else _operators.FEWEST_ELEMENTS
+    for elements in (fewest - 1, fewest):
+        input = torch.randn(1, 1, elements, requires_grad=requires_grad)
         with torch.set_grad_enabled(is_grad_enabled):
             actual, expected = ours.max_pool1d(input, 2), functional.max_pool1d(input, 2)
-        assert forward.call_count == (cells == fewest)
+        assert forward.call_count == (elements == fewest)
         assert actual.requires_grad == has_gradient
         torch.testing.assert_close(actual, expected, check_stride=True)
 
@@ -149,5 +149,5 @@ def test_errors_are_those_of_pytorch(name, size):
 def test_arguments_that_only_fastconv_takes_work_at_any_size(kind, function, monkeypatch):
     tensors = draw(kind, SMALL[2])
     small = function(*tensors)
-    monkeypatch.setattr(_operators, "FEWEST_CELLS_WITH_GRADIENT", 0)
+    monkeypatch.setattr(_operators, "FEWEST_ELEMENTS_WITH_GRADIENT", 0)
     torch.testing.assert_close(small, function(*tensors), check_stride=True)

@@ -6,7 +6,7 @@ order only change how the outputs are cut into tasks.
 
 from fastconv._conv.planner import direct, scatter, winograd
 from fastconv._conv.planner.model import Choice, Setting
-from fastconv._core.geometry import Layer
+from fastconv._core.geometry import LayerShape as Layer
 
 __all__ = ["ALGORITHMS", "Choice", "Setting", "choose", "scatter"]
 

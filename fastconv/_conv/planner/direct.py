@@ -16,7 +16,8 @@ from fastconv._conv.planner.model import (
     partitions_for,
     product_cycles,
 )
-from fastconv._core.geometry import Layer, divide_up, even_split, fit_box
+from fastconv._core.geometry import LayerShape as Layer
+from fastconv._core.geometry import divide_up, even_split, fit_box
 from fastconv._core.shared import (
     CHANNEL_VECTORS,
     CLASHING_BYTES,

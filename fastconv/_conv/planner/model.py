@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._core.geometry import Layer, divide_up, even_split
+from fastconv._core.geometry import LayerShape as Layer
+from fastconv._core.geometry import divide_up, even_split
 from fastconv._core.shared import PANEL_BYTES, WINOGRAD
 
 CACHE_BYTES = 1 << 20  # a core's second-level cache

@@ -5,7 +5,8 @@ import itertools
 import math
 
 from fastconv._conv.planner.model import product_cycles
-from fastconv._core.geometry import Axis, Layer, divide_up, fit_box
+from fastconv._core.geometry import Axis, divide_up, fit_box
+from fastconv._core.geometry import LayerShape as Layer
 from fastconv._core.shared import MOST_BLOCKS, MOST_DEPTH, MOST_UNCARRIED
 
 POSITIONS = 400  # in a box, so that the blocks at its edges still fill register tiles

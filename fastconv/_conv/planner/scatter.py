@@ -3,7 +3,8 @@
 import math
 
 from fastconv._conv.planner.model import CACHE_BYTES, Choice, Cost, Setting, product_cycles
-from fastconv._core.geometry import Layer, divide_up, even_split, fit_box
+from fastconv._core.geometry import LayerShape as Layer
+from fastconv._core.geometry import divide_up, even_split, fit_box
 from fastconv._core.shared import PACKED, RAW, SCATTER
 
 _MOST_TERMS = 1024  # that are added to one output in a row

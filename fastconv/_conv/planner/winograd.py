@@ -15,7 +15,8 @@ from fastconv._conv.planner.model import (
     partitions_for,
     product_cycles,
 )
-from fastconv._core.geometry import Axis, Layer, divide_up, even_split
+from fastconv._core.geometry import Axis, divide_up, even_split
+from fastconv._core.geometry import LayerShape as Layer
 from fastconv._core.shared import (
     MOST_INTERLEAVED,
     MOST_POINTS,

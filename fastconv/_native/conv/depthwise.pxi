@@ -10,7 +10,7 @@ from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, lane_int
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 
 cdef enum:
     MOST_COPIED_BYTES = 2 << 20  # to part such pixels
@@ -20,7 +20,7 @@ cdef enum:
     MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 
 ctypedef struct Depthwise:
-    Job job
+    ConvJob job
     Reader reader
     Reader grid_reader  # the same, but along a row the slots that lie a spacing apart follow one another
     Reader gradient_reader
@@ -51,7 +51,7 @@ include "depthwise_strips.pxi"
 
 
 cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
-    cdef const Job* job = &depthwise.job
+    cdef const ConvJob* job = &depthwise.job
     cdef const Plan* plan = &job.plan
     cdef Reader* reader = &depthwise.reader
     cdef const Span* span = &reader.spans[X]
@@ -105,19 +105,19 @@ cdef void point_at_input(
     """Fill the grid along one axis and those after it. A NULL `source` stands for zeros."""
     cdef const Span* span = &reader.spans[axis]
     cdef const Axis* window = &reader.axes[axis]
-    cdef Size piece, slot, position, cell, count, index, step = reader.tensor.step[axis]
+    cdef Size piece, slot, position, mapped, count, index, step = reader.tensor.step[axis]
     cdef const real* pixel
     for piece in range(span.pieces):
         position = box.start[axis] * window.stride - window.before + piece * span.piece_spacing
         slot = 0
         while slot < span.count:
-            cell = source_index(position + slot * span.spacing, window.input, reader.border)
-            pixel = source + cell * step if source and cell >= 0 else NULL
+            mapped = source_index(position + slot * span.spacing, window.input, reader.border)
+            pixel = source + mapped * step if source and mapped >= 0 else NULL
             count = 1
             if axis < X:
                 point_at_input(reader, box, axis + 1, pixel, zeros, grid + slot * grid_step[axis], grid_step)
-            elif pixel and cell == position + slot * span.spacing:
-                count = window.input - cell if span.spacing == 1 else divide_up(window.input - cell, span.spacing)
+            elif pixel and mapped == position + slot * span.spacing:
+                count = window.input - mapped if span.spacing == 1 else divide_up(window.input - mapped, span.spacing)
                 count = min(span.count - slot, count)
                 for index in range(count):
                     grid[slot + index] = pixel + index * span.spacing * step
@@ -226,7 +226,7 @@ cdef inline void run_box(
 
 cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Depthwise* depthwise = <const Depthwise*>shared
-    cdef const Job* job = &depthwise.job
+    cdef const ConvJob* job = &depthwise.job
     cdef Size boxes = box_count(job.size, job.plan.box)
     # Neighbouring tasks take neighbouring memory, which the layers before and after give to the same thread.
     cdef Size block = index % depthwise.blocks if job.input.channel_step == 1 else index // boxes
@@ -260,7 +260,7 @@ cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcep
 
 cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Depthwise* depthwise = <const Depthwise*>shared
-    cdef const Job* job = &depthwise.job
+    cdef const ConvJob* job = &depthwise.job
     cdef const Reader* gradient_reader = &depthwise.gradient_reader
     cdef Size partition = index // depthwise.blocks, block = index % depthwise.blocks
     cdef Size first_group = block * depthwise.groups, groups = min(depthwise.groups, job.plan.groups - first_group)

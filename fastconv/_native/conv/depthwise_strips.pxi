@@ -7,7 +7,7 @@ from fastconv._native.base.simd cimport (
     vec,
 )
 from fastconv._native.base.tensor cimport X, Size
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 
 # One vector of channels at neighbouring outputs.
 ctypedef struct Strip:
@@ -140,7 +140,7 @@ cdef inline void fetch_strips(const real* first, Size row_step, Size step, Form 
 
 
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
-    cdef const Job* job = &depthwise.job
+    cdef const ConvJob* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
     cdef Size width = job.plan.axes[X].kernel, spacing = job.plan.spacing, member, tap, left

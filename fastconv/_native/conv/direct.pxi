@@ -7,14 +7,14 @@ from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 
 ctypedef struct Direct:
-    Job job
+    ConvJob job
     Reader reader
     bint reads_in_place
     Size window_step[AXES]
-    Shelf shelf
+    WeightCache cache
     # Byte offsets into each thread's scratch memory.
     Size patch
     Size staging
@@ -37,12 +37,12 @@ cdef bint is_pointwise(const Plan* plan) noexcept nogil:
     return True
 
 
-cdef inline bint carries(const Job* job) noexcept nogil:
+cdef inline bint carries(const ConvJob* job) noexcept nogil:
     return job.plan.inputs * job.taps > MOST_UNCARRIED
 
 
 cdef Size lay_out_direct(Direct* direct) noexcept nogil:
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const Plan* plan = &job.plan
     cdef bint by_pixels = plan.method == PIXEL_VECTORS
     cdef Size total = 0, pixels = volume(plan.box)
@@ -61,7 +61,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     direct.staging = reserve(&total, (off_power_of_two(staged) if by_pixels else staged) * plan.panel, sizeof(real))
     direct.totals = reserve(&total, staged * plan.panel if carries(job) else 0, sizeof(real))
     direct.bias = reserve(&total, plan.panel, sizeof(real))
-    direct.shelf = reserve_shelf(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
+    direct.cache = reserve_cache(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
     direct.out_offsets = reserve(&total, pixels if plan.skipped_axes else 0, sizeof(Size))
@@ -87,29 +87,29 @@ cdef void multiply_panel(
     const Direct* direct, Size panel_index, const real* patch, Product* product, char* scratch,
 ) noexcept nogil:
     """Sum over all input channels, a chunk at a time, into a product whose rows and output are set."""
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const real* bias = product.bias
     cdef real* weights
     cdef Size chunk, ahead_bytes = 0
     cdef bint streams = (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1
-    cdef const char* wished = NULL
+    cdef const char* queued = NULL
     cdef Part part
     if not (streams and panel_count(job) * packed_panel_size(job) * sizeof(real) > MOST_RESIDENT_BYTES):
         # The micro-kernel fetches a single run at no cost, and evenly.
-        wished = take_run(product.wishes, &ahead_bytes)
+        queued = take_run(product.queue, &ahead_bytes)
         ahead_bytes //= job.chunks
     for chunk in range(job.chunks):
         part = part_at(job, panel_index * job.chunks + chunk)
         if job.stage == PACKED:
             weights = job.prepared + part.offset
-        elif not is_on_shelf(&direct.shelf, panel_index * job.chunks + chunk, scratch, &weights):
+        elif not is_in_cache(&direct.cache, panel_index * job.chunks + chunk, scratch, &weights):
             move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
         product.first_term, product.depth = part.first_input * job.taps, part.inputs * job.taps
         product.bias = bias if chunk == job.chunks - 1 else NULL
         product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
         product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
-        if wished:
-            product.ahead = wished + chunk * ahead_bytes
+        if queued:
+            product.ahead = queued + chunk * ahead_bytes
         elif streams:
             product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
         if job.plan.skipped_axes:
@@ -123,7 +123,7 @@ cdef void multiply_rows(
     const Direct* direct, Size panel_index, Box box, const real* patch, Product* product, const Size* out_step,
 ) noexcept nogil:
     """With pixels along the vectors, each row of the box is a product of its own."""
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const real* weights = job.prepared + panel_index * packed_panel_size(job)
     cdef const real* bias = product.bias
     cdef const real* addend = product.addend
@@ -161,7 +161,7 @@ cdef void multiply_rows(
 
 cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Direct* direct = <const Direct*>shared
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const Plan* plan = &job.plan
     cdef Size panel_index = index % (plan.groups * job.panels), box_index = index // (plan.groups * job.panels)
     if job.redo and not job.redo[box_index]:
@@ -178,12 +178,12 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef Product product = plain_product()
     cdef Staging staging
     cdef Blocks* blocks = <Blocks*>(worker.scratch + direct.blocks)
-    cdef Wishes wishes
+    cdef PrefetchQueue queue
     cdef Box following, room
     cdef int axis
 
     if worker.holds < 0:
-        clear_shelf(&direct.shelf, worker.scratch)
+        clear_cache(&direct.cache, worker.scratch)
         if plan.skipped_axes:
             blocks.listed = 0
         list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
@@ -223,14 +223,14 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         cut_into_blocks(
             Cutting(job, &box, depth_offsets, &direct.window_step[0], out_step, row_offsets, out_offsets, blocks)
         )
-    clear_wishes(&wishes)
+    clear_queue(&queue)
     if panel_index == plan.groups * job.panels - 1 and box_index + 1 < box_count(job.size, plan.box) and not job.redo:
         following = box_at(job.size, plan.box, box_index + 1)
-        wish_for(&wishes, &job.input, plan.axes, &following, 0, plan.inputs)
+        queue_box(&queue, &job.input, plan.axes, &following, 0, plan.inputs)
     if staged and plan.placements[X].output_step == 1:
-        wish_for(&wishes, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
-    spread_wishes(&wishes, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
-    product.wishes = &wishes
+        queue_box(&queue, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
+    pace_queue(&queue, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
+    product.queue = &queue
     if carries(job):
         product.totals, product.terms = <real*>(worker.scratch + direct.totals), plan.inputs * job.taps
     product.row_offsets, product.depth_offsets = row_offsets, depth_offsets

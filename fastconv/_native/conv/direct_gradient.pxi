@@ -9,10 +9,10 @@ from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 
 ctypedef struct DirectGradient:
-    Job job
+    ConvJob job
     Reader reader
     Reader gradient_reader
     Size window_step[AXES]
@@ -27,7 +27,7 @@ ctypedef struct DirectGradient:
 
 
 cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const Plan* plan = &job.plan
     cdef bint by_pixels = plan.method == PIXEL_VECTORS
     cdef Size total = 0
@@ -61,7 +61,7 @@ cdef inline void correlate_rows(
     cdef const real* row
     cdef const real* gradient_row
     cdef int tap, channel, lanes
-    cdef vec cells
+    cdef vec pixels
     position[:] = [0, 0, 0, 0]
     for tap in range(TILE_ROWS):
         for channel in range(channels):
@@ -75,9 +75,9 @@ cdef inline void correlate_rows(
             for channel in range(channels):
                 line[channel] = load_part(gradient_row + channel * direct.gradient_reader.channel_step + x, lanes)
             for tap in range(TILE_ROWS):
-                cells = load_part(row + tap_offsets[tap] + x, lanes)
+                pixels = load_part(row + tap_offsets[tap] + x, lanes)
                 for channel in range(channels):
-                    partial[tap][channel] += cells * line[channel]
+                    partial[tap][channel] += pixels * line[channel]
             x += LANES
         if not next_row(position, box.count):
             break
@@ -113,9 +113,9 @@ cdef void add_by_pixels(const DirectGradient* direct, const Part* part, const Bo
 
 
 cdef void add_by_channels(
-    const DirectGradient* direct, const Part* part, const Box* box, bint is_first, Wishes* wishes, char* scratch,
+    const DirectGradient* direct, const Part* part, const Box* box, bint is_first, PrefetchQueue* queue, char* scratch,
 ) noexcept nogil:
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const Size* tap_offsets = <Size*>(scratch + direct.tap_offsets)
     cdef Size* pixel_offsets = <Size*>(scratch + direct.pixel_offsets)
     cdef Product product = plain_product()
@@ -127,8 +127,8 @@ cdef void add_by_channels(
     product.row_offsets = <Size*>(scratch + direct.channel_offsets) if by_taps else tap_offsets
     product.depth_offsets, product.out_step = pixel_offsets, passes * job.plan.panel
     product.vectors, product.vector_step = <real*>(scratch + direct.gradients), direct.gradient_reader.step[X]
-    product.wishes = wishes
-    spread_wishes(wishes, product.rows, product.columns, product.depth // 2, passes)
+    product.queue = queue
+    pace_queue(queue, product.rows, product.columns, product.depth // 2, passes)
     for tap in range(passes):
         product.scalars = <real*>(scratch + direct.patch) + (tap_offsets[tap] if by_taps else 0)
         product.out = <real*>(scratch + direct.sums) + tap * job.plan.panel
@@ -136,16 +136,16 @@ cdef void add_by_channels(
         multiply(&product, 0)
 
 
-cdef void wish_for_part(Wishes* wishes, const Job* job, const Part* part, Box box) noexcept nogil:
+cdef void queue_part(PrefetchQueue* queue, const ConvJob* job, const Part* part, Box box) noexcept nogil:
     cdef const Plan* plan = &job.plan
-    clear_wishes(wishes)
-    wish_for(wishes, &job.output, NULL, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count)
-    wish_for(wishes, &job.input, plan.axes, &box, part.panel.group * plan.inputs + part.first_input, part.inputs)
+    clear_queue(queue)
+    queue_box(queue, &job.output, NULL, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count)
+    queue_box(queue, &job.input, plan.axes, &box, part.panel.group * plan.inputs + part.first_input, part.inputs)
 
 
 cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const DirectGradient* direct = <const DirectGradient*>shared
-    cdef const Job* job = &direct.job
+    cdef const ConvJob* job = &direct.job
     cdef const Plan* plan = &job.plan
     cdef Size partition = index // (panel_count(job) * job.chunks), boxes = box_count(job.size, plan.box), box_index
     cdef Size first_box = partition_start(job, partition, boxes), stop_box = partition_start(job, partition + 1, boxes)
@@ -155,7 +155,7 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
     cdef real* gradients = <real*>(worker.scratch + direct.gradients)
     cdef Size* tap_offsets = <Size*>(worker.scratch + direct.tap_offsets)
     cdef Reader gradient_reader = direct.gradient_reader
-    cdef Wishes wishes
+    cdef PrefetchQueue queue
     cdef Box box
     memset(
         tap_offsets + list_taps(&direct.reader, direct.reader.step, part.inputs, tap_offsets), 0,
@@ -180,7 +180,7 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
         if plan.method == PIXEL_VECTORS:
             add_by_pixels(direct, &part, &box, worker.scratch)
         else:
-            wish_for_part(&wishes, job, &part, box_at(job.size, plan.box, min(box_index + 1, boxes - 1)))
-            add_by_channels(direct, &part, &box, box_index == first_box, &wishes, worker.scratch)
+            queue_part(&queue, job, &part, box_at(job.size, plan.box, min(box_index + 1, boxes - 1)))
+            add_by_channels(direct, &part, &box, box_index == first_box, &queue, worker.scratch)
         keep_sums_short(totals, sums, part.size, box_index + 1 - first_box, stop_box - first_box)
     deliver_gradient(job, &part, partition, sums)

@@ -7,7 +7,7 @@ from fastconv._native.base.simd cimport LANES, absolute, if_equal, lanes_at_leas
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, Tensor, box_at, box_count, next_row, offset_of, volume,
 )
-from fastconv._native.conv.plan cimport Job
+from fastconv._native.conv.plan cimport ConvJob
 
 cdef enum:
     # Halves, quarters and so on, down to one part in so many, add up as exactly as whole numbers, and count as such.
@@ -83,7 +83,7 @@ cdef bint may_be_exact(const Tensor* weight) noexcept nogil:
     return True
 
 
-cdef bint sums_only_zeros(const Job* job, const Box* box, Size input, Size output, Size tap) noexcept nogil:
+cdef bint sums_only_zeros(const ConvJob* job, const Box* box, Size input, Size output, Size tap) noexcept nogil:
     """Whether a box of outputs adds nothing to one weight's gradient. On dense data the first few products tell."""
     cdef const Axis* axes = job.plan.axes
     cdef Size position[AXES]

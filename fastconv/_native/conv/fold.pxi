@@ -1,4 +1,4 @@
-# Adds the gradient of a part of a padded input to the cells that the padding repeats.
+# Adds the gradient of a part of a padded input to the pixels that the padding repeats.
 # Builds on tile.pxi.
 
 from fastconv._core.parallel cimport Worker
@@ -12,13 +12,13 @@ cdef enum:
 ctypedef struct Fold:
     Tensor padded
     Tensor gradient
-    Size first[AXES]  # the position of the padded part's first cell in the input
+    Size first[AXES]  # the position of the padded part's first pixel in the input
     Border border
     Size channels  # in a task
     Size blocks
 
 
-cdef inline void add_cells(real* sums, Size sum_step, const real* terms, Size term_step, Size count) noexcept nogil:
+cdef inline void add_pixels(real* sums, Size sum_step, const real* terms, Size term_step, Size count) noexcept nogil:
     cdef Size index
     if sum_step == term_step == 1:
         add_vectors(sums, terms, count)
@@ -30,26 +30,26 @@ cdef inline void add_cells(real* sums, Size sum_step, const real* terms, Size te
 cdef void fold_row(const Fold* fold, real* sums, const real* terms, Size channels) noexcept nogil:
     cdef const Tensor* padded = &fold.padded
     cdef const Tensor* gradient = &fold.gradient
-    cdef Size x = 0, cell, count, channel
+    cdef Size x = 0, pixel, count, channel
     while x < padded.size[X]:
-        cell, count = source_index(fold.first[X] + x, gradient.size[X], fold.border), 1
-        if cell == fold.first[X] + x and (padded.step[X] == 1 or channels < 4):
-            count = min(padded.size[X] - x, gradient.size[X] - cell)
+        pixel, count = source_index(fold.first[X] + x, gradient.size[X], fold.border), 1
+        if pixel == fold.first[X] + x and (padded.step[X] == 1 or channels < 4):
+            count = min(padded.size[X] - x, gradient.size[X] - pixel)
             for channel in range(channels):
-                add_cells(
-                    sums + cell * gradient.step[X] + channel * gradient.channel_step, gradient.step[X],
+                add_pixels(
+                    sums + pixel * gradient.step[X] + channel * gradient.channel_step, gradient.step[X],
                     terms + x * padded.step[X] + channel * padded.channel_step, padded.step[X], count,
                 )
         else:
-            add_cells(
-                sums + cell * gradient.step[X], gradient.channel_step, terms + x * padded.step[X], padded.channel_step,
+            add_pixels(
+                sums + pixel * gradient.step[X], gradient.channel_step, terms + x * padded.step[X], padded.channel_step,
                 channels,
             )
         x += count
 
 
 cdef void fold_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    """Some channels of one image, so that no two tasks add to the same cell."""
+    """Some channels of one image, so that no two tasks add to the same pixel."""
     cdef const Fold* fold = <const Fold*>shared
     cdef Size image = index // fold.blocks, first = index % fold.blocks * fold.channels
     cdef Size position[AXES]

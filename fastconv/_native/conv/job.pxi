@@ -3,10 +3,10 @@
 
 from fastconv._native.base.simd cimport divide_up, real
 from fastconv._native.base.tensor cimport AXES, X, Box, Copy, Size, floor_divide
-from fastconv._native.conv.plan cimport Job, Panel, Placement, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Placement, Plan, Staging
 
 
-cdef void start_job(Job* job, const Plan* plan) noexcept nogil:
+cdef void start_job(ConvJob* job, const Plan* plan) noexcept nogil:
     cdef int axis
     job.plan = plan[0]
     job.taps = job.phases = 1
@@ -19,12 +19,12 @@ cdef void start_job(Job* job, const Plan* plan) noexcept nogil:
     job.chunks = divide_up(plan.inputs, plan.chunk)
 
 
-cdef inline Panel panel_at(const Job* job, Size index) noexcept nogil:
+cdef inline Panel panel_at(const ConvJob* job, Size index) noexcept nogil:
     cdef Size first = index % job.panels * job.plan.panel
     return Panel(index // job.panels % job.plan.groups, first, min(job.plan.panel, job.columns - first))
 
 
-cdef inline const real* bias_of(const Job* job, const Panel* panel, real* repeated) noexcept nogil:
+cdef inline const real* bias_of(const ConvJob* job, const Panel* panel, real* repeated) noexcept nogil:
     """One bias for each of a panel's columns. With several phases they are written to `repeated`."""
     cdef Size column, channel
     if job.bias == NULL or job.phases == 1:
@@ -36,14 +36,14 @@ cdef inline const real* bias_of(const Job* job, const Panel* panel, real* repeat
     return repeated
 
 
-cdef inline void split_phase(const Job* job, Size phase, Size* along) noexcept nogil:
+cdef inline void split_phase(const ConvJob* job, Size phase, Size* along) noexcept nogil:
     cdef int axis
     for axis in range(X, -1, -1):
         along[axis] = phase % job.plan.placements[axis].phases
         phase //= job.plan.placements[axis].phases
 
 
-cdef inline Size place_outputs(const Job* job, const Size* start, const Panel* panel, Size* step) noexcept nogil:
+cdef inline Size place_outputs(const ConvJob* job, const Size* start, const Panel* panel, Size* step) noexcept nogil:
     """With one phase: the offset of an output in the array, and the steps to its neighbours."""
     cdef Size offset = (panel.group * job.plan.outputs + panel.first) * job.output.channel_step
     cdef const Placement* placement
@@ -56,7 +56,7 @@ cdef inline Size place_outputs(const Job* job, const Size* start, const Panel* p
 
 
 cdef void transfer(
-    const Job* job, const Box* box, const Panel* panel, const Staging* staging, bint loading,
+    const ConvJob* job, const Box* box, const Panel* panel, const Staging* staging, bint loading,
 ) noexcept nogil:
     """Store staged results, or load the residual in their place."""
     cdef Size column = panel.first, stop = panel.first + panel.count

@@ -7,18 +7,18 @@ from libc.string cimport memcmp
 from fastconv._core.shared cimport MOST_BLOCKS, MOST_DEPTH
 from fastconv._native.base.simd cimport divide_up
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Size, offset_of, volume
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 
 # The taps that meet the input.
 ctypedef struct Taps:
     Size first[AXES]
     Size stop[AXES]
 
-# Where those taps' cells and weights are, for each channel of a chunk in turn.
+# Where those taps' pixels and weights are, for each channel of a chunk in turn.
 ctypedef struct TapList:
     Taps taps
     Size per_channel
-    Size cells[MOST_DEPTH]
+    Size pixels[MOST_DEPTH]
     Size weights[MOST_DEPTH]
 
 ctypedef struct Blocks:
@@ -30,9 +30,9 @@ ctypedef struct Blocks:
 
 # A box on its way into blocks. Each block adds its rows to the two lists of offsets.
 ctypedef struct Cutting:
-    const Job* job
+    const ConvJob* job
     const Box* box
-    const Size* cells  # of all taps
+    const Size* pixels  # of all taps
     const Size* window_step
     const Size* out_step
     Size* row_offsets
@@ -51,7 +51,7 @@ cdef inline void find_taps(const Axis* axes, int axis, Size output, bint skips, 
 
 
 cdef const TapList* list_of(const Cutting* cutting, const Taps* taps) noexcept nogil:
-    cdef const Job* job = cutting.job
+    cdef const ConvJob* job = cutting.job
     cdef Blocks* blocks = cutting.blocks
     cdef Size height = job.plan.axes[2].kernel, width = job.plan.axes[X].kernel, count = 0, index, channel, z, y, k
     for index in range(blocks.listed):
@@ -64,7 +64,7 @@ cdef const TapList* list_of(const Cutting* cutting, const Taps* taps) noexcept n
             for y in range(taps.first[2], taps.stop[2]):
                 index = channel * job.taps + (z * height + y) * width
                 for k in range(index + taps.first[X], index + taps.stop[X]):
-                    found.cells[count], found.weights[count] = cutting.cells[k], k * job.plan.panel
+                    found.pixels[count], found.weights[count] = cutting.pixels[k], k * job.plan.panel
                     count += 1
     found.taps, found.per_channel = taps[0], count // job.plan.chunk
     return found
@@ -72,12 +72,12 @@ cdef const TapList* list_of(const Cutting* cutting, const Taps* taps) noexcept n
 
 cdef void add_block(Cutting* cutting, const Box* block, const Taps* taps) noexcept nogil:
     cdef Size rows = volume(block.count), row
-    cdef Size first_cell = offset_of(block.start, cutting.window_step)
+    cdef Size first_pixel = offset_of(block.start, cutting.window_step)
     cdef Size first_output = offset_of(block.start, cutting.out_step)
     list_pixels(block.count, cutting.window_step, cutting.row_offsets)
     list_pixels(block.count, cutting.out_step, cutting.out_offsets)
     for row in range(rows):
-        cutting.row_offsets[row] += first_cell
+        cutting.row_offsets[row] += first_pixel
         cutting.out_offsets[row] += first_output
     cutting.row_offsets += rows
     cutting.out_offsets += rows
@@ -116,7 +116,9 @@ cdef inline void cut_into_blocks(Cutting cutting) noexcept nogil:
     cut_axis(&cutting, 0, &block, &taps)
 
 
-cdef void multiply_blocks(const Job* job, const Blocks* blocks, const Product* whole, Size ahead_bytes) noexcept nogil:
+cdef void multiply_blocks(
+    const ConvJob* job, const Blocks* blocks, const Product* whole, Size ahead_bytes,
+) noexcept nogil:
     """Like `multiply`, for rows that are listed block by block."""
     cdef Product product = whole[0]
     cdef Size channels = whole.depth // job.taps, ahead_per_row = ahead_bytes // whole.rows, index
@@ -124,7 +126,7 @@ cdef void multiply_blocks(const Job* job, const Blocks* blocks, const Product* w
     for index in range(blocks.count):
         listed, product.rows = blocks.chosen[index], blocks.rows[index]
         product.depth = channels * listed.per_channel
-        product.depth_offsets, product.vector_offsets = &listed.cells[0], &listed.weights[0]
+        product.depth_offsets, product.vector_offsets = &listed.pixels[0], &listed.weights[0]
         multiply(&product, ahead_per_row * product.rows)
         product.row_offsets += product.rows
         product.out_offsets += product.rows

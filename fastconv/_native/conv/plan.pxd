@@ -42,7 +42,7 @@ ctypedef struct Plan:
     Size block  # Winograd tiles in a task
     Size partitions  # parts of the weight gradient's sum over positions
 
-ctypedef struct Job:
+ctypedef struct ConvJob:
     Plan plan
     Tensor input
     Tensor weight  # its batch axis is the first axis of the weights

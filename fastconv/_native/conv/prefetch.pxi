@@ -6,19 +6,19 @@ from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_u
 from fastconv._native.base.tensor cimport AXES, Axis, Box, Copy, Extent, Size, Tensor, byte_count
 
 cdef enum:
-    MOST_WISHED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
+    MOST_QUEUED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
     MOST_RESIDENT_BYTES = 256 << 10  # of weights that stay there from task to task
     FEWEST_UNCACHED_BYTES = 1 << 20
 
 # `rows` times `planes` runs of `lines` cache lines.
-ctypedef struct Wish:
+ctypedef struct Prefetch:
     const char* start
     Size lines
     Extent rows
     Extent planes
 
-ctypedef struct Wishes:
-    Wish wishes[2]
+ctypedef struct PrefetchQueue:
+    Prefetch entries[2]
     int count
     Size lines  # in all
     Size pace  # lines to fetch beside each register tile
@@ -27,16 +27,16 @@ ctypedef struct Wishes:
     Size plane
 
 
-cdef inline void clear_wishes(Wishes* wishes) noexcept nogil:
-    wishes.count = wishes.lines = wishes.line = wishes.row = wishes.plane = 0
+cdef inline void clear_queue(PrefetchQueue* queue) noexcept nogil:
+    queue.count = queue.lines = queue.line = queue.row = queue.plane = 0
 
 
-cdef void wish_for(
-    Wishes* wishes, const Tensor* tensor, const Axis* axes, const Box* box, Size first_channel, Size channels,
+cdef void queue_box(
+    PrefetchQueue* queue, const Tensor* tensor, const Axis* axes, const Box* box, Size first_channel, Size channels,
 ) noexcept nogil:
-    """Add the cells that a box of outputs sees, or without `axes` the box itself. The last wish is fetched first."""
+    """Add the pixels that a box of outputs sees, or without `axes` the box itself. The last entry is fetched first."""
     cdef const real* start = tensor.data + first_channel * tensor.channel_step
-    cdef Wish* wish = &wishes.wishes[wishes.count]
+    cdef Prefetch* entry = &queue.entries[queue.count]
     cdef Size first, stop, lines
     cdef int axis, along = -1
     cdef Copy copy
@@ -60,49 +60,49 @@ cdef void wish_for(
             along = axis
     if along < 0 or copy.rank > 3:
         return
-    wish.start, wish.lines = <const char*>start, divide_up(take_axis(&copy, along).count * sizeof(real) + 32, 64)
-    wish.rows = take_axis(&copy, copy.rank - 1)
-    wish.planes = take_axis(&copy, copy.rank - 1)
-    lines = wish.lines * wish.rows.count * wish.planes.count
-    if (wishes.lines + lines) * 64 <= MOST_WISHED_BYTES:
-        wishes.lines += lines
-        wishes.count += 1
+    entry.start, entry.lines = <const char*>start, divide_up(take_axis(&copy, along).count * sizeof(real) + 32, 64)
+    entry.rows = take_axis(&copy, copy.rank - 1)
+    entry.planes = take_axis(&copy, copy.rank - 1)
+    lines = entry.lines * entry.rows.count * entry.planes.count
+    if (queue.lines + lines) * 64 <= MOST_QUEUED_BYTES:
+        queue.lines += lines
+        queue.count += 1
 
 
-cdef inline void spread_wishes(Wishes* wishes, Size rows, Size columns, Size depth, Size products) noexcept nogil:
-    """Pace the wishes over so many products of this size, or drop them if those are too short to hide them."""
-    wishes.pace = divide_up(
-        wishes.lines, divide_up(rows, TILE_ROWS) * divide_up(columns, TILE_VECTORS * LANES) * products
+cdef inline void pace_queue(PrefetchQueue* queue, Size rows, Size columns, Size depth, Size products) noexcept nogil:
+    """Pace the queue over so many products of this size, or drop it if those are too short to hide them."""
+    queue.pace = divide_up(
+        queue.lines, divide_up(rows, TILE_ROWS) * divide_up(columns, TILE_VECTORS * LANES) * products
     )
-    if wishes.pace > depth:
-        wishes.count = 0
+    if queue.pace > depth:
+        queue.count = 0
 
 
-cdef inline const char* take_run(Wishes* wishes, Size* size) noexcept nogil:
-    """If the only wish is one run of lines, leave it to the caller."""
-    cdef Wish* wish = &wishes.wishes[0]
-    if wishes.count != 1 or wish.rows.count * wish.planes.count != 1:
+cdef inline const char* take_run(PrefetchQueue* queue, Size* size) noexcept nogil:
+    """If the only entry is one run of lines, leave it to the caller."""
+    cdef Prefetch* entry = &queue.entries[0]
+    if queue.count != 1 or entry.rows.count * entry.planes.count != 1:
         return NULL
-    wishes.count, size[0] = 0, 64 * wish.lines
-    return wish.start
+    queue.count, size[0] = 0, 64 * entry.lines
+    return entry.start
 
 
-cdef void fetch_wishes(Wishes* wishes) noexcept nogil:
-    cdef Size wanted = wishes.pace, line, stop
-    cdef const Wish* wish
+cdef void prefetch_next(PrefetchQueue* queue) noexcept nogil:
+    cdef Size wanted = queue.pace, line, stop
+    cdef const Prefetch* entry
     cdef const char* run
-    while wanted and wishes.count:
-        wish = &wishes.wishes[wishes.count - 1]
-        run = wish.start + (
-            wishes.plane * wish.planes.source_step + wishes.row * wish.rows.source_step
+    while wanted and queue.count:
+        entry = &queue.entries[queue.count - 1]
+        run = entry.start + (
+            queue.plane * entry.planes.source_step + queue.row * entry.rows.source_step
         ) * <Size>sizeof(real)
-        stop = min(wishes.line + wanted, wish.lines)
-        for line in range(wishes.line, stop):
+        stop = min(queue.line + wanted, entry.lines)
+        for line in range(queue.line, stop):
             prefetch_far(run + 64 * line)
-        wanted -= stop - wishes.line
-        wishes.line = stop if stop < wish.lines else 0
-        if not wishes.line:
-            wishes.row = wishes.row + 1 if wishes.row + 1 < wish.rows.count else 0
-            if not wishes.row:
-                wishes.plane = wishes.plane + 1 if wishes.plane + 1 < wish.planes.count else 0
-                wishes.count -= not wishes.plane
+        wanted -= stop - queue.line
+        queue.line = stop if stop < entry.lines else 0
+        if not queue.line:
+            queue.row = queue.row + 1 if queue.row + 1 < entry.rows.count else 0
+            if not queue.row:
+                queue.plane = queue.plane + 1 if queue.plane + 1 < entry.planes.count else 0
+                queue.count -= not queue.plane

@@ -10,7 +10,7 @@ from fastconv._core.program cimport Work, new_zeros
 from fastconv._core.shared cimport WINOGRAD
 from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport Size, reserve, volume
-from fastconv._native.conv.plan cimport Job
+from fastconv._native.conv.plan cimport ConvJob
 
 # A part of a chain's result. Bands of one `kind` have the same shapes and borders, and differ in their offsets.
 ctypedef struct Band:
@@ -19,15 +19,15 @@ ctypedef struct Band:
     Size output
 
 ctypedef struct ChainJob:
-    Job* links  # for each kind of band, each layer
+    ConvJob* links  # for each kind of band, each layer
     Size length
     const Band* bands
     Size buffers[2]  # byte offsets into each thread's scratch memory, for the results between the layers
     Size scratch
 
 
-cdef Job prepared_job(Bound bound) except *:
-    cdef Job job = bound.job
+cdef ConvJob prepared_job(Bound bound) except *:
+    cdef ConvJob job = bound.job
     if job.prepared == NULL:
         raise ValueError("the weights must be prepared beforehand")
     job.stage = bound.kernel.stage
@@ -69,7 +69,7 @@ cdef class Chain(Work):
         sizes[:] = [0, 0]
         self.kept, self.threads = (kinds, bands), threads
         self.job.bands, self.job.length = <const Band*>&bands[0, 0], len(kinds[0])
-        self.job.links = <Job*>new_zeros(len(kinds) * self.job.length, sizeof(Job))
+        self.job.links = <ConvJob*>new_zeros(len(kinds) * self.job.length, sizeof(ConvJob))
         for index in range(len(kinds) * self.job.length):
             link = index % self.job.length
             work.job = self.job.links[index] = prepared_job(kinds[index // self.job.length][link])
@@ -93,7 +93,7 @@ cdef class ConvolutionWork(Work):
     cdef AnyJob work
 
     def __init__(self, Bound bound, int threads):
-        cdef Job* job = &self.work.job
+        cdef ConvJob* job = &self.work.job
         self.kept, self.threads = bound, threads
         job[0] = prepared_job(bound)
         if job.plan.method == WINOGRAD:
@@ -108,7 +108,7 @@ cdef class ConvolutionWork(Work):
 
     cdef int resume(self, int threads) except -1:
         cdef Kernel kernel = (<Bound>self.kept).kernel
-        cdef Job* job = &self.work.job
+        cdef ConvJob* job = &self.work.job
         with nogil:
             kernel.redo(job, threads)
         memset(job.redo, 0, any_mark(job) + 1 - job.redo)

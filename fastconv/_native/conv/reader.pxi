@@ -10,7 +10,7 @@ from fastconv._native.base.tensor cimport (
 cdef enum Arrangement:
     INTERLEAVED  # a pixel's channels are adjacent
     PLANAR  # a channel's pixels are adjacent
-    ROWS  # planar, and so are the cells that neighbouring outputs read through one tap
+    ROWS  # planar, and so are the pixels that neighbouring outputs read through one tap
 
 # The patch along one axis: `pieces` runs of `count` slots. Slot `i` of piece `p` holds the input position
 # `p * piece_spacing + i * spacing` from the box's first.
@@ -66,7 +66,7 @@ cdef void plan_reader(
     Reader* reader, const Tensor* tensor, const Axis* axes, Border border, const Size* box, Size channels,
     Arrangement arrangement, bint unfold=False,
 ) noexcept nogil:
-    """Lay out a patch for up to `box` outputs and `channels` channels. `axes` may be NULL for windows of one cell."""
+    """Lay out a patch for up to `box` outputs and `channels` channels. `axes` may be NULL for windows of one pixel."""
     cdef Size pitch
     cdef int axis
     reader.tensor, reader.border = tensor[0], border
@@ -88,7 +88,7 @@ cdef void plan_reader(
 
 
 cdef inline Size stretch(Size position, Size spacing, Size size, Border border, Size most, Size* step) noexcept nogil:
-    """How many of `most` positions map to cells an equal `step` apart, or all to zeros."""
+    """How many of `most` positions map to pixels an equal `step` apart, or all to zeros."""
     cdef Size count = 1, first
     if 0 <= position < size:
         step[0] = spacing
@@ -146,7 +146,7 @@ cdef void read_box(const Reader* reader, const Box* box, Size first_channel, Siz
 
 
 cdef Size list_taps(const Reader* reader, const Size* step, Size channels, Size* offsets) noexcept nogil:
-    """Where one window's cells are in a patch with these steps, in the weights' order: channel, then tap."""
+    """Where one window's pixels are in a patch with these steps, in the weights' order: channel, then tap."""
     cdef Size count = 0, z, y, x, row, index
     for z in range(reader.axes[1].kernel):
         for y in range(reader.axes[2].kernel):

@@ -13,14 +13,14 @@ from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, sto
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, dense_steps, next_row, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 
 ctypedef struct Scatter:
-    Job job
+    ConvJob job
     Reader reader
     Size sum_step[AXES]
     Size product_pitch
-    Shelf shelf
+    WeightCache cache
     # Byte offsets into each thread's scratch memory.
     Size patch
     Size products
@@ -31,7 +31,7 @@ ctypedef struct Scatter:
 
 
 cdef Size lay_out_scatter(Scatter* scatter) noexcept nogil:
-    cdef const Job* job = &scatter.job
+    cdef const ConvJob* job = &scatter.job
     cdef const Plan* plan = &job.plan
     cdef Size total = 0
     cdef int axis
@@ -43,7 +43,7 @@ cdef Size lay_out_scatter(Scatter* scatter) noexcept nogil:
     scatter.patch = reserve(&total, scatter.reader.size, sizeof(real))
     scatter.products = reserve(&total, volume(plan.source_box) * scatter.product_pitch, sizeof(real))
     scatter.sums = reserve(&total, volume(plan.box) * LANES, sizeof(real))
-    scatter.shelf = reserve_shelf(job, plan.inputs * scatter.product_pitch if job.stage == RAW else 0, &total)
+    scatter.cache = reserve_cache(job, plan.inputs * scatter.product_pitch if job.stage == RAW else 0, &total)
     scatter.row_offsets = reserve(&total, volume(plan.source_box), sizeof(Size))
     scatter.depth_offsets = reserve(&total, plan.inputs, sizeof(Size))
     return total
@@ -52,15 +52,15 @@ cdef Size lay_out_scatter(Scatter* scatter) noexcept nogil:
 cdef void list_landings(const Scatter* scatter, char* scratch) noexcept nogil:
     cdef const Axis* window
     cdef Size* landings
-    cdef Size position, tap, cell
+    cdef Size position, tap, pixel
     cdef int axis
     for axis in range(1, AXES):
         window, landings = &scatter.job.plan.axes[axis], <Size*>(scratch + scatter.landings[axis])
         for position in range(window.input):
             for tap in range(window.kernel):
-                cell = position * window.stride + tap * window.dilation - window.before
-                cell = source_index(cell, window.output, scatter.job.plan.border)
-                landings[position * window.kernel + tap] = cell * scatter.sum_step[axis] if cell >= 0 else NOWHERE
+                pixel = position * window.stride + tap * window.dilation - window.before
+                pixel = source_index(pixel, window.output, scatter.job.plan.border)
+                landings[position * window.kernel + tap] = pixel * scatter.sum_step[axis] if pixel >= 0 else NOWHERE
 
 
 cdef inline void add_taps(
@@ -72,18 +72,18 @@ cdef inline void add_taps(
     cdef const Size* rows = <Size*>(scratch + scatter.landings[2]) + position[2] * axes[2].kernel
     cdef const Size* columns = <Size*>(scratch + scatter.landings[X]) + position[X] * axes[X].kernel
     cdef real* sums = <real*>(scratch + scatter.sums) + position[0] * scatter.sum_step[0]
-    cdef Size z, y, x, row, cell, width = axes[X].kernel, panel = scatter.job.plan.panel
+    cdef Size z, y, x, row, pixel, width = axes[X].kernel, panel = scatter.job.plan.panel
     for z in range(axes[1].kernel):
         for y in range(axes[2].kernel):
             row = depths[z] + rows[y]
             for x in range(width):
-                cell = row + columns[x]
-                if cell >= 0:
-                    store(sums + cell, load(sums + cell) + load(products + x * panel))
+                pixel = row + columns[x]
+                if pixel >= 0:
+                    store(sums + pixel, load(sums + pixel) + load(products + x * panel))
             products += width * panel
 
 
-cdef void finish_sums(const Job* job, const Panel* panel, real* sums, Size positions) noexcept nogil:
+cdef void finish_sums(const ConvJob* job, const Panel* panel, real* sums, Size positions) noexcept nogil:
     cdef vec bias = load_part(bias_of(job, panel, NULL), panel.count) if job.bias else splat(0)
     cdef Activation activation = job.plan.activation
     cdef Size position
@@ -116,7 +116,7 @@ cdef void scatter_box(const Scatter* scatter, const Box* source, Product* produc
 cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     """A box is some whole images, a panel at most one vector, and a chunk all the input channels."""
     cdef const Scatter* scatter = <const Scatter*>shared
-    cdef const Job* job = &scatter.job
+    cdef const ConvJob* job = &scatter.job
     cdef const Plan* plan = &job.plan
     cdef Part part = part_at(job, index)
     cdef Box box = box_at(job.size, plan.box, index // panel_count(job)), source
@@ -130,10 +130,10 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
     product.row_offsets = <Size*>(worker.scratch + scatter.row_offsets)
     product.depth_offsets = <Size*>(worker.scratch + scatter.depth_offsets)
     if worker.holds < 0:
-        clear_shelf(&scatter.shelf, worker.scratch)
+        clear_cache(&scatter.cache, worker.scratch)
         list_landings(scatter, worker.scratch)
         list_multiples(plan.inputs, scatter.reader.channel_step, <Size*>product.depth_offsets)
-    if job.stage == RAW and not is_on_shelf(&scatter.shelf, index % panel_count(job), worker.scratch, &weights):
+    if job.stage == RAW and not is_in_cache(&scatter.cache, index % panel_count(job), worker.scratch, &weights):
         move_weights(job, &part.panel, 0, part.inputs, weights, True)
     product.vectors, product.depth = weights, plan.inputs
     product.columns = product.vector_step = product.out_step = scatter.product_pitch

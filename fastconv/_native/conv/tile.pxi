@@ -42,7 +42,7 @@ ctypedef struct Product:
     const Activation* activation  # optional
     const char* ahead  # memory that the caller needs next, fetched a little on every step
     Size ahead_step
-    Wishes* wishes  # optional
+    PrefetchQueue* queue  # optional
     real* totals  # optional, rows by columns, for a very long sum of which this product is a stretch
     Size first_term
     Size terms
@@ -144,8 +144,8 @@ cdef inline void multiply_strip(Product* product, Size first_column, int vectors
         else:
             left = 6 if left > 5 * tiles else 5 if left > 4 * tiles else 4 if left > 3 * tiles else left
         tiles -= 1
-        if product.wishes and product.wishes.count:
-            fetch_wishes(product.wishes)
+        if product.queue and product.queue.count:
+            prefetch_next(product.queue)
         if vectors == 1 and left == 8:
             multiply_tile(product, row, first_column, 8, 1, kind)
         elif vectors == 1 and left == 7:
@@ -291,7 +291,7 @@ cdef inline Product plain_product() noexcept nogil:
     product.addend = product.bias = NULL
     product.activation = NULL
     product.ahead = NULL
-    product.wishes = NULL
+    product.queue = NULL
     product.totals = NULL
     product.vector_offsets = NULL
     product.vector_step = 0

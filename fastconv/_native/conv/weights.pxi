@@ -7,7 +7,7 @@ from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport GROUP_VECTORS, PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport AXES, Copy, Size, Tensor, reserve
-from fastconv._native.conv.plan cimport Job, Panel, Plan
+from fastconv._native.conv.plan cimport ConvJob, Panel, Plan
 
 cdef enum:
     CARRIED_BOXES = 64  # whose parts of a weight gradient are added plainly
@@ -18,7 +18,7 @@ cdef inline Size groups_per_vector(const Plan* plan) noexcept nogil:
 
 
 cdef void move_weights(
-    const Job* job, const Panel* panel, Size first_input, Size inputs, real* packed, bint packing,
+    const ConvJob* job, const Panel* panel, Size first_input, Size inputs, real* packed, bint packing,
 ) noexcept nogil:
     """Copy between the weight array and a packed part of it.
 
@@ -60,13 +60,13 @@ cdef void move_weights(
         column += channels
 
 
-cdef inline Size panel_count(const Job* job) noexcept nogil:
+cdef inline Size panel_count(const ConvJob* job) noexcept nogil:
     if job.plan.method == GROUP_VECTORS:
         return divide_up(job.plan.groups, groups_per_vector(&job.plan))
     return job.plan.groups * job.panels
 
 
-cdef inline Size packed_panel_size(const Job* job) noexcept nogil:
+cdef inline Size packed_panel_size(const ConvJob* job) noexcept nogil:
     return job.plan.inputs * job.taps * (LANES if job.plan.method == GROUP_VECTORS else job.plan.panel)
 
 
@@ -79,7 +79,7 @@ ctypedef struct Part:
     Size size
 
 
-cdef Part part_at(const Job* job, Size index) noexcept nogil:
+cdef Part part_at(const ConvJob* job, Size index) noexcept nogil:
     cdef Part part
     cdef Size panel = index // job.chunks % panel_count(job), per_input = packed_panel_size(job) // job.plan.inputs
     if job.plan.method == GROUP_VECTORS:
@@ -94,34 +94,35 @@ cdef Part part_at(const Job* job, Size index) noexcept nogil:
 
 
 cdef void pack_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>shared
+    cdef const ConvJob* job = <const ConvJob*>shared
     cdef Part part = part_at(job, index)
     move_weights(job, &part.panel, part.first_input, part.inputs, job.prepared + part.offset, True)
 
 
 # Where a thread prepares weights for itself. Taking them from another core's cache would cost more than that.
-ctypedef struct Shelf:
+ctypedef struct WeightCache:
     Size parts
     Size part_size
     Size data  # byte offsets into the thread's scratch memory
     Size held
 
 
-cdef Shelf reserve_shelf(const Job* job, Size part_size, Size* total) noexcept nogil:
+cdef WeightCache reserve_cache(const ConvJob* job, Size part_size, Size* total) noexcept nogil:
     cdef Size parts = panel_count(job) * job.chunks if job.plan.keeps else 1
-    return Shelf(parts, part_size, reserve(total, parts * part_size, sizeof(real)), reserve(total, parts, sizeof(Size)))
+    cdef Size data = reserve(total, parts * part_size, sizeof(real))
+    return WeightCache(parts, part_size, data, reserve(total, parts, sizeof(Size)))
 
 
-cdef inline void clear_shelf(const Shelf* shelf, char* scratch) noexcept nogil:
-    memset(scratch + shelf.held, 0xFF, shelf.parts * sizeof(Size))
+cdef inline void clear_cache(const WeightCache* cache, char* scratch) noexcept nogil:
+    memset(scratch + cache.held, 0xFF, cache.parts * sizeof(Size))
 
 
-cdef inline bint is_on_shelf(const Shelf* shelf, Size index, char* scratch, real** place) noexcept nogil:
+cdef inline bint is_in_cache(const WeightCache* cache, Size index, char* scratch, real** place) noexcept nogil:
     """Find a part's place. If the part is not there yet, the caller must put it there."""
-    cdef Size slot = index % shelf.parts
-    cdef Size* held = <Size*>(scratch + shelf.held) + slot
+    cdef Size slot = index % cache.parts
+    cdef Size* held = <Size*>(scratch + cache.held) + slot
     cdef bint found = held[0] == index
-    held[0], place[0] = index, <real*>(scratch + shelf.data) + slot * shelf.part_size
+    held[0], place[0] = index, <real*>(scratch + cache.data) + slot * cache.part_size
     return found
 
 
@@ -133,11 +134,11 @@ cdef inline void keep_sums_short(real* totals, real* sums, Size count, Size done
         carry(totals, sums, count, done == CARRIED_BOXES)
 
 
-cdef inline Size partition_start(const Job* job, Size partition, Size count) noexcept nogil:
+cdef inline Size partition_start(const ConvJob* job, Size partition, Size count) noexcept nogil:
     return count * partition // job.plan.partitions
 
 
-cdef void deliver_gradient(const Job* job, const Part* part, Size partition, real* sums) noexcept nogil:
+cdef void deliver_gradient(const ConvJob* job, const Part* part, Size partition, real* sums) noexcept nogil:
     """Hand over one partition's sums, which are laid out as packed weights."""
     if job.plan.partitions == 1:
         move_weights(job, &part.panel, part.first_input, part.inputs, sums, False)
@@ -150,7 +151,7 @@ cdef void deliver_gradient(const Job* job, const Part* part, Size partition, rea
 
 cdef void add_partitions_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     """Add the partitions' sums in a fixed order, whichever threads made them."""
-    cdef const Job* job = <const Job*>shared
+    cdef const ConvJob* job = <const ConvJob*>shared
     cdef Part part = part_at(job, index)
     cdef real* sums = job.prepared + part.offset
     cdef Size partition

@@ -11,7 +11,7 @@ from fastconv._native.base.simd cimport (
 from fastconv._native.base.tensor cimport (
     AXES, X, Box, Copy, Size, Tensor, box_at, box_count, floor_divide, next_row, offset_of, volume,
 )
-from fastconv._native.pool.plan cimport Pool, PoolPlan, View, Window
+from fastconv._native.pool.plan cimport PoolJob, PoolPlan, View, Window
 
 cdef enum:
     TOGETHER = 4  # vectors of channels that share one walk through a window
@@ -20,11 +20,11 @@ cdef enum Reduction:
     AVERAGE, LARGEST, LARGEST_WITH_INDEX
 
 # One output's window in a view, and in the flat indices of a channel.
-ctypedef struct Cells:
+ctypedef struct Elements:
     Size count[AXES]
     Size step[AXES]
     Size index_step[AXES]
-    Size written[AXES]  # in a gradient: cells after so many on every axis lie in no earlier window
+    Size written[AXES]  # in a gradient: elements after so many on every axis lie in no earlier window
 
 
 cdef inline vec larger(vec best, vec value) noexcept nogil:
@@ -32,22 +32,22 @@ cdef inline vec larger(vec best, vec value) noexcept nogil:
 
 
 cdef inline void reduce_window(
-    const real* data, const Cells* cells, int lanes, vec* results, vec* places, Reduction reduction, int vectors,
+    const real* data, const Elements* elements, int lanes, vec* results, vec* places, Reduction reduction, int vectors,
 ) noexcept nogil:
-    """`places` gets the flat index of the largest cell, counted from the window's first, as the bits of an integer."""
+    """`places` gets the flat index of the maximum, counted from the window's first, as the bits of an integer."""
     cdef Size z, y, x
     cdef const real* row
     cdef vec value, place
     cdef int index
     for index in range(vectors):
         results[index], places[index] = splat(0 if reduction == AVERAGE else -INFINITY), splat(0)
-    for z in range(cells.count[1]):
-        for y in range(cells.count[2]):
-            row = data + z * cells.step[1] + y * cells.step[2]
-            for x in range(cells.count[X]):
-                place = splat_bits(z * cells.index_step[1] + y * cells.index_step[2] + x * cells.index_step[X])
+    for z in range(elements.count[1]):
+        for y in range(elements.count[2]):
+            row = data + z * elements.step[1] + y * elements.step[2]
+            for x in range(elements.count[X]):
+                place = splat_bits(z * elements.index_step[1] + y * elements.index_step[2] + x * elements.index_step[X])
                 for index in range(vectors):
-                    value = load_part(row + x * cells.step[X] + index * LANES, lanes)
+                    value = load_part(row + x * elements.step[X] + index * LANES, lanes)
                     if reduction == LARGEST_WITH_INDEX:
                         places[index] = if_equal(
                             value, value, if_greater(value, results[index], place, places[index]), place
@@ -56,40 +56,40 @@ cdef inline void reduce_window(
 
 
 cdef inline void spread_window(
-    real* data, const Cells* cells, Size first_index, int lanes, const vec* gradients, const vec* places,
+    real* data, const Elements* elements, Size first_index, int lanes, const vec* gradients, const vec* places,
     Reduction reduction, int vectors,
 ) noexcept nogil:
-    """Add an output's gradient to the cells that it came from. `first_index` is the place of the first of `cells`."""
+    """Add an output's gradient to the `elements` that it came from. `first_index` is the place of the first."""
     cdef Size z, y, x
-    cdef real* cell
+    cdef real* element
     cdef bint overwrites
     cdef vec value, place
     cdef int index
-    for z in range(cells.count[1]):
-        for y in range(cells.count[2]):
-            for x in range(cells.count[X]):
-                cell = data + z * cells.step[1] + y * cells.step[2] + x * cells.step[X]
-                overwrites = z >= cells.written[1] and y >= cells.written[2] and x >= cells.written[X]
+    for z in range(elements.count[1]):
+        for y in range(elements.count[2]):
+            for x in range(elements.count[X]):
+                element = data + z * elements.step[1] + y * elements.step[2] + x * elements.step[X]
+                overwrites = z >= elements.written[1] and y >= elements.written[2] and x >= elements.written[X]
                 place = splat_bits(
-                    first_index + z * cells.index_step[1] + y * cells.index_step[2] + x * cells.index_step[X]
+                    first_index + z * elements.index_step[1] + y * elements.index_step[2] + x * elements.index_step[X]
                 )
                 for index in range(vectors):
-                    value = splat(0) if overwrites else load_part(cell + index * LANES, lanes)
+                    value = splat(0) if overwrites else load_part(element + index * LANES, lanes)
                     if reduction == AVERAGE:
                         value += gradients[index]
                     else:
                         value = if_same_bits(place, places[index], value + gradients[index], value)
-                    store_part(cell + index * LANES, value, lanes)
+                    store_part(element + index * LANES, value, lanes)
 
 
-cdef inline void spread_average(real* data, const Cells* cells, real gradient) noexcept nogil:
+cdef inline void spread_average(real* data, const Elements* elements, real gradient) noexcept nogil:
     """`spread_window` for a single channel, where a vector's masked load would wait for the store before it."""
-    cdef Size z, y, x, width = cells.count[X], step = cells.step[X], written
+    cdef Size z, y, x, width = elements.count[X], step = elements.step[X], written
     cdef real* row
-    for z in range(cells.count[1]):
-        for y in range(cells.count[2]):
-            row = data + z * cells.step[1] + y * cells.step[2]
-            written = min(cells.written[X], width) if z >= cells.written[1] and y >= cells.written[2] else width
+    for z in range(elements.count[1]):
+        for y in range(elements.count[2]):
+            row = data + z * elements.step[1] + y * elements.step[2]
+            written = width if z < elements.written[1] or y < elements.written[2] else min(elements.written[X], width)
             for x in range(written):
                 row[x * step] += gradient
             while step == 1 and written < width:
@@ -104,16 +104,16 @@ ctypedef struct Pixel:
     const real* input
     real* output
     real divisor
-    Cells cells
+    Elements elements
     long long* indices
     Size first_index
-    real* gradient  # at the first cell that belongs to the task
-    Cells owned
+    real* gradient  # at the first element that belongs to the task
+    Elements owned
     Size first_owned_index
 
 
 cdef inline void pool_vectors(
-    const Pool* pool, const Pixel* pixel, Size channel, int lanes, Reduction reduction, int vectors, bint backward,
+    const PoolJob* pool, const Pixel* pixel, Size channel, int lanes, Reduction reduction, int vectors, bint backward,
 ) noexcept nogil:
     cdef vec results[TOGETHER]
     cdef vec places[TOGETHER]
@@ -121,7 +121,7 @@ cdef inline void pool_vectors(
     cdef long long* indices
     cdef int index, lane
     if not (backward and reduction == AVERAGE):
-        reduce_window(pixel.input + channel, &pixel.cells, lanes, results, places, reduction, vectors)
+        reduce_window(pixel.input + channel, &pixel.elements, lanes, results, places, reduction, vectors)
     for index in range(vectors):
         if backward:
             results[index] = load_part(pixel.output + channel + index * LANES, lanes)
@@ -150,8 +150,8 @@ cdef inline Window part_inside(Window window, Size dilation, Size start, Size co
     return window
 
 
-cdef inline Size written_cells(const PoolPlan* plan, int axis, Size output, const Window* part) noexcept nogil:
-    """How many cells of a window's part the window before it holds too. With a dilation, any of them may count."""
+cdef inline Size written_elements(const PoolPlan* plan, int axis, Size output, const Window* part) noexcept nogil:
+    """How many elements of a window's part the window before it holds too. With a dilation, any of them may count."""
     cdef Window before
     if plan.axes[axis].dilation > 1 < plan.axes[axis].kernel:
         return part.count
@@ -171,7 +171,7 @@ ctypedef struct Advance:
 
 
 cdef inline void pool_pixels(
-    const Pool* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward,
+    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward,
 ) noexcept nogil:
     cdef Size channel, _output
     for _output in range(advance.count):
@@ -196,17 +196,18 @@ cdef inline void pool_pixels(
             pixel.indices += pool.index_step[X]
 
 
-cdef inline bint is_square(const Cells* cells, Size side) noexcept nogil:
-    return cells.count[1] == 1 and cells.count[2] == cells.count[X] == side
+cdef inline bint is_square(const Elements* elements, Size side) noexcept nogil:
+    return elements.count[1] == 1 and elements.count[2] == elements.count[X] == side
 
 
 cdef inline void pool_squares(
-    const Pool* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward, Size side,
+    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward,
+    Size side,
 ) noexcept nogil:
     """The commonest windows get loops that unroll."""
-    pixel.cells.count[1] = pixel.owned.count[1] = 1
-    pixel.cells.count[2] = pixel.cells.count[X] = pixel.owned.count[2] = pixel.owned.count[X] = side
-    # Constants remove a test from every cell of a gradient.
+    pixel.elements.count[1] = pixel.owned.count[1] = 1
+    pixel.elements.count[2] = pixel.elements.count[X] = pixel.owned.count[2] = pixel.owned.count[X] = side
+    # Constants remove a test from every element of a gradient.
     if backward and side == 3 and pool.plan.clears_gradient:
         pixel.owned.written[1] = side
         pool_pixels(pool, pixel, advance, channels, reduction, backward)
@@ -218,10 +219,10 @@ cdef inline void pool_squares(
 
 
 cdef inline void pool_box(
-    const Pool* pool, const Box* box, const Box* owned, const View* input, const View* output, const View* gradient,
+    const PoolJob* pool, const Box* box, const Box* owned, const View* input, const View* output, const View* gradient,
     Size first_channel, Size channels, Reduction reduction, bint backward,
 ) noexcept nogil:
-    """Visit a box of outputs. A gradient goes only to the `owned` inputs, so no two tasks write the same cell."""
+    """Visit a box of outputs. A gradient goes only to the `owned` inputs, so no two tasks write the same element."""
     cdef PoolPlan plan = pool.plan
     cdef Size position[AXES]
     cdef Size flat_step[AXES]
@@ -236,9 +237,9 @@ cdef inline void pool_box(
     position[:] = [0, 0, 0, 0]
     flat_steps(&plan, flat_step)
     for axis in range(AXES):
-        pixel.cells.step[axis] = plan.axes[axis].dilation * input.step[axis]
+        pixel.elements.step[axis] = plan.axes[axis].dilation * input.step[axis]
         pixel.owned.step[axis] = plan.axes[axis].dilation * gradient.step[axis]
-        pixel.cells.index_step[axis] = pixel.owned.index_step[axis] = plan.axes[axis].dilation * flat_step[axis]
+        pixel.elements.index_step[axis] = pixel.owned.index_step[axis] = plan.axes[axis].dilation * flat_step[axis]
     while True:
         counted, input_offset, gradient_offset, index, owned_index = 1, 0, 0, 0, 0
         index_offset = first_channel * pool.index_channel_step + (box.start[X] - pool.origin[X]) * pool.index_step[X]
@@ -248,8 +249,8 @@ cdef inline void pool_box(
             inside = part_inside(
                 window, plan.axes[axis].dilation, owned.start[axis], owned.count[axis]
             ) if backward else window
-            pixel.cells.count[axis], pixel.owned.count[axis] = window.count, inside.count
-            pixel.owned.written[axis] = written_cells(&plan, axis, at, &inside) if backward else 0
+            pixel.elements.count[axis], pixel.owned.count[axis] = window.count, inside.count
+            pixel.owned.written[axis] = written_elements(&plan, axis, at, &inside) if backward else 0
             counted *= window.counted
             input_offset += (window.first - input.start[axis]) * input.step[axis]
             gradient_offset += (inside.first - gradient.start[axis]) * gradient.step[axis]
@@ -260,7 +261,7 @@ cdef inline void pool_box(
         while x < box.count[X]:
             window = window_at(&plan, X, box.start[X] + x)
             inside = part_inside(window, plan.axes[X].dilation, owned.start[X], owned.count[X]) if backward else window
-            pixel.cells.count[X], pixel.owned.count[X] = window.count, inside.count
+            pixel.elements.count[X], pixel.owned.count[X] = window.count, inside.count
             pixel.divisor = plan.divisor if plan.divisor else counted * window.counted
             pixel.input = input.data + input_offset + (window.first - input.start[X]) * input.step[X]
             pixel.output = output.data + offset_of(position, output.step) + x * output.step[X]
@@ -268,12 +269,12 @@ cdef inline void pool_box(
             pixel.first_index, pixel.first_owned_index = index + window.first, owned_index + inside.first - window.first
             pixel.indices = pool.indices + index_offset + x * pool.index_step[X] if pool.indices else NULL
             advance.count = 1
-            pixel.owned.written[X] = written_cells(&plan, X, box.start[X] + x, &inside) if backward else 0
+            pixel.owned.written[X] = written_elements(&plan, X, box.start[X] + x, &inside) if backward else 0
             if not plan.adaptive and inside.count == plan.axes[X].kernel and (box.start[X] + x or not backward):
                 advance.count = min((last_first - window.first) // stride + 1, box.count[X] - x)
-            if is_square(&pixel.cells, 2) and is_square(&pixel.owned, 2):
+            if is_square(&pixel.elements, 2) and is_square(&pixel.owned, 2):
                 pool_squares(pool, pixel, &advance, channels, reduction, backward, 2)
-            elif is_square(&pixel.cells, 3) and is_square(&pixel.owned, 3):
+            elif is_square(&pixel.elements, 3) and is_square(&pixel.owned, 3):
                 pool_squares(pool, pixel, &advance, channels, reduction, backward, 3)
             else:
                 pool_pixels(pool, pixel, &advance, channels, reduction, backward)
@@ -283,7 +284,7 @@ cdef inline void pool_box(
 
 
 cdef inline Box task_box(
-    const Pool* pool, const Tensor* tensor, Size index, Size* first_channel, Size* channels,
+    const PoolJob* pool, const Tensor* tensor, Size index, Size* first_channel, Size* channels,
 ) noexcept nogil:
     cdef Size boxes = box_count(tensor.size, pool.plan.box)
     cdef Box box = box_at(tensor.size, pool.plan.box, index % boxes)
@@ -300,7 +301,7 @@ cdef inline Size patch_size(const PoolPlan* plan) noexcept nogil:
 
 
 cdef void pool_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Pool* pool = <const Pool*>shared
+    cdef const PoolJob* pool = <const PoolJob*>shared
     cdef Size first, channels
     cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(&pool.plan, &box)
     cdef real* patch = <real*>worker.scratch
@@ -330,7 +331,7 @@ cdef void clear(const View* view, const Box* box, Size channels) noexcept nogil:
 
 
 cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Pool* pool = <const Pool*>shared
+    cdef const PoolJob* pool = <const PoolJob*>shared
     cdef Size first, channels
     cdef Box owned = task_box(pool, &pool.gradient, index, &first, &channels), box = outputs_seeing(&pool.plan, &owned)
     cdef Box region = region_of(&pool.plan, &box)
@@ -352,18 +353,18 @@ cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noe
 
 cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     """A max pool's gradient from given indices, for whole images. The gradient's positions are evenly spaced."""
-    cdef const Pool* pool = <const Pool*>shared
+    cdef const PoolJob* pool = <const PoolJob*>shared
     cdef const Tensor* gradient = &pool.gradient
-    cdef Size first, channels, channel, x, cells = volume(gradient.size) // gradient.size[0]
+    cdef Size first, channels, channel, x, elements = volume(gradient.size) // gradient.size[0]
     cdef Box image = task_box(pool, gradient, index, &first, &channels)
     cdef real* target = gradient.data + image.start[0] * gradient.step[0] + first * gradient.channel_step
     cdef const real* source
     cdef const long long* indices
-    cdef long long cell
+    cdef long long element
     cdef Size position[AXES]
     cdef Copy copy
     copy.rank = 0
-    add_axis(&copy, cells, 0, gradient.step[X])
+    add_axis(&copy, elements, 0, gradient.step[X])
     add_axis(&copy, channels, 0, gradient.channel_step)
     if pool.clears:
         fill_zeros(target, copy)
@@ -373,11 +374,11 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
         indices = pool.indices + offset_of(position, pool.index_step) + first * pool.index_channel_step
         for x in range(pool.output.size[X]):
             for channel in range(channels):
-                cell = indices[x * pool.index_step[X] + channel * pool.index_channel_step]
-                if not 0 <= cell < cells:
-                    pool.stray[0] = cell
+                element = indices[x * pool.index_step[X] + channel * pool.index_channel_step]
+                if not 0 <= element < elements:
+                    pool.stray[0] = element
                 else:
-                    target[cell * gradient.step[X] + channel * gradient.channel_step] += source[
+                    target[element * gradient.step[X] + channel * gradient.channel_step] += source[
                         x * pool.output.step[X] + channel * pool.output.channel_step
                     ]
         if not next_row(position, pool.output.size):

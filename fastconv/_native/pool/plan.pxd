@@ -9,14 +9,14 @@ ctypedef struct PoolPlan:
     bint adaptive
     bint averages
     bint counts_padding
-    bint clears_gradient  # first, as it must if the windows are dilated or leave an input cell out
+    bint clears_gradient  # first, as it must if the windows are dilated or leave an input element out
     double divisor  # or 0 for the window's size
     Size box[AXES]  # outputs in a task; for a gradient, inputs
     Size channels  # in a task
     bint loads_whole_rows  # which follow one another, and so are transposed together
     Size region  # the most input positions that a task sees
 
-ctypedef struct Pool:
+ctypedef struct PoolJob:
     PoolPlan plan
     Tensor input
     Tensor output  # or its gradient
@@ -29,7 +29,7 @@ ctypedef struct Pool:
     Size origin[AXES]  # where the output array lies in the whole result
     Size corner[AXES]  # and the input array in the whole input
 
-# The cells of one window along one axis. `counted` of them go into an average's divisor.
+# The elements of one window along one axis. `counted` of them go into an average's divisor.
 ctypedef struct Window:
     Size first
     Size count

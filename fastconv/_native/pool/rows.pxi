@@ -9,15 +9,15 @@ from fastconv._native.base.simd cimport (
     LANES, divide_up, lane_integer, load, load_part, permute, prefetch, real, splat, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Size, next_row, offset_of, volume
-from fastconv._native.pool.plan cimport Pool, PoolPlan, Window
+from fastconv._native.pool.plan cimport PoolJob, PoolPlan, Window
 
 
 cdef inline Size span_of(const Axis* along, Size outputs) noexcept nogil:
     return (outputs - 1) * along.stride + (along.kernel - 1) * along.dilation + 1
 
 
-cdef inline Size row_pitch(const Pool* pool, Size outputs) noexcept nogil:
-    """Room for the padded cells that so many outputs see, and for the last vector to run over."""
+cdef inline Size row_pitch(const PoolJob* pool, Size outputs) noexcept nogil:
+    """Room for the padded elements that so many outputs see, and for the last vector to run over."""
     return whole_vectors(span_of(&pool.plan.axes[X], outputs) * pool.input.step[X] + 2 * LANES)
 
 
@@ -80,22 +80,23 @@ cdef inline void reduce_along(
     const Band* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
 ) noexcept nogil:
     """Read the patch, or else the `source` of windows that have one row and no padding."""
-    cdef const real* cells
+    cdef const real* elements
     cdef Size row, tap, x, left
     cdef vec result
     for row in range(band.count):
-        cells, x = source + band.rows[row].source if in_place else band.patch + row * band.pitch, 0
+        elements, x = source + band.rows[row].source if in_place else band.patch + row * band.pitch, 0
         left = band.inputs
         while x < band.outputs:
             if not in_place or left >= LANES + taps * band.tap_step:
-                result = load(cells)
+                result = load(elements)
                 for tap in range(1, taps):
-                    result = combine(result, load(cells + tap * band.tap_step), averages)
+                    result = combine(result, load(elements + tap * band.tap_step), averages)
             else:
-                result = load_part(cells, min(left, LANES))
+                result = load_part(elements, min(left, LANES))
                 for tap in range(1, taps):
                     result = combine(
-                        result, load_part(cells + tap * band.tap_step, min(left - tap * band.tap_step, LANES)), averages
+                        result, load_part(elements + tap * band.tap_step, min(left - tap * band.tap_step, LANES)),
+                        averages,
                     )
             result = permute(result, band.order)
             if averages and band.divisor:
@@ -104,7 +105,7 @@ cdef inline void reduce_along(
                 result /= load(band.counted + x) * splat(band.rows[row].counted)
             store_part(plane + band.rows[row].target + x, result, min(band.outputs - x, band.per_vector))
             x += band.per_vector
-            cells += band.per_vector * band.stride
+            elements += band.per_vector * band.stride
             left -= band.per_vector * band.stride
 
 
@@ -142,7 +143,7 @@ cdef inline void pool_plane(
     reduce_rows(band, NULL, target, taps, averages, False)
 
 
-cdef void list_rows(const Pool* pool, const Box* box, Size first_cell, Row* rows) noexcept nogil:
+cdef void list_rows(const PoolJob* pool, const Box* box, Size first_element, Row* rows) noexcept nogil:
     cdef Size position[AXES]
     cdef Window depth, height
     position[:] = [0, 0, 0, 0]
@@ -150,7 +151,7 @@ cdef void list_rows(const Pool* pool, const Box* box, Size first_cell, Row* rows
         depth = window_at(&pool.plan, 1, box.start[1] + position[1])
         height = window_at(&pool.plan, 2, box.start[2] + position[2])
         rows.source = (box.start[0] + position[0]) * pool.input.step[0] + depth.first * pool.input.step[1]
-        rows.source += height.first * pool.input.step[2] + first_cell * pool.input.step[X]
+        rows.source += height.first * pool.input.step[2] + first_element * pool.input.step[X]
         rows.target = offset_of(position, pool.output.step) + offset_of(box.start, pool.output.step)
         rows.depth, rows.height, rows.counted = depth.count, height.count, <double>depth.counted * height.counted
         rows += 1
@@ -164,42 +165,42 @@ cdef inline void fill_row(real* row, Size start, Size stop, real value) noexcept
         row[x] = value
 
 
-cdef void count_cells(const PoolPlan* plan, const Box* box, Size cell, real* counted) noexcept nogil:
-    """How many cells along the row go into each output's average. Only those at the ends have fewer than all."""
+cdef void count_elements(const PoolPlan* plan, const Box* box, Size pixel_size, real* counted) noexcept nogil:
+    """How many elements along the row go into each output's average. Only those at the ends have fewer than all."""
     cdef Size outputs = box.count[X], index, x, count
     cdef int end
-    fill_row(counted, 0, outputs * cell + LANES, plan.axes[X].kernel)
+    fill_row(counted, 0, outputs * pixel_size + LANES, plan.axes[X].kernel)
     for end in range(2):
         for index in range(outputs):
             x = outputs - 1 - index if end else index
             count = window_at(plan, X, box.start[X] + x).counted
             if count == plan.axes[X].kernel:
                 break
-            fill_row(counted, x * cell, (x + 1) * cell, count)
+            fill_row(counted, x * pixel_size, (x + 1) * pixel_size, count)
 
 
-cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint averages) noexcept nogil:
+cdef inline void pool_rows(const PoolJob* pool, Size index, Worker* worker, bint averages) noexcept nogil:
     cdef const PoolPlan* plan = &pool.plan
     cdef const Axis* along = &plan.axes[X]
     cdef Size first, channels, channel, x, most_rows = volume(plan.box) // plan.box[X]
     cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(plan, &box)
     # Interleaved channels share a row; planar ones have a row each.
-    cdef Size cell = pool.input.step[X]
+    cdef Size pixel_size = pool.input.step[X]
     cdef Band band
     band.count, band.pitch = volume(box.count) // box.count[X], row_pitch(pool, plan.box[X])
     band.patch = <real*>worker.scratch
     cdef real* counted = band.patch + most_rows * band.pitch
     band.counted, band.rows, band.divisor = counted, <Row*>(counted + band.pitch), plan.divisor
-    band.margin = (region.start[X] - box.start[X] * along.stride + along.before) * cell
-    band.inputs, band.outputs = region.count[X] * cell, box.count[X] * cell
+    band.margin = (region.start[X] - box.start[X] * along.stride + along.before) * pixel_size
+    band.inputs, band.outputs = region.count[X] * pixel_size, box.count[X] * pixel_size
     band.depth_step = plan.axes[1].dilation * pool.input.step[1]
     band.height_step = plan.axes[2].dilation * pool.input.step[2]
     band.ahead = divide_up(1024, band.inputs) * band.height_step
     band.in_place = plan.axes[1].kernel == plan.axes[2].kernel == 1 and region.count[X] == span_of(along, box.count[X])
-    band.tap_step, band.stride = along.dilation * cell, along.stride
-    band.per_vector = ((LANES - cell) // (along.stride * cell) + 1) * cell
+    band.tap_step, band.stride = along.dilation * pixel_size, along.stride
+    band.per_vector = ((LANES - pixel_size) // (along.stride * pixel_size) + 1) * pixel_size
     for x in range(LANES):
-        band.order[x] = (x // cell * along.stride * cell + x % cell) % LANES
+        band.order[x] = (x // pixel_size * along.stride * pixel_size + x % pixel_size) % LANES
     list_rows(pool, &box, region.start[X], <Row*>band.rows)
     # Boxes whose rows are clipped alike share their padding and their divisors.
     cdef Size form = (band.margin << 40) + (band.inputs << 20) + band.outputs
@@ -209,8 +210,8 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
             fill_row(band.patch + x * band.pitch, 0, band.margin, 0 if averages else -INFINITY)
             fill_row(band.patch + x * band.pitch, band.margin + band.inputs, band.pitch, 0 if averages else -INFINITY)
         if averages:
-            count_cells(plan, &box, cell, counted)
-    for channel in range(first, first + channels // cell):
+            count_elements(plan, &box, pixel_size, counted)
+    for channel in range(first, first + channels // pixel_size):
         pool_plane(
             &band, pool.input.data + channel * pool.input.channel_step - offset_of(pool.corner, pool.input.step),
             pool.output.data + channel * pool.output.channel_step - offset_of(pool.origin, pool.output.step),
@@ -219,12 +220,12 @@ cdef inline void pool_rows(const Pool* pool, Size index, Worker* worker, bint av
 
 
 cdef void pool_rows_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    if (<const Pool*>shared).plan.averages:
-        pool_rows(<const Pool*>shared, index, worker, True)
+    if (<const PoolJob*>shared).plan.averages:
+        pool_rows(<const PoolJob*>shared, index, worker, True)
     else:
-        pool_rows(<const Pool*>shared, index, worker, False)
+        pool_rows(<const PoolJob*>shared, index, worker, False)
 
 
-cdef Size rows_scratch(const Pool* pool) noexcept nogil:
+cdef Size rows_scratch(const PoolJob* pool) noexcept nogil:
     cdef Size rows = volume(pool.plan.box) // pool.plan.box[X]
     return (rows + 1) * row_pitch(pool, pool.plan.box[X]) + rows * sizeof(Row) // sizeof(real)

@@ -19,13 +19,13 @@ from fastconv._native.base.simd cimport (
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
 )
-from fastconv._native.conv.plan cimport Job, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 
 # Every output's window must hold a value within this factor of its tile's largest.
 cdef real MOST_CONTRAST = 32
 
 ctypedef struct Winograd:
-    Job job
+    ConvJob job
     Tiling tiling
     Source source
     Source gradient_source
@@ -37,7 +37,7 @@ ctypedef struct Winograd:
     Size weight_plane
     Size zero_count
     void* verdicts  # of a weight gradient's guard
-    Shelf shelf  # for a weight gradient, the place of its sums
+    WeightCache cache  # for a weight gradient, the place of its sums
     # Byte offsets into each thread's scratch memory.
     Size zeros
     Size packed
@@ -55,7 +55,7 @@ cdef inline Size transformed_plane(const Plan* plan, const Tiling* tiling) noexc
 
 
 cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil:
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef const Plan* plan = &job.plan
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size total = 0, channels = plan.chunk if for_gradient else plan.inputs
@@ -72,7 +72,7 @@ cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil
         plan_source(&winograd.gradient_source, job, tiling, True, plan.panel, &total)
     winograd.zeros = reserve(&total, winograd.zero_count, sizeof(real))
     winograd.packed = reserve(&total, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, sizeof(real))
-    winograd.shelf = reserve_shelf(job, winograd.weight_plane * winograd.points * (job.stage != TRANSFORMED), &total)
+    winograd.cache = reserve_cache(job, winograd.weight_plane * winograd.points * (job.stage != TRANSFORMED), &total)
     winograd.inputs = reserve(&total, winograd.input_plane * winograd.points, sizeof(real))
     winograd.outputs = reserve(&total, winograd.output_plane * winograd.points, sizeof(real))
     winograd.staging = reserve(
@@ -85,14 +85,14 @@ cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil
     return total
 
 
-cdef inline bint is_staged(const Job* job) noexcept nogil:
+cdef inline bint is_staged(const ConvJob* job) noexcept nogil:
     return job.phases > 1 or job.output.channel_step != 1
 
 
 cdef const real* start_worker(const Winograd* winograd, Worker* worker) noexcept nogil:
-    """Return a run of zeros, for cells and taps that do not exist."""
+    """Return a run of zeros, for pixels and taps that do not exist."""
     if worker.holds < 0:
-        clear_shelf(&winograd.shelf, worker.scratch)
+        clear_cache(&winograd.cache, worker.scratch)
         memset(worker.scratch + winograd.zeros, 0, winograd.zero_count * sizeof(real))
         list_multiples(winograd.job.plan.block, winograd.row_pitch, <Size*>(worker.scratch + winograd.row_offsets))
     return <real*>(worker.scratch + winograd.zeros)
@@ -101,7 +101,7 @@ cdef const real* start_worker(const Winograd* winograd, Worker* worker) noexcept
 cdef void transform_weights(
     const Winograd* winograd, const Part* part, real* transformed, const real* zeros, char* scratch,
 ) noexcept nogil:
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef real* packed = job.prepared + part.offset if job.stage == PACKED else <real*>(scratch + winograd.packed)
     cdef real* pointers[MOST_POINTS]
@@ -129,28 +129,30 @@ cdef void transform_weights_task(const void* shared, Size index, Worker* worker)
     transform_weights(winograd, &part, transformed, zeros, worker.scratch)
 
 
-cdef inline bint holds_enough(const Cells* cells, Size z, Size y, Size x, Size channels, real enough) noexcept nogil:
-    cdef Size offset = cells.offsets[1][z] + cells.offsets[2][y] + cells.offsets[X][x], channel = 0
+cdef inline bint holds_enough(const Pixels* pixels, Size z, Size y, Size x, Size channels, real enough) noexcept nogil:
+    cdef Size offset = pixels.offsets[1][z] + pixels.offsets[2][y] + pixels.offsets[X][x], channel = 0
     while channel < channels and offset > NOWHERE // 2:
         if lanes_at_least(
-            absolute(load_part(cells.data + offset + channel, min(channels - channel, LANES))), splat(enough)
+            absolute(load_part(pixels.data + offset + channel, min(channels - channel, LANES))), splat(enough)
         ):
             return True
         channel += LANES
     return False
 
 
-cdef bint window_holds_enough(const Plan* plan, const Cells* cells, Size z, Size y, Size x, real enough) noexcept nogil:
+cdef bint window_holds_enough(
+    const Plan* plan, const Pixels* pixels, Size z, Size y, Size x, real enough,
+) noexcept nogil:
     cdef Size depth, row, column
     for depth in range(plan.axes[1].kernel):
         for row in range(plan.axes[2].kernel):
             for column in range(plan.axes[X].kernel):
-                if holds_enough(cells, z + depth, y + row, x + column, plan.inputs, enough):
+                if holds_enough(pixels, z + depth, y + row, x + column, plan.inputs, enough):
                     return True
     return False
 
 
-cdef bint is_even(const Winograd* winograd, const Cells* cells, const Size* outputs, real largest) noexcept nogil:
+cdef bint is_even(const Winograd* winograd, const Pixels* pixels, const Size* outputs, real largest) noexcept nogil:
     """Whether each of a tile's windows holds a value of about the tile's largest magnitude."""
     cdef const Plan* plan = &winograd.job.plan
     cdef const Size* spacing = winograd.tiling.tap_spacing
@@ -164,7 +166,7 @@ cdef bint is_even(const Winograd* winograd, const Cells* cells, const Size* outp
         return False
     if enough == 0:
         return True
-    # The first cell of a window lies in a few earlier windows too, so a handful of cells usually settles it.
+    # The first pixel of a window lies in a few earlier windows too, so a handful of pixels usually settles it.
     for axis in range(1, AXES):
         overlap, count[axis], output = divide_up(plan.axes[axis].kernel, spacing[axis]), 0, 0
         while output < outputs[axis]:
@@ -174,35 +176,35 @@ cdef bint is_even(const Winograd* winograd, const Cells* cells, const Size* outp
     for z in range(count[1]):
         for y in range(count[2]):
             for x in range(count[X]):
-                found = found and holds_enough(cells, shared[1][z], shared[2][y], shared[X][x], plan.inputs, enough)
+                found = found and holds_enough(pixels, shared[1][z], shared[2][y], shared[X][x], plan.inputs, enough)
     if found:
         return True
     for z in range(outputs[1]):
         for y in range(outputs[2]):
             for x in range(outputs[X]):
-                if not window_holds_enough(plan, cells, z * spacing[1], y * spacing[2], x * spacing[X], enough):
+                if not window_holds_enough(plan, pixels, z * spacing[1], y * spacing[2], x * spacing[X], enough):
                     return False
     return True
 
 
-cdef bint is_whole_tile(const Winograd* winograd, const Cells* cells) noexcept nogil:
+cdef bint is_whole_tile(const Winograd* winograd, const Pixels* pixels) noexcept nogil:
     cdef const Axis* axes = winograd.source.reader.axes
     cdef Size z, y, x, offset, channels = winograd.job.plan.inputs
     for z in range(axes[1].kernel):
         for y in range(axes[2].kernel):
             for x in range(axes[X].kernel):
-                offset = cells.offsets[1][z] + cells.offsets[2][y] + cells.offsets[X][x]
-                if offset > NOWHERE // 2 and not are_whole(cells.data + offset, channels, 1, FINEST_DIVISOR):
+                offset = pixels.offsets[1][z] + pixels.offsets[2][y] + pixels.offsets[X][x]
+                if offset > NOWHERE // 2 and not are_whole(pixels.data + offset, channels, 1, FINEST_DIVISOR):
                     return False
     return True
 
 
-cdef inline unsigned char* any_mark(const Job* job) noexcept nogil:
+cdef inline unsigned char* any_mark(const ConvJob* job) noexcept nogil:
     """The mark after those of the boxes, which is set with any of them."""
     return job.redo + box_count(job.size, job.plan.box)
 
 
-cdef int start_guard(Job* job) except -1 nogil:
+cdef int start_guard(ConvJob* job) except -1 nogil:
     """The caller frees `job.redo`."""
     cdef Size count = box_count(job.size, job.plan.box) + 1
     job.refuses_whole = job.plan.exact and may_be_exact(&job.weight)
@@ -214,7 +216,7 @@ cdef int start_guard(Job* job) except -1 nogil:
 
 
 cdef void mark_for_redo(const Winograd* winograd, const Size* start, const Size* outputs) noexcept nogil:
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef const Size* spacing = winograd.tiling.output_spacing
     cdef Size position[AXES]
     cdef Size row, x
@@ -256,25 +258,25 @@ cdef void transform_inputs(
     cdef real* row
     cdef real largest
     cdef bint is_exact
-    cdef Cells cells
+    cdef Pixels pixels
     cdef Run run
     cdef Box tile
     slots[0] = 0
     while first < stop:
         run = run_at(&winograd.tiling, first, stop)
         tile = outputs_of(winograd, &run)
-        open_run(&winograd.source, &run, group * channels, channels, scratch, &cells)
+        open_run(&winograd.source, &run, group * channels, channels, scratch, &pixels)
         for index in range(run.count):
             move_to_tile(winograd, &run, index, &tile)
             slots[1] = slots[0]
             if tile.count[X]:
-                locate_axis(&winograd.source, &run, X, tile.start[X], &cells)
+                locate_axis(&winograd.source, &run, X, tile.start[X], &pixels)
                 row = <real*>(scratch + winograd.inputs) + slots[0] * winograd.row_pitch
                 largest = spread_tile(
-                    &winograd.source, &winograd.tiling, &cells, channels, row, winograd.input_plane, zeros
+                    &winograd.source, &winograd.tiling, &pixels, channels, row, winograd.input_plane, zeros
                 )
-                is_exact = winograd.job.refuses_whole and largest != 0 and is_whole_tile(winograd, &cells)
-                if not is_exact and is_even(winograd, &cells, tile.count, largest):
+                is_exact = winograd.job.refuses_whole and largest != 0 and is_whole_tile(winograd, &pixels)
+                if not is_exact and is_even(winograd, &pixels, tile.count, largest):
                     slots[1] += 1
                 else:
                     mark_for_redo(winograd, tile.start, tile.count)
@@ -283,9 +285,9 @@ cdef void transform_inputs(
 
 
 cdef void multiply_points(
-    const Winograd* winograd, Size panel_index, Size rows, Wishes* wishes, const real* zeros, char* scratch,
+    const Winograd* winograd, Size panel_index, Size rows, PrefetchQueue* queue, const real* zeros, char* scratch,
 ) noexcept nogil:
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef Size chunk, point, index, ahead_bytes
     cdef Product product = plain_product()
     cdef real* weights
@@ -293,13 +295,13 @@ cdef void multiply_points(
     product.row_offsets = <Size*>(scratch + winograd.row_offsets)
     product.depth_offsets = <Size*>(scratch + winograd.depth_offsets)
     product.vector_step = product.out_step = job.plan.panel
-    product.wishes = wishes
+    product.queue = queue
     for chunk in range(job.chunks):
         index = panel_index * job.chunks + chunk
         part = part_at(job, index)
         if job.stage == TRANSFORMED:
             weights = job.prepared + index * winograd.points * winograd.weight_plane
-        elif not is_on_shelf(&winograd.shelf, index, scratch, &weights):
+        elif not is_in_cache(&winograd.cache, index, scratch, &weights):
             transform_weights(winograd, &part, weights, zeros, scratch)
         product.rows, product.columns, product.depth = rows, part.panel.count, part.inputs * winograd.tiling.segments
         for point in range(winograd.points):
@@ -353,20 +355,20 @@ cdef bint gather_tile(
     """
     cdef vec peaks[MOST_POINTS]
     cdef vec largest = splat(0)
-    cdef Size cells = volume(winograd.tiling.outputs), cell
-    for cell in range(cells):
-        peaks[cell] = splat(0)
+    cdef Size pixels = volume(winograd.tiling.outputs), pixel
+    for pixel in range(pixels):
+        peaks[pixel] = splat(0)
     finish.peaks = peaks
     if transform_tile(
         gather_planes, &winograd.tiling.with_outputs, outputs, sums, winograd.output_plane, channels, &finish
     ):
         return False
-    for cell in range(cells):
-        largest = larger_magnitude(largest, peaks[cell])
+    for pixel in range(pixels):
+        largest = larger_magnitude(largest, peaks[pixel])
     # Among very few channels, all of an output's values can be small by chance.
     largest = splat(largest_lane(largest) / (MOST_CONTRAST if channels >= 4 else MOST_CONTRAST * MOST_CONTRAST))
-    for cell in range(cells):
-        if outputs[cell] and not lanes_at_least(peaks[cell], largest):
+    for pixel in range(pixels):
+        if outputs[pixel] and not lanes_at_least(peaks[pixel], largest):
             return False
     return True
 
@@ -374,7 +376,7 @@ cdef bint gather_tile(
 cdef void transform_outputs(
     const Winograd* winograd, Size first, Size stop, const Panel* panel, char* scratch,
 ) noexcept nogil:
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef const Size* slots = <Size*>(scratch + winograd.slots)
     cdef bint staged = is_staged(job)
@@ -428,11 +430,11 @@ cdef void transform_outputs(
 
 cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Winograd* winograd = <const Winograd*>shared
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef Size panel_index = index % panel_count(job), first = index // panel_count(job) * job.plan.block
     cdef Size stop = min(first + job.plan.block, winograd.tiles)
     cdef Panel panel = panel_at(job, panel_index)
-    cdef Wishes wishes
+    cdef PrefetchQueue queue
     cdef Box box
     cdef const real* zeros = start_worker(winograd, worker)
     if worker.holds < 0:
@@ -444,15 +446,15 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
     cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first]
     if rows:
-        clear_wishes(&wishes)
+        clear_queue(&queue)
         if panel_index == panel_count(job) - 1 and stop < winograd.tiles:
             box = outputs_around(&winograd.tiling, job.size, stop, min(stop + job.plan.block, winograd.tiles))
-            wish_for(&wishes, &job.input, job.plan.axes, &box, 0, job.plan.inputs)
+            queue_box(&queue, &job.input, job.plan.axes, &box, 0, job.plan.inputs)
         if job.plan.placements[X].output_step == 1:
             box = outputs_around(&winograd.tiling, job.size, first, stop)
-            wish_for(&wishes, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
-        spread_wishes(
-            &wishes, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks
+            queue_box(&queue, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
+        pace_queue(
+            &queue, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks
         )
-        multiply_points(winograd, panel_index, rows, &wishes, zeros, worker.scratch)
+        multiply_points(winograd, panel_index, rows, &queue, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)

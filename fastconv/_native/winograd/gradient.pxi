@@ -14,7 +14,7 @@ from fastconv._native.base.simd cimport (
     splat, store, store_part, vec,
 )
 from fastconv._native.base.tensor cimport X, Box, Size, volume
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 
 cdef enum:
     MOST_PANEL_VECTORS = PANEL_BYTES // 16  # in the narrowest vectors
@@ -38,22 +38,22 @@ cdef void transform_block(
     cdef real* row = <real*>(scratch + winograd.inputs)
     cdef real* pointers[MOST_POINTS]
     cdef real* target = <real*>(scratch + winograd.outputs)
-    cdef Cells cells
+    cdef Pixels pixels
     cdef Size index
     cdef Run run
     while first < stop:
         run = run_at(tiling, first, stop)
         open_run(
-            &winograd.source, &run, part.panel.group * plan.inputs + part.first_input, part.inputs, scratch, &cells
+            &winograd.source, &run, part.panel.group * plan.inputs + part.first_input, part.inputs, scratch, &pixels
         )
         for index in range(run.count):
-            locate_axis(&winograd.source, &run, X, tile_start(tiling, &run, index), &cells)
-            spread_tile(&winograd.source, tiling, &cells, part.inputs, row, winograd.input_plane, zeros)
+            locate_axis(&winograd.source, &run, X, tile_start(tiling, &run, index), &pixels)
+            spread_tile(&winograd.source, tiling, &pixels, part.inputs, row, winograd.input_plane, zeros)
             row += winograd.row_pitch
-        open_run(source, &run, part.panel.group * plan.outputs + part.panel.first, part.panel.count, scratch, &cells)
+        open_run(source, &run, part.panel.group * plan.outputs + part.panel.first, part.panel.count, scratch, &pixels)
         for index in range(run.count):
-            locate_axis(source, &run, X, tile_start(tiling, &run, index), &cells)
-            point_at_cells(source, &cells, tiling.first_taps[0], zeros, pointers)
+            locate_axis(source, &run, X, tile_start(tiling, &run, index), &pixels)
+            point_at_pixels(source, &pixels, tiling.first_taps[0], zeros, pointers)
             transform_tile(
                 evaluate_planes, &tiling.with_outputs, pointers, target, winograd.output_plane, part.panel.count, NULL
             )
@@ -138,7 +138,7 @@ cdef bint is_trusted(const Verdict* verdicts, Size channels, bint is_strict) noe
 
 cdef bint are_all_trusted(const Winograd* winograd) noexcept nogil:
     """Weigh the verdicts by partition, panel and segment, whichever way the threads cut the input channels."""
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef Size segments = winograd.tiling.segments, index
     for index in range(job.plan.partitions * panel_count(job) * segments):
         if not is_trusted(<Verdict*>winograd.verdicts + index * job.plan.inputs, job.plan.inputs, is_narrow(&job.plan)):
@@ -151,7 +151,7 @@ cdef bint restore_zeros(
     const Extremes* extremes, real largest_sum,
 ) noexcept nogil:
     """Clear the rounding errors that stand for sums of zeros, which Adam would magnify. False if it takes too long."""
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef Size first_output = part.panel.group * job.plan.outputs + part.panel.first, searches = 0
     cdef Size vector, column, index
     cdef vec noise, doubtful, values
@@ -188,12 +188,12 @@ cdef bint gather_taps(
     const Winograd* winograd, const Part* part, const Box* box, Verdict* verdicts, char* scratch,
 ) noexcept nogil:
     """Turn the products that were summed within a box of outputs into taps. False if direct sums must do it."""
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
     cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
     cdef real* pointers[MOST_POINTS]
-    cdef real* sums = <real*>(scratch + winograd.shelf.data)
+    cdef real* sums = <real*>(scratch + winograd.cache.data)
     cdef real* packed
     cdef Extremes extremes
     cdef Verdict verdict
@@ -216,7 +216,7 @@ cdef bint gather_taps(
 
 cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Winograd* winograd = <const Winograd*>shared
-    cdef const Job* job = &winograd.job
+    cdef const ConvJob* job = &winograd.job
     cdef Size partition = index // (panel_count(job) * job.chunks), blocks = divide_up(winograd.tiles, job.plan.block)
     cdef Size first_block = partition_start(job, partition, blocks), block, point, first
     cdef Size stop_block = partition_start(job, partition + 1, blocks)
@@ -227,10 +227,10 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     cdef const real* zeros = start_worker(winograd, worker)
     cdef Product product = plain_product()
     cdef real* sums = <real*>(worker.scratch + winograd.packed)
-    cdef Wishes wishes
+    cdef PrefetchQueue queue
     if job.redo[0]:
         return
-    product.wishes = &wishes
+    product.queue = &queue
     worker.holds = index
     list_depths(part.inputs, winograd.tiling.segments, part.inputs, <Size*>(worker.scratch + winograd.depth_offsets))
     product.row_offsets = <Size*>(worker.scratch + winograd.depth_offsets)
@@ -242,15 +242,15 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
         product.depth = min(job.plan.block, winograd.tiles - first)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
         first = min(first + job.plan.block, winograd.tiles - 1)
-        wish_for_part(
-            &wishes, job, &part,
+        queue_part(
+            &queue, job, &part,
             outputs_around(&winograd.tiling, job.size, first, min(first + job.plan.block, winograd.tiles)),
         )
-        spread_wishes(&wishes, product.rows, product.columns, product.depth, winograd.points)
+        pace_queue(&queue, product.rows, product.columns, product.depth, winograd.points)
         for point in range(winograd.points):
             product.scalars = <real*>(worker.scratch + winograd.inputs) + point * winograd.input_plane
             product.vectors = <real*>(worker.scratch + winograd.outputs) + point * winograd.output_plane
-            product.out = <real*>(worker.scratch + winograd.shelf.data) + point * winograd.weight_plane
+            product.out = <real*>(worker.scratch + winograd.cache.data) + point * winograd.weight_plane
             product.addend = product.out if block > first_block else NULL
             product.ahead = <const char*>(product.out + winograd.weight_plane)
             multiply(&product, winograd.weight_plane * sizeof(real))

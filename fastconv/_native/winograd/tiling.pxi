@@ -1,4 +1,4 @@
-# How Winograd cuts a convolution into tiles, and finds each tile's cells.
+# How Winograd cuts a convolution into tiles, and finds each tile's pixels.
 #
 # Along an axis with stride s and dilation d, outputs d / g apart and taps s / g apart (g is their greatest common
 # divisor) read equally spaced inputs, as in a plain convolution. Taps that do not fit one tile, because of the stride
@@ -8,7 +8,7 @@
 from fastconv._core.shared cimport MOST_INTERLEAVED, MOST_POINTS, MOST_REACH, MOST_SEGMENTS, source_index
 from fastconv._native.base.simd cimport divide_up, real
 from fastconv._native.base.tensor cimport AXES, X, ZEROS, Axis, Box, Size, Tensor, reserve, volume
-from fastconv._native.conv.plan cimport Job, Plan
+from fastconv._native.conv.plan cimport ConvJob, Plan
 
 cdef enum:
     MOST_RUN = 32
@@ -40,12 +40,12 @@ ctypedef struct Run:
 ctypedef struct Source:
     Reader reader
     bint in_place
-    Size cells[AXES]
+    Size pixels[AXES]
     Size tap_spacing[AXES]
     Size patch
 
-# Where a tile's cells are: at `data` plus one offset per axis, which is NOWHERE for zeros.
-ctypedef struct Cells:
+# Where a tile's pixels are: at `data` plus one offset per axis, which is NOWHERE for zeros.
+ctypedef struct Pixels:
     real* data
     Size offsets[AXES][MOST_REACH]
 
@@ -98,7 +98,7 @@ cdef bint plan_tiling(Tiling* tiling, const Plan* plan) noexcept nogil:
 
 
 cdef inline Size nth_start(Size index, Size length, Size spacing) noexcept nogil:
-    """The first cell of a piece, where pieces of `length` cells `spacing` apart interleave to cover an axis."""
+    """The first pixel of a piece, where pieces of `length` pixels `spacing` apart interleave to cover an axis."""
     return index * length if spacing == 1 else index // spacing * length * spacing + index % spacing
 
 
@@ -143,7 +143,7 @@ cdef Box outputs_around(const Tiling* tiling, const Size* size, Size first, Size
 
 
 cdef void plan_source(
-    Source* source, const Job* job, const Tiling* tiling, bint of_output, Size channels, Size* total,
+    Source* source, const ConvJob* job, const Tiling* tiling, bint of_output, Size channels, Size* total,
 ) noexcept nogil:
     """Read the input, or else the output's gradient, whose tiles are the outputs themselves."""
     cdef const Tensor* tensor = &job.output if of_output else &job.input
@@ -153,10 +153,10 @@ cdef void plan_source(
     for axis in range(AXES):
         box[axis] = 1
         if of_output:
-            source.cells[axis], source.tap_spacing[axis] = tiling.outputs[axis], 1
+            source.pixels[axis], source.tap_spacing[axis] = tiling.outputs[axis], 1
             axes[axis] = Axis(job.size[axis], job.size[axis], tiling.outputs[axis], 1, tiling.output_spacing[axis], 0)
         else:
-            source.cells[axis], source.tap_spacing[axis] = tiling.points[axis], tiling.tap_spacing[axis]
+            source.pixels[axis], source.tap_spacing[axis] = tiling.points[axis], tiling.tap_spacing[axis]
             axes[axis] = job.plan.axes[axis]
             axes[axis].kernel = (
                 tiling.first_taps[tiling.segments - 1][axis] + (tiling.points[axis] - 1) * tiling.tap_spacing[axis] + 1
@@ -167,48 +167,48 @@ cdef void plan_source(
     source.patch = reserve(total, 0 if source.in_place else source.reader.size, sizeof(real))
 
 
-cdef inline void locate_axis(const Source* source, const Run* run, int axis, Size start, Cells* cells) noexcept nogil:
+cdef inline void locate_axis(const Source* source, const Run* run, int axis, Size start, Pixels* pixels) noexcept nogil:
     cdef const Reader* reader = &source.reader
     cdef const Axis* window = &reader.axes[axis]
     cdef const Span* span = &reader.spans[axis]
-    cdef Size tap, cell
+    cdef Size tap, pixel
     for tap in range(window.kernel):
         if source.in_place:
-            cell = source_index(
+            pixel = source_index(
                 start * window.stride - window.before + tap * window.dilation, window.input, reader.border
             )
-            cells.offsets[axis][tap] = cell * reader.tensor.step[axis] if cell >= 0 else NOWHERE
+            pixels.offsets[axis][tap] = pixel * reader.tensor.step[axis] if pixel >= 0 else NOWHERE
         else:
-            cell = (start - run.box.start[axis]) * span.output_slots + tap_slot(span, tap)
-            cells.offsets[axis][tap] = cell * reader.step[axis]
+            pixel = (start - run.box.start[axis]) * span.output_slots + tap_slot(span, tap)
+            pixels.offsets[axis][tap] = pixel * reader.step[axis]
 
 
 cdef void open_run(
-    const Source* source, const Run* run, Size first_channel, Size channels, char* scratch, Cells* cells,
+    const Source* source, const Run* run, Size first_channel, Size channels, char* scratch, Pixels* pixels,
 ) noexcept nogil:
-    """Make a run's cells readable, and locate them along all axes but the last."""
+    """Make a run's pixels readable, and locate them along all axes but the last."""
     cdef int axis
     if source.in_place:
-        cells.data = source.reader.tensor.data + first_channel
-        cells.data += (run.box.start[0] - source.reader.axes[0].before) * source.reader.tensor.step[0]
+        pixels.data = source.reader.tensor.data + first_channel
+        pixels.data += (run.box.start[0] - source.reader.axes[0].before) * source.reader.tensor.step[0]
     else:
-        cells.data = <real*>(scratch + source.patch)
-        read_box(&source.reader, &run.box, first_channel, channels, cells.data)
+        pixels.data = <real*>(scratch + source.patch)
+        read_box(&source.reader, &run.box, first_channel, channels, pixels.data)
     for axis in range(1, X):
-        locate_axis(source, run, axis, run.box.start[axis], cells)
+        locate_axis(source, run, axis, run.box.start[axis], pixels)
 
 
-cdef inline void point_at_cells(
-    const Source* source, const Cells* cells, const Size* first_taps, const real* zeros, real** pointers,
+cdef inline void point_at_pixels(
+    const Source* source, const Pixels* pixels, const Size* first_taps, const real* zeros, real** pointers,
 ) noexcept nogil:
-    cdef Size z, y, x, row, offset, width = source.cells[X], spacing = source.tap_spacing[X]
-    cdef const Size* columns = &cells.offsets[X][first_taps[X]]
-    cdef real* data = cells.data
-    for z in range(source.cells[1]):
-        for y in range(source.cells[2]):
+    cdef Size z, y, x, row, offset, width = source.pixels[X], spacing = source.tap_spacing[X]
+    cdef const Size* columns = &pixels.offsets[X][first_taps[X]]
+    cdef real* data = pixels.data
+    for z in range(source.pixels[1]):
+        for y in range(source.pixels[2]):
             row = (
-                cells.offsets[1][first_taps[1] + z * source.tap_spacing[1]]
-                + cells.offsets[2][first_taps[2] + y * source.tap_spacing[2]]
+                pixels.offsets[1][first_taps[1] + z * source.tap_spacing[1]]
+                + pixels.offsets[2][first_taps[2] + y * source.tap_spacing[2]]
             )
             for x in range(width):
                 offset = row + columns[x * spacing]
@@ -217,7 +217,7 @@ cdef inline void point_at_cells(
 
 
 cdef real spread_tile(
-    const Source* source, const Tiling* tiling, const Cells* cells, Size channels, real* row, Size plane,
+    const Source* source, const Tiling* tiling, const Pixels* pixels, Size channels, real* row, Size plane,
     const real* zeros,
 ) noexcept nogil:
     """Transform a tile's segments into one row of each plane, and return the largest magnitude in them."""
@@ -225,7 +225,7 @@ cdef real spread_tile(
     cdef real largest = 0
     cdef Size segment
     for segment in range(tiling.segments):
-        point_at_cells(source, cells, tiling.first_taps[segment], zeros, pointers)
+        point_at_pixels(source, pixels, tiling.first_taps[segment], zeros, pointers)
         # Whole vectors are stored, so each segment overwrites the spare lanes of the one before.
         largest = larger_or_nan(
             largest, transform_tile(spread_planes, &tiling.with_points, pointers, row, plane, channels, NULL)

@@ -21,7 +21,7 @@ cdef enum Transform:
 # A tile's axes with more than one point, as the last of three.
 ctypedef struct TileShape:
     int points[3]
-    int cells[3]
+    int pixels[3]
 
 # What a gather adds to its results.
 ctypedef struct Finish:
@@ -29,12 +29,12 @@ ctypedef struct Finish:
     bint has_residual
     Size residual_shift  # from an output to its residual
     Activation activation
-    vec* peaks  # optional: for each cell, gathers the largest magnitudes before the bias
+    vec* peaks  # optional: for each pixel, gathers the largest magnitudes before the bias
 
-# Two axes of a transform, between runs of channels at `cells[plane][row][column] + shift` and at
-# `points + plane * plane_step + (row * columns + column) * point_step`. A gather skips cells that are NULL.
+# Two axes of a transform, between runs of channels at `pixels[plane][row][column] + shift` and at
+# `points + plane * plane_step + (row * columns + column) * point_step`. A gather skips pixels that are NULL.
 ctypedef struct Planes:
-    real** cells
+    real** pixels
     Size shift
     real* points
     Size point_step
@@ -126,18 +126,18 @@ cdef inline vec gather(const vec* values, int points, int output, bint is_last) 
     return total + values[points - 1] if is_last else total
 
 
-cdef inline void to_points(Transform kind, const vec* cells, int count, vec* result, int points) noexcept nogil:
+cdef inline void to_points(Transform kind, const vec* pixels, int count, vec* result, int points) noexcept nogil:
     if points == 1:
-        result[0] = cells[0]
+        result[0] = pixels[0]
     elif kind == SPREAD:
-        spread(cells, result, points)
+        spread(pixels, result, points)
     else:
-        evaluate(cells, count, result, points)
+        evaluate(pixels, count, result, points)
 
 
 cdef inline void plane_to_points(
-    Transform kind, real** cells, Size channel, int lanes, real* target, Size step, vec* largest, vec* check,
-    int rows, int columns, int cell_rows, int cell_columns,
+    Transform kind, real** pixels, Size channel, int lanes, real* target, Size step, vec* largest, vec* check,
+    int rows, int columns, int pixel_rows, int pixel_columns,
 ) noexcept nogil:
     cdef vec tile[MOST_AXIS_POINTS][MOST_AXIS_POINTS]
     cdef vec line[MOST_AXIS_POINTS]
@@ -148,19 +148,19 @@ cdef inline void plane_to_points(
         for row in range(rows):
             tile[row][column] = line[row] = splat(0)
     for column in range(columns):
-        if column < cell_columns:
+        if column < pixel_columns:
             magnitudes = splat(0)
             for row in range(rows):
-                if row < cell_rows:
-                    line[row] = load_part(cells[row * cell_columns + column] + channel, lanes)
+                if row < pixel_rows:
+                    line[row] = load_part(pixels[row * pixel_columns + column] + channel, lanes)
                     magnitudes = larger_magnitude(magnitudes, line[row])
             if kind == SPREAD:
                 largest[0] = larger_magnitude(largest[0], magnitudes)
-            to_points(kind, line, cell_rows, result, rows)
+            to_points(kind, line, pixel_rows, result, rows)
             for row in range(rows):
                 tile[row][column] = result[row]
     for row in range(rows):
-        to_points(kind, tile[row], cell_columns, result, columns)
+        to_points(kind, tile[row], pixel_columns, result, columns)
         if kind == SPREAD and row == rows // 2:
             check[0] += result[1]
         for column in range(columns):
@@ -168,35 +168,35 @@ cdef inline void plane_to_points(
             target += step
 
 
-cdef inline void plane_to_cells(
-    real** cells, Size channel, int lanes, const real* source, Size step, const Finish* finish, vec* check,
-    int rows, int columns, int cell_rows, int cell_columns,
+cdef inline void plane_to_pixels(
+    real** pixels, Size channel, int lanes, const real* source, Size step, const Finish* finish, vec* check,
+    int rows, int columns, int pixel_rows, int pixel_columns,
 ) noexcept nogil:
     cdef vec tile[MOST_AXIS_POINTS][MOST_AXIS_POINTS]
     cdef vec line[MOST_AXIS_POINTS]
     cdef vec result, sums, bias = load_part(finish.bias + channel, lanes) if finish.bias else splat(0)
     cdef real* target
-    cdef int row, column, cell
+    cdef int row, column, pixel
     for row in range(rows):
         for column in range(columns):
             line[column] = load(source)
             source += step
         for column in range(columns - 1):
-            tile[column][row] = gather(line, columns, column, column == cell_columns - 1)
+            tile[column][row] = gather(line, columns, column, column == pixel_columns - 1)
     for column in range(columns - 1):
-        if column >= cell_columns:
+        if column >= pixel_columns:
             break
         sums = splat(0)
         for row in range(max(rows - 1, 1)):
-            if row >= cell_rows:
+            if row >= pixel_rows:
                 break
-            cell = row * cell_columns + column
-            target = cells[cell]
+            pixel = row * pixel_columns + column
+            target = pixels[pixel]
             if target:
-                result = gather(tile[column], rows, row, row == cell_rows - 1) if rows > 1 else tile[column][0]
+                result = gather(tile[column], rows, row, row == pixel_rows - 1) if rows > 1 else tile[column][0]
                 sums += result
                 if finish.peaks:
-                    finish.peaks[cell] = larger_magnitude(finish.peaks[cell], keep_first(result, lanes))
+                    finish.peaks[pixel] = larger_magnitude(finish.peaks[pixel], keep_first(result, lanes))
                 result += bias
                 if finish.has_residual:
                     result += load_part(target + channel + finish.residual_shift, lanes)
@@ -205,7 +205,7 @@ cdef inline void plane_to_cells(
 
 
 cdef inline real transform_planes(
-    Transform kind, const Planes* shared, int rows, int columns, int cell_rows, int cell_columns,
+    Transform kind, const Planes* shared, int rows, int columns, int pixel_rows, int pixel_columns,
 ) noexcept nogil:
     # Local copies, which the compiler knows that no store changes.
     cdef Planes planes = shared[0]
@@ -218,110 +218,113 @@ cdef inline real transform_planes(
         channel = 0
         while channel < planes.channels:
             if kind == GATHER:
-                plane_to_cells(
-                    planes.cells, planes.shift + channel, min(planes.channels - channel, LANES),
-                    planes.points + channel, planes.point_step, &finish, &check, rows, columns, cell_rows, cell_columns,
+                plane_to_pixels(
+                    planes.pixels, planes.shift + channel, min(planes.channels - channel, LANES),
+                    planes.points + channel, planes.point_step, &finish, &check,
+                    rows, columns, pixel_rows, pixel_columns,
                 )
             else:
                 plane_to_points(
-                    kind, planes.cells, planes.shift + channel, min(planes.channels - channel, LANES),
+                    kind, planes.pixels, planes.shift + channel, min(planes.channels - channel, LANES),
                     planes.points + channel, planes.point_step, &largest, &check,
-                    rows, columns, cell_rows, cell_columns,
+                    rows, columns, pixel_rows, pixel_columns,
                 )
             channel += LANES
-        planes.cells += cell_rows * cell_columns
+        planes.pixels += pixel_rows * pixel_columns
         planes.points += planes.plane_step
         if kind == GATHER and finish.peaks:
-            finish.peaks += cell_rows * cell_columns
+            finish.peaks += pixel_rows * pixel_columns
     if kind == EVALUATE:
         return 0
     return lane_sum(check - check) + (largest_lane(largest) if kind == SPREAD else 0)
 
 
-cdef inline real by_cells(Transform kind, const Planes* planes, int rows, int columns, const int* cells) noexcept nogil:
+cdef inline real by_pixels(
+    Transform kind, const Planes* planes, int rows, int columns, const int* pixels,
+) noexcept nogil:
     """The tiles of the commonest kernels get loops of their own."""
-    cdef int cell_rows = rows - 2 if rows > 1 else 1
+    cdef int pixel_rows = rows - 2 if rows > 1 else 1
     if kind == SPREAD:
         return transform_planes(kind, planes, rows, columns, rows, columns)
-    if cells[0] == cell_rows and cells[1] == columns - 2:
-        return transform_planes(kind, planes, rows, columns, cell_rows, columns - 2)
-    if rows > 1 and cells[0] == cells[1] == 3 and (kind == EVALUATE or rows == columns == 6):
+    if pixels[0] == pixel_rows and pixels[1] == columns - 2:
+        return transform_planes(kind, planes, rows, columns, pixel_rows, columns - 2)
+    if rows > 1 and pixels[0] == pixels[1] == 3 and (kind == EVALUATE or rows == columns == 6):
         return transform_planes(kind, planes, rows, columns, 3, 3)
-    if rows == columns == 8 and cells[0] == cells[1] == 4:
+    if rows == columns == 8 and pixels[0] == pixels[1] == 4:
         return transform_planes(kind, planes, 8, 8, 4, 4)
-    if rows == columns == 6 and cells[0] == cells[1] == 5:
+    if rows == columns == 6 and pixels[0] == pixels[1] == 5:
         return transform_planes(kind, planes, 6, 6, 5, 5)
-    return transform_planes(kind, planes, rows, columns, cells[0] if rows > 1 else 1, cells[1])
+    return transform_planes(kind, planes, rows, columns, pixels[0] if rows > 1 else 1, pixels[1])
 
 
-cdef inline real by_points(Transform kind, const Planes* planes, const int* points, const int* cells) noexcept nogil:
+cdef inline real by_points(Transform kind, const Planes* planes, const int* points, const int* pixels) noexcept nogil:
     """The planner pairs no 4 with an 8."""
     cdef int rows = points[0], columns = points[1]
     if rows == 1:
         if columns == 4:
-            return by_cells(kind, planes, 1, 4, cells)
-        return by_cells(kind, planes, 1, 6, cells) if columns == 6 else by_cells(kind, planes, 1, 8, cells)
+            return by_pixels(kind, planes, 1, 4, pixels)
+        return by_pixels(kind, planes, 1, 6, pixels) if columns == 6 else by_pixels(kind, planes, 1, 8, pixels)
     if rows == 4:
-        return by_cells(kind, planes, 4, 4, cells) if columns == 4 else by_cells(kind, planes, 4, 6, cells)
+        return by_pixels(kind, planes, 4, 4, pixels) if columns == 4 else by_pixels(kind, planes, 4, 6, pixels)
     if rows == 8:
-        return by_cells(kind, planes, 8, 8, cells) if columns == 8 else by_cells(kind, planes, 8, 6, cells)
+        return by_pixels(kind, planes, 8, 8, pixels) if columns == 8 else by_pixels(kind, planes, 8, 6, pixels)
     if columns == 4:
-        return by_cells(kind, planes, 6, 4, cells)
-    return by_cells(kind, planes, 6, 6, cells) if columns == 6 else by_cells(kind, planes, 6, 8, cells)
+        return by_pixels(kind, planes, 6, 4, pixels)
+    return by_pixels(kind, planes, 6, 6, pixels) if columns == 6 else by_pixels(kind, planes, 6, 8, pixels)
 
 
-cdef real spread_planes(const Planes* planes, const int* points, const int* cells) noexcept nogil:
-    return by_points(SPREAD, planes, points, cells)
+cdef real spread_planes(const Planes* planes, const int* points, const int* pixels) noexcept nogil:
+    return by_points(SPREAD, planes, points, pixels)
 
 
-cdef real evaluate_planes(const Planes* planes, const int* points, const int* cells) noexcept nogil:
-    return by_points(EVALUATE, planes, points, cells)
+cdef real evaluate_planes(const Planes* planes, const int* points, const int* pixels) noexcept nogil:
+    return by_points(EVALUATE, planes, points, pixels)
 
 
-cdef real gather_planes(const Planes* planes, const int* points, const int* cells) noexcept nogil:
-    return by_points(GATHER, planes, points, cells)
+cdef real gather_planes(const Planes* planes, const int* points, const int* pixels) noexcept nogil:
+    return by_points(GATHER, planes, points, pixels)
 
 
-ctypedef real (*PlaneTransform)(const Planes* planes, const int* points, const int* cells) noexcept nogil
+ctypedef real (*PlaneTransform)(const Planes* planes, const int* points, const int* pixels) noexcept nogil
 
 
-cdef TileShape tile_shape(const Size* points, const Size* cells) noexcept nogil:
+cdef TileShape tile_shape(const Size* points, const Size* pixels) noexcept nogil:
     cdef TileShape shape
     cdef int axis, slot = 3
     shape.points[:] = [1, 1, 1]
-    shape.cells[:] = [1, 1, 1]
+    shape.pixels[:] = [1, 1, 1]
     for axis in range(AXES - 1, 0, -1):
         if points[axis] > 1:
             slot -= 1
-            shape.points[slot], shape.cells[slot] = points[axis], cells[axis]
+            shape.points[slot], shape.pixels[slot] = points[axis], pixels[axis]
     return shape
 
 
 cdef real transform_volume(PlaneTransform transform, const TileShape* shape, const Planes* whole) noexcept nogil:
-    """Three axes: the planes on the side of the cells, and the depth on the side of the points."""
+    """Three axes: the planes on the side of the pixels, and the depth on the side of the points."""
     cdef char memory[MOST_POINTS * BETWEEN_BYTES + 64]
     cdef char* between = memory + -<size_t>&memory[0] % 64
     cdef real* lines[MOST_POINTS]
     cdef Size width = BETWEEN_BYTES // sizeof(real), plane = shape.points[1] * shape.points[2], line, z
     cdef Finish nothing = Finish(NULL, False, 0, no_activation(), NULL)
-    cdef Planes planes = Planes(whole.cells, 0, <real*>between, width, plane * width, shape.cells[0], 0, whole.finish)
+    cdef Planes planes = Planes(whole.pixels, 0, <real*>between, width, plane * width, shape.pixels[0], 0, whole.finish)
     cdef Planes depth = Planes(&lines[0], 0, NULL, plane * whole.point_step, whole.point_step, plane, 0, &nothing)
     cdef real largest = 0
     cdef int depth_points[2]
-    cdef int depth_cells[2]
+    cdef int depth_pixels[2]
     depth_points[:] = [1, shape.points[0]]
-    depth_cells[:] = [1, shape.cells[0]]
+    depth_pixels[:] = [1, shape.pixels[0]]
     for line in range(plane):
-        for z in range(shape.cells[0]):
-            lines[line * shape.cells[0] + z] = <real*>between + (z * plane + line) * width
+        for z in range(shape.pixels[0]):
+            lines[line * shape.pixels[0] + z] = <real*>between + (z * plane + line) * width
     while planes.shift < whole.channels:
         planes.channels = depth.channels = min(whole.channels - planes.shift, width)
         depth.points = whole.points + planes.shift
         if transform == gather_planes:
-            transform(&depth, depth_points, depth_cells)
-        largest = larger_or_nan(largest, transform(&planes, &shape.points[1], &shape.cells[1]))
+            transform(&depth, depth_points, depth_pixels)
+        largest = larger_or_nan(largest, transform(&planes, &shape.points[1], &shape.pixels[1]))
         if transform != gather_planes:
-            transform(&depth, depth_points, depth_cells)
+            transform(&depth, depth_points, depth_pixels)
         planes.shift += width
     return largest
 
@@ -331,15 +334,15 @@ cdef inline real larger_or_nan(real largest, real value) noexcept nogil:
 
 
 cdef inline real transform_tile(
-    PlaneTransform transform, const TileShape* shape, real** cells, real* points, Size point_step, Size channels,
+    PlaneTransform transform, const TileShape* shape, real** pixels, real* points, Size point_step, Size channels,
     const Finish* finish,
 ) noexcept nogil:
-    """Transform a run of channels between a tile's cells and its points.
+    """Transform a run of channels between a tile's pixels and its points.
 
-    A spread returns the cells' largest magnitude, or NaN if it met one among the middle cells. A gather returns NaN
+    A spread returns the pixels' largest magnitude, or NaN if it met one among the middle pixels. A gather returns NaN
     if any result is not finite.
     """
-    cdef Planes planes = Planes(cells, 0, points, point_step, 0, 1, channels, finish)
+    cdef Planes planes = Planes(pixels, 0, points, point_step, 0, 1, channels, finish)
     if shape.points[0] > 1:
         return transform_volume(transform, shape, &planes)
-    return transform(&planes, &shape.points[1], &shape.cells[1])
+    return transform(&planes, &shape.points[1], &shape.pixels[1])
