@@ -1,12 +1,22 @@
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from fastconv._conv.planner import Choice
+from fastconv._core.geometry import LayerShape
 from fastconv._core.program import Work
 from fastconv._core.replay import BoundKernel
 
 class Kernel:
-    def __init__(self, plan: dict[str, Any], stage: int, fallback: Kernel | None = None) -> None: ...
+    def __init__(
+        self,
+        layer: LayerShape,
+        border: int,
+        choice: Choice,
+        activation: dict[str, float],
+        exact: bool,
+        fallback: Kernel | None,
+    ) -> None: ...
     def bind(
         self,
         input: np.ndarray,

@@ -154,7 +154,7 @@ cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) exc
 
 
 cdef class Kernel:
-    """One planned convolution, for arrays of fixed shapes. The planner's fields are those of `Plan` in conv/plan.pxd.
+    """One planned convolution, for arrays of fixed shapes.
 
     A Winograd kernel has a direct `fallback` with the same boxes, for what its guard refuses.
     """
@@ -163,13 +163,15 @@ cdef class Kernel:
     cdef Stage stage
     cdef Kernel fallback
 
-    def __init__(self, Plan plan, int stage, Kernel fallback=None):
+    def __init__(self, layer, int border, choice, Activation activation, bint exact, Kernel fallback):
         cdef Tiling tiling
+        cdef Plan plan = read_plan(layer, choice)
+        plan.border, plan.activation, plan.exact = <Border>border, activation, exact
         if plan.method == WINOGRAD and not (fallback is not None and plan_tiling(&tiling, &plan)):
             raise ValueError("these Winograd tiles do not fit the kernel's tables")
         memset(&self.job, 0, sizeof(ConvJob))
         start_job(&self.job, &plan)
-        self.stage, self.fallback = <Stage>stage, fallback
+        self.stage, self.fallback = choice.stage, fallback
 
     cdef int start(self, ConvJob* job, const Tensor* input, const Tensor* output) except -1 nogil:
         cdef bint fits = input.channels == self.job.plan.groups * self.job.plan.inputs

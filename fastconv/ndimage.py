@@ -24,11 +24,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastconv._core.runtime import replayed
 from fastconv.filters import _ndimage_arguments as _arguments
 from fastconv.filters._linear import Dense, as_input, omits_nan
 from fastconv.filters._ndimage_arguments import as_weights, frozen, run
 from fastconv.filters._numbers import is_whole_fill
-from fastconv.filters._repeats import repeatable
 
 __all__ = [
     "convolve",
@@ -52,7 +52,7 @@ Ints = int | Sequence[int]
 Floats = float | Sequence[float]
 
 
-@repeatable
+@replayed
 def correlate(
     input: ArrayLike,
     weights: ArrayLike,
@@ -82,7 +82,7 @@ def correlate(
     return _weighted(input, weights, output, frozen(mode), cval, frozen(origin), frozen(axes), nan_policy, False, True)
 
 
-@repeatable
+@replayed
 def convolve(
     input: ArrayLike,
     weights: ArrayLike,
@@ -104,7 +104,7 @@ def convolve(
     return _weighted(input, weights, output, frozen(mode), cval, frozen(origin), frozen(axes), nan_policy, True, True)
 
 
-@repeatable
+@replayed
 def correlate1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -130,7 +130,7 @@ def correlate1d(
     return _weighted(input, weights, output, mode, cval, origin, axis, nan_policy, False, False)
 
 
-@repeatable
+@replayed
 def convolve1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -166,7 +166,7 @@ def _weighted(
     return run(Dense(weights, window), input, output, cval, omits, weights.dtype.kind == "c")
 
 
-@repeatable
+@replayed
 def gaussian_filter(
     input: ArrayLike,
     sigma: Floats,
@@ -224,7 +224,7 @@ def gaussian_filter1d(
     )
 
 
-@repeatable
+@replayed
 def uniform_filter(
     input: ArrayLike,
     size: Ints = 3,
@@ -257,7 +257,7 @@ def uniform_filter(
     return run(box, input, output, cval, omits)
 
 
-@repeatable
+@replayed
 def uniform_filter1d(
     input: ArrayLike,
     size: int,
@@ -277,7 +277,7 @@ def uniform_filter1d(
     return run(_arguments.uniform(input.ndim, axis, size, mode, origin, 1), input, output, cval, omits)
 
 
-@repeatable
+@replayed
 def sobel(
     input: ArrayLike, axis: int = -1, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0
 ) -> np.ndarray:
@@ -289,7 +289,7 @@ def sobel(
     return run(_arguments.edge_detector(input.ndim, axis, frozen(mode), 2), input, output, cval, False)
 
 
-@repeatable
+@replayed
 def prewitt(
     input: ArrayLike, axis: int = -1, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0
 ) -> np.ndarray:
@@ -298,7 +298,7 @@ def prewitt(
     return run(_arguments.edge_detector(input.ndim, axis, frozen(mode), 1), input, output, cval, False)
 
 
-@repeatable
+@replayed
 def laplace(
     input: ArrayLike, output: Output = None, mode: Modes = "reflect", cval: complex = 0.0, *, axes: Ints | None = None
 ) -> np.ndarray:
@@ -312,7 +312,7 @@ def laplace(
     return run(filter, input, output, cval, False)
 
 
-@repeatable
+@replayed
 def gaussian_laplace(
     input: ArrayLike,
     sigma: Floats,
@@ -332,7 +332,7 @@ def gaussian_laplace(
     return run(_arguments.gaussian_derivatives(input.ndim, axes, sigma, mode, 2, **kwargs), input, output, cval, False)
 
 
-@repeatable
+@replayed
 def gaussian_gradient_magnitude(
     input: ArrayLike,
     sigma: Floats,

@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from fastconv._core.arrays import as_array, empty
 from fastconv._core.borders import CONSTANT, SYMMETRIC, WRAP
+from fastconv._core.replay import note
+from fastconv._core.runtime import replayed
 from fastconv.filters import _engine
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
-from fastconv.filters._repeats import note, repeatable
 from fastconv.filters._window import DIRECT, FASTEST, Rules, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
@@ -40,7 +41,7 @@ class _Plan(NamedTuple):
     is_swapped: bool  # `in1` is the kernel
 
 
-@repeatable
+@replayed
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> np.ndarray:
     """Convolve two arrays with the same number of axes.
 
@@ -59,7 +60,7 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     return _with_zero_border(as_array(in1, "in1"), as_array(in2, "in2"), mode, method, True)
 
 
-@repeatable
+@replayed
 def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> np.ndarray:
     """Cross-correlate: like `convolve`, with `in2` mirrored and conjugated.
 
@@ -71,7 +72,7 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
     return _with_zero_border(as_array(in1, "in1"), _conjugated(as_array(in2, "in2")), mode, method, False)
 
 
-@repeatable
+@replayed
 def convolve2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> np.ndarray:
@@ -88,7 +89,7 @@ def convolve2d(
     return _with_boundary(as_array(in1, "in1"), as_array(in2, "in2"), mode, boundary, fillvalue, True)
 
 
-@repeatable
+@replayed
 def correlate2d(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> np.ndarray:
@@ -99,7 +100,7 @@ def correlate2d(
     return _with_boundary(as_array(in1, "in1"), _conjugated(as_array(in2, "in2")), mode, boundary, fillvalue, False)
 
 
-@repeatable
+@replayed
 def fftconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> np.ndarray:

@@ -7,19 +7,18 @@ import numpy as np
 
 from fastconv._conv import conv_kernels
 from fastconv._conv.plan import ConvPlan, plan_convolution, route_for
-from fastconv._conv.routes import Options, Route
+from fastconv._conv.routes import Options
 from fastconv._conv.spec import ConvSpec
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, empty, is_native, working_dtype
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.frame import check_gradient_shape, delivered
 from fastconv._core.geometry import LayerShape, one_of
-from fastconv._core.replay import BoundKernel
+from fastconv._core.replay import note, note_data
 from fastconv._core.slabs import converted_slabs, transposed_slabs, within_period
-from fastconv._pool.pooling import channel_sums, sum_cycles
+from fastconv._pool.pooling import channel_sums
 
 _MOST_REPEATS = 1024  # of one pixel, whose gradients are then added in float64
-_replays = runtime.replays()
 
 
 class Gradients(NamedTuple):
@@ -32,9 +31,6 @@ class Gradients(NamedTuple):
 
 def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any, needs: Collection[str]) -> Gradients:
     """The gradients of `convolve`."""
-    arrays, key = (input, grad_output, weight), (needs, *spec)
-    if (gradients := _replays.repeat(arrays, key)) is not None:
-        return gradients
     grad_output = as_array(grad_output, "grad_output")
     input, weight = as_array(input, "input"), as_array(weight, "weight")
     if not isinstance(needs, Collection):
@@ -48,48 +44,40 @@ def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any,
     frame, layer, options = plan.frame, plan.layer, plan.options
     source, gradient = frame.view(input), frame.view(grad_output)
     input_gradient = weight_gradient = bias_gradient = None
-    steps: list[BoundKernel | None] = []
-    routes = []
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
-        routes.append(plan.route("gradient"))
+        route = plan.route("gradient")
         pair = (source, gradient) if plan.kind == "forward" else (gradient, source)
         if not (is_native(source, dtype) and is_native(gradient, dtype)):
             _converted_weight_gradient(layer, options, *pair, weight_gradient[plan.weight_index])
-            steps.append(None)
+            note(None)
         else:
-            if "bias" in needs and plan.kind == "forward" and routes[0].sums_gradient:
+            if "bias" in needs and plan.kind == "forward" and route.sums_gradient:
                 bias_gradient = np.empty(plan.channels, dtype)
-            steps.append(routes[0].weight_gradient(*pair, weight_gradient[plan.weight_index], bias_gradient))
+            bound = route.weight_gradient(*pair, weight_gradient[plan.weight_index], bias_gradient)
+            note(bound, route.longest_cycles)
     if "bias" in needs and bias_gradient is None:
-        bias_gradient, step = channel_sums(gradient, dtype)
-        steps.append(step)
+        bias_gradient = channel_sums(gradient, dtype)
     if "input" in needs:
         input_gradient = frame.allocate(input.shape, dtype)
-        step, route = write_input_gradient(plan, gradient, weight, frame.view(input_gradient))
-        steps.append(step)
-        routes += [route] if route else []
-    gradients = Gradients(input_gradient, weight_gradient, bias_gradient)
-    is_small = all(route.is_small for route in routes) and sum_cycles(gradient) < runtime.FEWEST_SHARED_CYCLES
-    _replays.record(arrays, key, gradients, steps, is_small)
-    return gradients
+        write_input_gradient(plan, gradient, weight, frame.view(input_gradient))
+    note_data(input, weight)
+    return Gradients(input_gradient, weight_gradient, bias_gradient)
 
 
-def write_input_gradient(
-    plan: ConvPlan, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray
-) -> tuple[BoundKernel | None, Route | None]:
-    """`gradient` and `result` are five-axis views. Returns the compiled step that did all the work, if one did."""
+def write_input_gradient(plan: ConvPlan, gradient: np.ndarray, weight: np.ndarray, result: np.ndarray) -> None:
+    """`gradient` and `result` are five-axis views."""
     layer, kind, options = plan.layer, plan.adjoint_kind, plan.gradient_options
     taps, is_readable = as_native(weight, plan.dtype)[plan.weight_index], is_native(gradient, plan.dtype)
     if layer.border != "zeros" and gradient.size and not (plan.route(kind).kernels and is_readable):
         _folded_input_gradient(layer, options, gradient, taps, result)
     elif is_readable:
         route = plan.route(kind)
-        return route.run(gradient, taps, None, result), route
+        return note(route.run(gradient, taps, None, result), route.longest_cycles)
     else:
         for part_layer, part, index in converted_slabs(layer, kind, gradient, plan.dtype):
             route_for(part_layer, kind, options).run(part, taps, None, result[index])
-    return None, None
+    note(None)
 
 
 def _converted_weight_gradient(

@@ -109,13 +109,13 @@ class Convolution:
     ) -> np.ndarray:
         """Convolve `input`. A `residual` of the result's shape is added before the activation."""
         weights = self._weights
-        if out is None and residual is None and (result := weights.replays.repeat((input,), ())) is not None:
-            return result
         if type(input) is not np.ndarray:
             if is_dask_array(input) and residual is None:
                 spec = weights.spec._replace(reused=False, uncached=False)
                 return convolve(spec, input, weights.weight, weights.bias, out)
             input = as_array(input, "input")
+        if out is None and residual is None:
+            return weights.replays.call(weights.run, (input,), {})
         return weights.run(input, out, None if residual is None else as_array(residual, "residual"))
 
     def bind(self, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> Callable[[], np.ndarray]:

@@ -30,7 +30,7 @@ class FFTRoute(Route):
 
     def __init__(self, layer: LayerShape, kind: str, options: Options) -> None:
         self.kind, self.options, self.kernels, self.algorithm = kind, options, [], "fft"
-        self.layer, self.weight_formats, self.is_small = layer, [], False
+        self.layer, self.weight_formats, self.is_small, self.longest_cycles = layer, [], False, math.inf
         if kind == "transposed":
             (flipped,), _ = stride_phases(layer, merged=True)
             self.layer = flipped._replace(transposed=False, placements=layer.placements)

@@ -6,16 +6,10 @@ import numpy as np
 
 from fastconv._conv.plan import checked_bias, plan_convolution
 from fastconv._conv.spec import ConvSpec
-from fastconv._core import runtime
 from fastconv._core.arrays import as_array, is_dask_array
-
-_replays = runtime.replays()
 
 
 def convolve(spec: ConvSpec, input: Any, weight: Any, bias: Any, out: np.ndarray | None = None) -> np.ndarray:
-    arrays, key = (input, weight, bias), tuple(spec)
-    if out is None and (result := _replays.repeat(arrays, key)) is not None:
-        return result
     if type(input) is not np.ndarray:
         if is_dask_array(input):
             from fastconv._conv import chunked
@@ -24,7 +18,4 @@ def convolve(spec: ConvSpec, input: Any, weight: Any, bias: Any, out: np.ndarray
         input = as_array(input, "input")
     weight = as_array(weight, "weight")
     plan = plan_convolution(spec, input.shape, input.strides, input.dtype, weight.shape, weight.dtype)
-    result, step = plan.run(input, weight, None if bias is None else checked_bias(bias, plan.channels, plan.dtype), out)
-    if out is None:
-        _replays.record(arrays, key, result, [step], plan.route().is_small)
-    return result
+    return plan.run(input, weight, None if bias is None else checked_bias(bias, plan.channels, plan.dtype), out)

@@ -9,11 +9,13 @@ from fastconv._conv.backward import Gradients, convolve_backward
 from fastconv._conv.forward import convolve
 from fastconv._conv.spec import ActivationArgument, ConvSpec
 from fastconv._core.geometry import Padding, Sizes
+from fastconv._core.runtime import replayed
 
 # One argument a line would bury the twelve wrappers in their signatures.
 # fmt: off
 
 
+@replayed
 def conv1d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
@@ -24,6 +26,7 @@ def conv1d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv2d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
@@ -74,6 +77,7 @@ def conv2d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv3d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
@@ -84,6 +88,7 @@ def conv3d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv_transpose1d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
@@ -94,6 +99,7 @@ def conv_transpose1d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv_transpose2d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
@@ -123,6 +129,7 @@ def conv_transpose2d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv_transpose3d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
@@ -133,6 +140,7 @@ def conv_transpose3d(
     return convolve(spec, input, weight, bias, out)
 
 
+@replayed
 def conv1d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
@@ -143,6 +151,7 @@ def conv1d_backward(
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
+@replayed
 def conv2d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
@@ -175,6 +184,7 @@ def conv2d_backward(
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
+@replayed
 def conv3d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
@@ -185,6 +195,7 @@ def conv3d_backward(
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
+@replayed
 def conv_transpose1d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
@@ -195,6 +206,7 @@ def conv_transpose1d_backward(
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
+@replayed
 def conv_transpose2d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
@@ -205,6 +217,7 @@ def conv_transpose2d_backward(
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
+@replayed
 def conv_transpose3d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",

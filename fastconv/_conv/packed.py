@@ -12,7 +12,7 @@ from fastconv._core.arrays import is_native
 from fastconv._core.geometry import Shape
 from fastconv._core.pages import Arena
 from fastconv._core.replay import Replays
-from fastconv._core.runtime import get_num_threads
+from fastconv._core.runtime import FEWEST_SHARED_CYCLES, get_num_threads
 
 if TYPE_CHECKING:
     from fastconv._kernels import Bound
@@ -28,7 +28,7 @@ class PackedWeights:
     def __init__(self, spec: ConvSpec, weight: np.ndarray, bias: np.ndarray | None, spare_bytes: int = 0) -> None:
         self.spec, self.weight, self.bias, self.spare_bytes = spec._replace(reused=True), weight, bias, spare_bytes
         #: They hold the formats that they read, so they are dropped with any of them.
-        self.replays = Replays(get_num_threads)
+        self.replays = Replays(get_num_threads, FEWEST_SHARED_CYCLES)
         self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
         self._formats: weakref.WeakValueDictionary[tuple[object, ...], np.ndarray] = weakref.WeakValueDictionary()
         # Other threads may be reading these lists, so they are replaced and never changed.
@@ -94,7 +94,4 @@ class PackedWeights:
     def run(self, input: np.ndarray, out: np.ndarray | None = None, residual: np.ndarray | None = None) -> np.ndarray:
         plan = self.plan(input.shape, input.strides, input.dtype)
         weight, bias = self.parameters(plan.dtype)
-        result, step = plan.run(input, weight, bias, out, self.pack, residual)
-        if out is None and residual is None:
-            self.replays.record((input,), (), result, [step], plan.route().is_small, (weight, bias))
-        return result
+        return plan.run(input, weight, bias, out, self.pack, residual)

@@ -13,7 +13,7 @@ from fastconv._core import runtime
 from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
 from fastconv._core.frame import Frame, delivered
 from fastconv._core.geometry import LayerShape, Shape, one_of
-from fastconv._core.replay import BoundKernel
+from fastconv._core.replay import note
 from fastconv._core.slabs import converted_slabs
 
 _ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
@@ -67,8 +67,7 @@ class ConvPlan:
         out: np.ndarray | None,
         prepare: Callable[[Route], list[np.ndarray]] | None = None,
         residual: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, BoundKernel | None]:
-        """The result, and the compiled step that did all the work, if one did."""
+    ) -> np.ndarray:
         frame, dtype = self.frame, self.dtype
         if out is None:
             result = frame.allocate(self.shape, dtype)
@@ -82,15 +81,15 @@ class ConvPlan:
         route, source, target = self.route(), frame.view(input), frame.view(result)
         weight = as_native(weight, dtype)[self.weight_index]
         residual = None if residual is None else frame.view(residual)
-        step = None
         if is_native(source, dtype):
-            step = route.run(source, weight, bias, target, prepare and prepare(route), residual)
+            bound = route.run(source, weight, bias, target, prepare and prepare(route), residual)
+            note(bound, route.longest_cycles, weight, bias)
         else:
             for layer, part, index in converted_slabs(self.layer, self.kind, source, dtype):
                 route = route_for(layer, self.kind, self.options)
                 extra = None if residual is None else residual[index]
                 route.run(part, weight, bias, target[index], prepare and prepare(route), extra)
-        return delivered(result, out), step
+        return delivered(result, out)
 
 
 plan_convolution = runtime.planned(ConvPlan)

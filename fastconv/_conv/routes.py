@@ -77,21 +77,14 @@ class PlannedKernel(NamedTuple):
 
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "Kernel":
     slope, lower, upper = options.activation
-    plan = {
-        **choice._asdict(),
-        **layer._asdict(),
-        "axes": [axis._asdict() for axis in layer.axes],
-        "placements": [placement._asdict() for placement in layer.placements],
-        "border": PADDING_MODES[layer.border],
-        "exact": options.algorithm == "auto",
-        "activation": {
-            "leaks": slope != 1,
-            "clamps": (lower, upper) != (-math.inf, math.inf),
-            **options.activation._asdict(),
-        },
+    activation = {
+        "leaks": slope != 1,
+        "clamps": (lower, upper) != (-math.inf, math.inf),
+        **options.activation._asdict(),
     }
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
-    return conv_kernels(options.dtype).Kernel(plan, choice.stage, fallback)
+    border, exact = PADDING_MODES[layer.border], options.algorithm == "auto"
+    return conv_kernels(options.dtype).Kernel(layer, border, choice, activation, exact, fallback)
 
 
 Chosen = list[tuple[LayerShape, Choice]]
@@ -150,7 +143,8 @@ class Route:
             for part, choice in chosen
         ]
         self.threads = threads
-        self.is_small = all(choice.cycles < FEWEST_SHARED_CYCLES for _, choice in chosen)
+        self.longest_cycles = max([choice.cycles for _, choice in chosen], default=0)
+        self.is_small = self.longest_cycles < FEWEST_SHARED_CYCLES  # for any thread to be woken
         self.weight_formats = [planned.weight_format for planned in self.kernels]
         self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
         if any(planned.choice.algorithm == "winograd" for planned in self.kernels):

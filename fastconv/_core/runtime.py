@@ -123,11 +123,14 @@ def _default_threads(processors: int) -> int:
         return min(_imported("loky").cpu_count(only_physical_cores=True), processors, MOST_THREADS)
 
 
-def replays() -> Replays:
-    """A place for a function's calls, so that it can repeat them without Python."""
-    found = Replays(get_num_threads)
-    _forget_callbacks.append(found.clear)
-    return found
+def replayed(function: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
+    """Let a function repeat its calls without Python, if it passes all its work to `note`."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Plan:
+        return _replays.call(function, arguments, keywords)
+
+    return wrapper
 
 
 def _checked_threads(count: int) -> int:
@@ -151,6 +154,10 @@ def get_num_threads() -> int:
     if limit != _OPENMP_LIMIT_AT_IMPORT or not parallel.has_openmp():
         return min(count, limit)
     return count
+
+
+_replays = Replays(get_num_threads, FEWEST_SHARED_CYCLES)
+_forget_callbacks.append(_replays.clear)
 
 
 def set_num_threads(n: int) -> None:

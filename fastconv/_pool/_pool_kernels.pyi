@@ -1,16 +1,18 @@
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from fastconv._core.program import Work
 from fastconv._core.replay import BoundKernel
+from fastconv._pool.planner import PoolChoice
+from fastconv._pool.pooling import PoolPlan
 
 class Bound(BoundKernel):
     def as_work(self) -> Work: ...
 
 class Kernel:
-    def __init__(self, plan: dict[str, Any], method: int, threads: int) -> None: ...
+    def __init__(self, plan: PoolPlan, choice: PoolChoice, threads: int) -> None: ...
     def bind(
         self,
         input: np.ndarray,

@@ -7,7 +7,7 @@ from fastconv._core.program cimport Work
 from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport LARGE_WINDOWS, ROWS, PoolMethod
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
-from fastconv._native.base.tensor cimport AXES, X, Size, Tensor, add_totals, as_tensor, box_count, volume
+from fastconv._native.base.tensor cimport AXES, X, Axis, Size, Tensor, add_totals, as_tensor, box_count, volume
 from fastconv._native.pool.plan cimport PoolJob, PoolPlan
 
 include "../_native/base/copy.pxi"
@@ -69,15 +69,22 @@ cdef Bound bound_pool(Task task, const PoolJob* pool, const Tensor* tensor, Size
 
 
 cdef class Kernel:
-    """One planned pool. The planner's fields are those of `PoolPlan` in pool/plan.pxd."""
+    """One planned pool."""
 
     cdef PoolJob pool
     cdef PoolMethod method
     cdef int threads
 
-    def __init__(self, PoolPlan plan, int method, int threads):
+    def __init__(self, plan, choice, int threads):
+        cdef PoolPlan* own = &self.pool.plan
         memset(&self.pool, 0, sizeof(PoolJob))
-        self.pool.plan, self.method, self.threads = plan, <PoolMethod>method, threads
+        for index, axis in enumerate(plan.axes):
+            own.axes[index] = Axis(axis.input, axis.output, axis.kernel, axis.stride, axis.dilation, axis.before)
+            own.padded_stop[index], own.box[index] = plan.padded_stop[index], choice.box[index]
+        own.adaptive, own.averages, own.counts_padding = plan.adaptive, plan.averages, plan.counts_padding
+        own.clears_gradient, own.divisor = plan.clears_gradient, plan.divisor
+        own.channels, own.loads_whole_rows, own.region = choice.channels, choice.loads_whole_rows, choice.region
+        self.method, self.threads = choice.method, threads
 
     def bind(
         self,

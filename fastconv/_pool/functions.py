@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.geometry import Padding, Sizes
+from fastconv._core.runtime import replayed
 from fastconv._pool.pooling import OutputSize, PoolSpec, pool, pool_backward
 
 # One argument a line would bury the wrappers in their signatures.
 # fmt: off
 
 
+@replayed
 def max_pool1d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
@@ -22,6 +24,7 @@ def max_pool1d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def max_pool2d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
@@ -54,6 +57,7 @@ def max_pool2d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def max_pool3d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
@@ -64,6 +68,7 @@ def max_pool3d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def max_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
@@ -74,6 +79,7 @@ def max_pool1d_backward(
     return pool_backward(spec, grad_output, input, indices)
 
 
+@replayed
 def max_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
@@ -84,6 +90,7 @@ def max_pool2d_backward(
     return pool_backward(spec, grad_output, input, indices)
 
 
+@replayed
 def max_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
@@ -94,6 +101,7 @@ def max_pool3d_backward(
     return pool_backward(spec, grad_output, input, indices)
 
 
+@replayed
 def avg_pool1d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
@@ -105,6 +113,7 @@ def avg_pool1d(
     return pool(spec, input, out)
 
 
+@replayed
 def avg_pool2d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
@@ -132,6 +141,7 @@ def avg_pool2d(
     return pool(spec, input, out)
 
 
+@replayed
 def avg_pool3d(
     input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
@@ -143,6 +153,7 @@ def avg_pool3d(
     return pool(spec, input, out)
 
 
+@replayed
 def avg_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
@@ -154,6 +165,7 @@ def avg_pool1d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def avg_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
@@ -165,6 +177,7 @@ def avg_pool2d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def avg_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
@@ -176,6 +189,7 @@ def avg_pool3d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def adaptive_avg_pool1d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -184,6 +198,7 @@ def adaptive_avg_pool1d(
     return pool(spec, input, out)
 
 
+@replayed
 def adaptive_avg_pool2d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -201,6 +216,7 @@ def adaptive_avg_pool2d(
     return pool(spec, input, out)
 
 
+@replayed
 def adaptive_avg_pool3d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -209,6 +225,7 @@ def adaptive_avg_pool3d(
     return pool(spec, input, out)
 
 
+@replayed
 def adaptive_avg_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
@@ -217,6 +234,7 @@ def adaptive_avg_pool1d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def adaptive_avg_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
@@ -225,6 +243,7 @@ def adaptive_avg_pool2d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def adaptive_avg_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
@@ -233,6 +252,7 @@ def adaptive_avg_pool3d_backward(
     return pool_backward(spec, grad_output, input)
 
 
+@replayed
 def adaptive_max_pool1d(
     input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
     out: np.ndarray | None = None,
@@ -242,6 +262,7 @@ def adaptive_max_pool1d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def adaptive_max_pool2d(
     input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
     out: np.ndarray | None = None,
@@ -251,6 +272,7 @@ def adaptive_max_pool2d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def adaptive_max_pool3d(
     input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
     out: np.ndarray | None = None,
@@ -260,6 +282,7 @@ def adaptive_max_pool3d(
     return pool(spec, input, out, return_indices)
 
 
+@replayed
 def adaptive_max_pool1d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
@@ -269,6 +292,7 @@ def adaptive_max_pool1d_backward(
     return pool_backward(spec, grad_output, input, indices)
 
 
+@replayed
 def adaptive_max_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",
@@ -278,6 +302,7 @@ def adaptive_max_pool2d_backward(
     return pool_backward(spec, grad_output, input, indices)
 
 
+@replayed
 def adaptive_max_pool3d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
     data_format: str = "channels_first",

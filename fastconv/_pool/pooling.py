@@ -27,7 +27,7 @@ from fastconv._core.geometry import (
     windows,
     with_unit_axes,
 )
-from fastconv._core.replay import BoundKernel
+from fastconv._core.replay import BoundKernel, note, note_data
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels
 
@@ -100,7 +100,6 @@ class PoolPlan:
             * self.dtype.itemsize
             // (32 if self.frame.stored_channels_last else 12)
         )
-        self.is_small = _GRADIENT_COST * self.cycles < runtime.FEWEST_SHARED_CYCLES
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def kernel(self, gradient: bool, channels_last: bool, rows: int = planner.NO_ROWS) -> "Kernel":
@@ -113,8 +112,7 @@ class PoolPlan:
                 choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
             else:
                 choice = planner.plan_forward(self.axes, self.channels, self.averages, rows, setting)
-            plan = {**vars(self), **choice._asdict(), "axes": [axis._asdict() for axis in self.axes]}
-            self._kernels[key] = module.Kernel(plan, choice.method, threads)
+            self._kernels[key] = module.Kernel(self, choice, threads)
         return self._kernels[key]
 
     def check_indexable(self) -> None:
@@ -127,15 +125,13 @@ class PoolPlan:
                 f"a window spans {extent + 1} elements of the input; past 2**31 its indices need float64 data"
             )
 
-    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> BoundKernel | None:
-        """Returns the compiled step that did all the work, if one did."""
+    def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
         if is_native(input, self.dtype):
-            return _run(self.bind(input, output, indices))
+            return _run(self.bind(input, output, indices), self.cycles)
         for index, values, found in self.converted_parts(input, indices is not None):
             output[index] = values
             if indices is not None:
                 indices[index] = found
-        return None
 
     def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> "Bound":
         channels_last = input.strides[1] == input.itemsize or self.channels == 1
@@ -174,12 +170,11 @@ class PoolPlan:
 
 
 plan_pooling = runtime.planned(PoolPlan)
-_replays, _backward_replays = runtime.replays(), runtime.replays()
 
 
-def _run(step: BoundKernel) -> BoundKernel:
-    step()
-    return step
+def _run(kernel: BoundKernel, cycles: float) -> None:
+    kernel()
+    note(kernel, cycles)
 
 
 def _exceeds_floats(integers: np.ndarray) -> bool:
@@ -216,9 +211,6 @@ def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int
 
 
 def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: bool = False) -> Any:
-    arrays, key = (input,), (return_indices, *spec)
-    if out is None and (results := _replays.repeat(arrays, key)) is not None:
-        return results
     input = as_array(input, "input")
     plan = plan_pooling(spec, input.shape, input.strides, input.dtype)
     frame, indices = plan.frame, None
@@ -229,20 +221,13 @@ def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: boo
         result = frame.allocate(plan.shape, plan.result_dtype)
     else:
         result = frame.destination(out, plan.shape, plan.result_dtype, input)
-    step = None
     if result.size:
-        step = plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
-    results = (delivered(result, out), indices) if return_indices else delivered(result, out)
-    if out is None:
-        _replays.record(arrays, key, results, [step], plan.is_small)
-    return results
+        plan.run(frame.view(input), frame.view(result), None if indices is None else frame.view(indices))
+    return (delivered(result, out), indices) if return_indices else delivered(result, out)
 
 
 def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = None) -> np.ndarray:
     """The gradient of `pool`'s input."""
-    arrays, key = (input, grad_output, indices), tuple(spec)
-    if (result := _backward_replays.repeat(arrays, key)) is not None:
-        return result
     grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
     dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
     plan = plan_pooling(spec, input.shape, input.strides, dtype)
@@ -254,6 +239,7 @@ def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = N
     if not result.size:
         return result
     if plan.widens_gradient:
+        note(None)
         precise = pool_backward(spec, grad_output.astype(FLOAT64), input, indices)
         with np.errstate(all="ignore"):
             return delivered(precise, result)
@@ -261,6 +247,7 @@ def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = N
     if spec.kind == "max" and indices is None and not is_native(input, dtype):
         forward = plan_pooling(spec, input.shape, input.strides, input.dtype)
         forward.check_indexable()
+        note(None)
         target[...] = 0
         for index, _, found in forward.converted_parts(frame.view(input), True):
             _scatter(plan, as_native(source[index], dtype), found, target[index[0]], clears=False)
@@ -276,20 +263,21 @@ def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = N
             indices = frame.allocate(plan.shape, _INDEX)
             plan.run(values, np.empty_like(source), frame.view(indices))
     if indices is not None:
-        step = _scatter(plan, source, frame.view(indices), target, clears=True)
+        _scatter(plan, source, frame.view(indices), target, clears=True)
     else:
         is_adjacent = source.strides[1] == values.strides[1] == target.strides[1] == dtype.itemsize
-        step = _run(plan.kernel(True, plan.channels == 1 or is_adjacent).bind_gradient(source, values, target))
-    _backward_replays.record(arrays, key, result, [step], plan.is_small)
+        kernel = plan.kernel(True, plan.channels == 1 or is_adjacent)
+        _run(kernel.bind_gradient(source, values, target), _GRADIENT_COST * plan.cycles)
+    note_data(input)
     return result
 
 
-def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> BoundKernel:
+def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np.ndarray, clears: bool) -> None:
     flat, threads = target.reshape(*target.shape[:2], 1, 1, -1), runtime.threads_for(plan.cycles)
     # Small planes go several at a time, which repays a task's start.
     channels = 64 if plan.frame.stored_channels_last else max(4096 // flat.shape[-1], 1)
     module = pool_kernels(target.dtype)
-    return _run(module.bind_scatter(source, indices, flat, channels, clears, threads))
+    _run(module.bind_scatter(source, indices, flat, channels, clears, threads), plan.cycles)
 
 
 def _checked_indices(indices: Any, plan: PoolPlan) -> np.ndarray:
@@ -301,16 +289,14 @@ def _checked_indices(indices: Any, plan: PoolPlan) -> np.ndarray:
     return as_native(indices, _INDEX)
 
 
-def sum_cycles(array: np.ndarray) -> float:
-    return array.size / 4
-
-
-def channel_sums(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, BoundKernel | None]:
-    """Sum a five-axis view over everything but its channels. Also returns the compiled step, if one did that."""
+def channel_sums(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Sum a five-axis view over everything but its channels."""
     if not (array.size and is_native(array, dtype)):
+        note(None)
         with np.errstate(all="ignore"):
-            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype), None
-    size, sums = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype)
+            return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype)
+    size, sums, cycles = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype), array.size / 4
     box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
-    partitions, threads = min(math.prod(map(divide_up, size, box)), 256), runtime.threads_for(sum_cycles(array))
-    return sums, _run(pool_kernels(dtype).BoundSums(array, sums, box, partitions, threads))
+    partitions, threads = min(math.prod(map(divide_up, size, box)), 256), runtime.threads_for(cycles)
+    _run(pool_kernels(dtype).BoundSums(array, sums, box, partitions, threads), cycles)
+    return sums

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.replay import BoundKernel
+from fastconv._core.replay import BoundKernel, note
 from fastconv._core.runtime import threads_for
 from fastconv.filters._factors import Division
 from fastconv.filters._numbers import DoesNotFitError
-from fastconv.filters._repeats import note
 from fastconv.filters._window import DECLINED, DONE, OVERFLOWED, SCIPY, Pass, Rules, Window
 
 _TAPS_PER_ELEMENT_MOVED = 12  # reading and writing an element costs as much as this many taps
-_MOST_KEPT_TAPS = 4096  # in a call that may be repeated
 
 
 def direct_cycles(module: Any, count: int, taps: float) -> float:
@@ -63,5 +61,5 @@ def run_passes(
     step = module.bind_passes(input, tuple(passes), out, method, rules, rounds_each_pass, threads_for(cycles), division)
     is_done = _is_done(step)
     if is_done:
-        note(step if taps <= _MOST_KEPT_TAPS else None, cycles)
+        note(step, cycles)
     return is_done

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, CONSTANT, read_padded
+from fastconv._core.replay import note
 from fastconv._core.runtime import per_instruction_set
 from fastconv.filters._direct import direct_cycles, run_dense, run_passes
 from fastconv.filters._factors import Factors, factors, may_have_lines
@@ -23,7 +24,6 @@ from fastconv.filters._numbers import (
     store,
     working_dtype,
 )
-from fastconv.filters._repeats import note
 from fastconv.filters._transformed import Transformed, correlate_if_faster, may_transform
 from fastconv.filters._window import ADD, DIRECT, FASTEST, PLAIN, REPLACE, SATURATE, SCIPY, Pass, Rules, Window, blocks
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
 from fastconv._core.borders import BORDERS
+from fastconv._core.runtime import replayed
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
-from fastconv.filters._repeats import repeatable
 from fastconv.filters._window import KEEP, SATURATE, Rules, Window
 
 
@@ -32,7 +32,7 @@ KERNELS = MappingProxyType(
 )
 
 
-@repeatable
+@replayed
 def filter2d(
     image: Any,
     kernel: ArrayLike | str,

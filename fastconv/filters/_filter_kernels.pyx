@@ -286,6 +286,7 @@ def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pa
         arrays[index].is_flipped = arrays[index].skips_border = False
         elements = describe_weights(weights, 1, &arrays[index])
         call.passes[index] = allocate_terms(arrays[index].count)
+        call.held_bytes += arrays[index].count * (sizeof(double) + sizeof(Term) + sizeof(real))
         if not (
             is_readable(&arrays[index])
             and read_weights(&arrays[index], elements, <double*>call.passes[index])

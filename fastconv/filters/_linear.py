@@ -8,6 +8,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import WRAP
+from fastconv._core.replay import note
 from fastconv.filters import _engine
 from fastconv.filters._direct import run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
@@ -23,7 +24,6 @@ from fastconv.filters._numbers import (
     store,
     value_range,
 )
-from fastconv.filters._repeats import note
 from fastconv.filters._window import (
     ADD,
     DIRECT,

@@ -45,7 +45,7 @@ class Weighted(Layer):
         dtype = x.dtype
         plan = plan_convolution(spec, x.shape, x.strides, dtype, weight.shape, dtype)
         bias = None if self.bias is None else self.bias.data.astype(dtype, copy=False)
-        output, _ = plan.run(x, weight, bias, allocate(plan.shape, dtype))
+        output = plan.run(x, weight, bias, allocate(plan.shape, dtype))
         if not (needed or learns(self.weight) or learns(self.bias)):
             return output, None
 
@@ -53,7 +53,7 @@ class Weighted(Layer):
             if learns(self.weight):
                 self.weight.accumulate(_weight_gradient(plan, x, gradient, weight).reshape(self.weight.shape))
             if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(plan.frame.view(gradient), plan.dtype)[0])
+                self.bias.accumulate(channel_sums(plan.frame.view(gradient), plan.dtype))
             if not needed:
                 return None
             result = allocate(x.shape, dtype)

@@ -2,8 +2,28 @@
 # Builds on base/copy.pxi.
 
 from fastconv._native.base.simd cimport divide_up, real
-from fastconv._native.base.tensor cimport AXES, X, Box, Copy, Size, floor_divide
+from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Copy, Size, floor_divide
 from fastconv._native.conv.plan cimport ConvJob, Panel, Placement, Plan, Staging
+
+
+cdef Plan read_plan(layer, choice) except *:
+    """From a `LayerShape` and the planner's `Choice`."""
+    cdef Plan plan
+    cdef int index
+    for index in range(AXES):
+        axis, place = layer.axes[index], layer.placements[index]
+        plan.axes[index] = Axis(axis.input, axis.output, axis.kernel, axis.stride, axis.dilation, axis.before)
+        plan.placements[index] = Placement(
+            place.phases, place.first_tap, place.tap_step, place.origin, place.phase_step, place.output_step
+        )
+        plan.box[index], plan.source_box[index] = choice.box[index], choice.source_box[index]
+        plan.tile_outputs[index], plan.tile_taps[index] = choice.tile_outputs[index], choice.tile_taps[index]
+    plan.groups, plan.inputs, plan.outputs = layer.groups, layer.inputs, layer.outputs
+    plan.transposed, plan.method, plan.unfold = layer.transposed, choice.method, choice.unfold
+    plan.joins_rows, plan.skips_zeros, plan.skipped_axes = choice.joins_rows, choice.skips_zeros, choice.skipped_axes
+    plan.keeps, plan.panel, plan.chunk = choice.keeps, choice.panel, choice.chunk
+    plan.spacing, plan.block, plan.partitions = choice.spacing, choice.block, choice.partitions
+    return plan
 
 
 cdef void start_job(ConvJob* job, const Plan* plan) noexcept nogil:
