@@ -29,7 +29,9 @@ class Gradients(NamedTuple):
     bias: Any
 
 
-def convolve_backward(spec: ConvSpec, grad_output: Any, input: Any, weight: Any, needs: Collection[str]) -> Gradients:
+def convolve_backward(
+    spec: ConvSpec, grad_output: object, input: object, weight: object, needs: Collection[str]
+) -> Gradients:
     """The gradients of `convolve`."""
     grad_output = as_array(grad_output, "grad_output")
     input, weight = as_array(input, "input"), as_array(weight, "weight")

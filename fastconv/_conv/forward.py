@@ -1,7 +1,5 @@
 """The body of convolution and transposed convolution, for every rank."""
 
-from typing import Any
-
 import numpy as np
 
 from fastconv._conv.plan import checked_bias, plan_convolution
@@ -9,7 +7,7 @@ from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import as_array, is_dask_array
 
 
-def convolve(spec: ConvSpec, input: Any, weight: Any, bias: Any, out: np.ndarray | None = None) -> np.ndarray:
+def convolve(spec: ConvSpec, input: object, weight: object, bias: object, out: np.ndarray | None = None) -> np.ndarray:
     if type(input) is not np.ndarray:
         if is_dask_array(input):
             from fastconv._conv import chunked

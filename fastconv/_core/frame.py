@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,14 +15,14 @@ class Frame:
 
     __slots__ = ("batched", "channels_last", "index", "order", "rank", "shape", "stored_channels_last")
 
-    def __init__(self, rank: int, shape: Shape, strides: Shape | None, data_format: Any, name: str = "input") -> None:
+    def __init__(self, rank: int, shape: Shape, strides: Shape | None, data_format: str) -> None:
         self.rank = rank
         self.channels_last = one_of(data_format, "data_format", ("channels_first", "channels_last")) == "channels_last"
         if len(shape) not in (rank + 1, rank + 2):
             spatial = ("length", "height, width", "depth, height, width")[rank - 1]
             axes = f"{spatial}, channels" if self.channels_last else f"channels, {spatial}"
             hint = "; fastconv.signal and fastconv.ndimage take arrays without channels" * (len(shape) == rank)
-            raise ValueError(f"{name} must have shape (batch, {axes}) or ({axes}), got shape {shape}{hint}")
+            raise ValueError(f"input must have shape (batch, {axes}) or ({axes}), got shape {shape}{hint}")
         self.batched = len(shape) == rank + 2
         self.index = (slice(None) if self.batched else None, slice(None), *[None] * (3 - rank))
         first = int(self.batched)
@@ -59,7 +58,7 @@ class Frame:
         stored, shown = _memory_order(len(shape), self.batched, self.stored_channels_last)
         return empty(stored(shape), dtype).transpose(shown)
 
-    def destination(self, out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
+    def destination(self, out: object, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> np.ndarray:
         """Check `out`, and return it if kernels can write to it while they read the inputs, or else a new array."""
         if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
             raise TypeError(f"out must be a NumPy array without a mask, got {type(out).__name__}")
@@ -69,10 +68,10 @@ class Frame:
             raise TypeError(f"out must have the result's dtype {dtype}, got {out.dtype}")
         if not out.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array")
-        overlaps = any(array is not None and np.may_share_memory(out, array) for array in inputs)
-        return (
-            self.allocate(shape, dtype) if overlaps or out.dtype != dtype or not out.flags.aligned else np.asarray(out)
-        )
+        for array in inputs:
+            if array is not None and np.may_share_memory(out, array):
+                return self.allocate(shape, dtype)
+        return np.asarray(out) if out.dtype == dtype and out.flags.aligned else self.allocate(shape, dtype)
 
 
 @functools.cache

@@ -110,7 +110,7 @@ def with_unit_axes(batch: int, axes: Sequence[Axis]) -> tuple[Axis, ...]:
     return (Axis(batch, batch), *[Axis()] * (3 - len(axes)), *axes)
 
 
-def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
+def one_of(value: object, name: str, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
     return value
@@ -124,7 +124,7 @@ def whole_number(value: Any, name: str, smallest: int) -> int:
     return operator.index(value)
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
@@ -136,11 +136,11 @@ def each_axis(value: Any, name: str, rank: int) -> list[Any]:
     return values * (rank // len(values))
 
 
-def per_axis(value: Any, name: str, rank: int, smallest: int = 1) -> list[int]:
+def per_axis(value: object, name: str, rank: int, smallest: int = 1) -> list[int]:
     return [whole_number(item, name, smallest) for item in each_axis(value, name, rank)]
 
 
-def pool_stride(stride: Any, kernel_size: Any) -> Any:
+def pool_stride(stride: Sizes | None, kernel_size: Sizes) -> Sizes:
     """The kernel's size, if the stride is None or empty, which is how PyTorch's signatures spell that default."""
     # PyTorch 2.7 cannot compile `tuple | list`.
     return kernel_size if stride is None or (isinstance(stride, (tuple, list)) and not stride) else stride
@@ -163,7 +163,7 @@ def hashable(value: Any) -> Any:
     return tuple(map(hashable, value)) if type(value) in (tuple, list) else value
 
 
-def padding_pairs(padding: Any, axes: Sequence[Axis]) -> list[tuple[int, int]]:
+def padding_pairs(padding: Padding, axes: Sequence[Axis]) -> list[tuple[int, int]]:
     """Elements before and after each axis, for axes whose input, kernel, stride and dilation are known."""
     if isinstance(padding, str):
         one_of(padding, "padding, if it is not given in numbers,", NAMED_PADDINGS)
@@ -184,7 +184,7 @@ def _named_padding(name: str, axis: Axis) -> tuple[int, int]:
     return (0 if name == "valid" else axis.reach - 1), (axis.reach - 1 if name == "full" else 0)
 
 
-def windows(size: Shape, kernel: Sequence[int], stride: Any, dilation: Any) -> list[Axis]:
+def windows(size: Shape, kernel: Sequence[int], stride: Sizes, dilation: Sizes) -> list[Axis]:
     """Axes whose padding and output are still to be found."""
     strides, dilations = per_axis(stride, "stride", len(size)), per_axis(dilation, "dilation", len(size))
     return [Axis(length, 0, *rest) for length, *rest in zip(size, kernel, strides, dilations, strict=True)]

@@ -210,7 +210,7 @@ def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int
     return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
 
 
-def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: bool = False) -> Any:
+def pool(spec: PoolSpec, input: object, out: np.ndarray | None, return_indices: bool = False) -> Any:
     input = as_array(input, "input")
     plan = plan_pooling(spec, input.shape, input.strides, input.dtype)
     frame, indices = plan.frame, None
@@ -226,7 +226,7 @@ def pool(spec: PoolSpec, input: Any, out: np.ndarray | None, return_indices: boo
     return (delivered(result, out), indices) if return_indices else delivered(result, out)
 
 
-def pool_backward(spec: PoolSpec, grad_output: Any, input: Any, indices: Any = None) -> np.ndarray:
+def pool_backward(spec: PoolSpec, grad_output: object, input: object, indices: Any = None) -> np.ndarray:
     """The gradient of `pool`'s input."""
     grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
     dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)
@@ -280,7 +280,7 @@ def _scatter(plan: PoolPlan, source: np.ndarray, indices: np.ndarray, target: np
     _run(module.bind_scatter(source, indices, flat, channels, clears, threads), plan.cycles)
 
 
-def _checked_indices(indices: Any, plan: PoolPlan) -> np.ndarray:
+def _checked_indices(indices: object, plan: PoolPlan) -> np.ndarray:
     indices = as_array(indices, "indices")
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got dtype {indices.dtype}")

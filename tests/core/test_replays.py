@@ -276,6 +276,8 @@ ONES = (1, 1.0, True, np.int64(1), "1", None, (1,), [1, 1], (1, True), (1, 1.0),
 ARGUMENTS = {
     "stride": (lambda value: fc.conv2d(X, W, stride=value), ONES),
     "padding": (lambda value: fc.conv2d(X, W, padding=value), (*ONES, "same", "valid", [(1, 0), (0, 1)], [1, 0, 0, 1])),
+    "array of strides": (lambda value: fc.conv2d(X, W, stride=np.array(value)), (1, 2, [1, 2], [2, 1])),
+    "array of sizes": (lambda value: fc.avg_pool2d_backward(X[..., :1, :1], X, np.array(value)), ([9, 8], [8, 7])),
     "groups": (lambda value: fc.conv2d(X, W, groups=value), ONES),
     "bias": (lambda value: fc.conv2d(X, W, value), (None, [1] * 6, [2] * 6, np.ones(6), np.zeros(6), 1)),
     "slope": (lambda value: fc.conv2d(X, W, activation=("leaky_relu", value)), (0.1, 0.2, 0.0, 1, np.nan)),
@@ -411,13 +413,30 @@ def test_repeats_leak_nothing():
     assert after[1] == before[1]
 
 
-def test_the_number_of_recordings_is_capped():
-    for fill in range(1100):
-        ndimage.correlate(P, K, cval=float(fill))
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda index: ndimage.correlate(P, K, cval=float(index)), 5000),
+        # Each of these keeps over 3,000 weights.
+        (lambda index: ndimage.gaussian_filter(P[0], 400.0, cval=float(index)), 150),
+    ],
+)
+def test_recordings_are_capped_in_bytes(function, count):
+    for index in range(count):
+        function(index)
     with replays_only():
-        ndimage.correlate(P, K, cval=1099.0)
+        function(count - 1)
         with pytest.raises(AssertionError, match="not repeated"):
-            ndimage.correlate(P, K, cval=0.0)
+            function(0)
+
+
+def test_arrays_given_by_keyword_are_read_without_python():
+    arrays = [draw([IMAGES, WEIGHTS, (6,)], seed) for seed in range(2)]
+    expected = outcome(fc.conv2d, *arrays[1])
+    calls = [partial(fc.conv2d, bias=bias, input=input, weight=weight) for input, weight, bias in arrays]
+    calls[0]()
+    with replays_only():
+        assert outcome(calls[1]) == expected
 
 
 def overwrite_freed_memory():
