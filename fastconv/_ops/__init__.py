@@ -7,7 +7,14 @@ import numpy as np
 from fastconv._core import runtime
 
 if TYPE_CHECKING:
-    from fastconv._ops import _graph_kernels, _layer_kernels, _product_kernels, _reduction_kernels
+    from fastconv._ops import (
+        _graph_kernels,
+        _layer_kernels,
+        _product_kernels,
+        _recurrent_kernels,
+        _reduction_kernels,
+        _vision_kernels,
+    )
 
 
 @runtime.per_instruction_set
@@ -28,3 +35,13 @@ def product_kernels(dtype: np.dtype) -> "_product_kernels.Module":
 @runtime.per_instruction_set
 def reduction_kernels(dtype: np.dtype) -> "_reduction_kernels.Module":
     return runtime.kernels(dtype, "_reduction_kernels")
+
+
+@runtime.per_instruction_set
+def recurrent_kernels(dtype: np.dtype) -> "_recurrent_kernels.Module":
+    return runtime.kernels(dtype, "_recurrent_kernels")
+
+
+@runtime.per_instruction_set
+def vision_kernels(dtype: np.dtype) -> "_vision_kernels.Module":
+    return runtime.kernels(dtype, "_vision_kernels")

@@ -1,5 +1,5 @@
 """Run ONNX models. This needs the ``onnx`` package: ``pip install onnx``."""
 
-from fastconv.onnx.loading import UnsupportedModelError, load
+from fastconv.onnx.loading import Model, UnsupportedModelError, load
 
-__all__ = ["UnsupportedModelError", "load"]
+__all__ = ["Model", "UnsupportedModelError", "load"]

@@ -53,13 +53,19 @@ def leaky_relu(input: Value, *, alpha: float = 0.01) -> Value:
     return activate(input, activation=Activation(alpha))
 
 
-@operator("PRelu")
+@operator("PRelu", since=7)
 def prelu(input: Value, slope: Value) -> Value:
     if not is_float(input.dtype):
         return where(_predicate(np.less, input, number(0, input)), multiply(input, slope), input)
     if isinstance(slope, np.ndarray) and slope.size == 1:
         return leaky_relu(input, alpha=slope.item())
     return Map(input, slope, curve=Curve.PRELU).result()
+
+
+@operator("PRelu")
+def prelu_by_channel(input: Value, slope: Value) -> Value:
+    """Before opset 7, a vector of slopes lies along the channels."""
+    return prelu(input, reshape(slope, (slope.size, *[1] * (input.ndim - 2))) if slope.ndim == 1 else slope)
 
 
 @operator("Elu")
@@ -154,6 +160,11 @@ def where(condition: Value, yes: Value, no: Value) -> Value:
     return apply(_choose, condition, yes, no, dtype=elementwise.common_dtype(yes, no))
 
 
+@operator("IsNaN")
+def is_nan(input: Value) -> Value:
+    return apply(np.isnan, input, dtype=_BOOL)
+
+
 @operator("Cast")
 def cast(input: Value, *, to: ElementType, saturate: Flag = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
@@ -204,9 +215,14 @@ _OTHERS: dict[str, Any] = {
     "Floor": functools.partial(_unary, np.floor),
     "Ceil": functools.partial(_unary, np.ceil),
     "Round": functools.partial(_unary, np.rint),
+    "Sign": functools.partial(_unary, np.sign),
+    "Sin": functools.partial(_unary, np.sin),
+    "Cos": functools.partial(_unary, np.cos),
+    "Atan": functools.partial(_unary, np.arctan),
     "Not": functools.partial(_unary, np.logical_not),
     "And": functools.partial(_predicate, np.logical_and),
     "Or": functools.partial(_predicate, np.logical_or),
+    "Xor": functools.partial(_predicate, np.logical_xor),
     "Equal": functools.partial(_predicate, np.equal),
     "Less": functools.partial(_predicate, np.less),
     "LessOrEqual": functools.partial(_predicate, np.less_equal),

@@ -7,14 +7,13 @@ import numpy as np
 from onnx import helper
 from onnx.backend import base
 
-from fastconv.graph import Network
-from fastconv.onnx.loading import OPSETS, UnsupportedModelError, load
+from fastconv.onnx.loading import OPSETS, Model, UnsupportedModelError, load
 
 
 class BackendRep(base.BackendRep):
     """A prepared model."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Model) -> None:
         self.network = network
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:

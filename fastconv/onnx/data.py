@@ -1,5 +1,8 @@
 """ONNX's tensors as arrays, whether they lie in the model's file or beside it."""
 
+import functools
+import importlib.machinery
+import importlib.util
 import math
 import os
 from typing import Any, Literal
@@ -13,6 +16,25 @@ ElementType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13]
 _CODES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
 DTYPES = {number: np.dtype(code) for number, code in _CODES.items()}
 _FIELDS = {1: "float_data", 7: "int64_data", 11: "double_data", 12: "uint64_data", 13: "uint64_data"}
+
+
+@functools.cache
+def messages() -> Any:
+    """The onnx package's protobuf classes alone. Importing all of it takes longer than loading a ResNet."""
+    package = importlib.util.find_spec("onnx")
+    spec = package and importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations or [])
+    if not (spec and spec.loader):
+        raise ImportError("ONNX models need the onnx package: pip install onnx")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def declared_shape(value: Any) -> tuple[int | None, ...] | None:
+    """The shape in a ValueInfoProto. None stands for anything."""
+    declared = value.type.tensor_type
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim)
+    return shape if declared.HasField("shape") else None
 
 
 def widened(dtype: np.dtype) -> np.dtype:

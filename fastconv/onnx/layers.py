@@ -10,6 +10,7 @@ import numpy as np
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.geometry import Axis, padding_pairs, per_axis, windows
+from fastconv._pool.functions import max_pool1d, max_pool2d, max_pool3d
 from fastconv._pool.pooling import PoolSpec
 from fastconv.graph import convolutions, elementwise, movement, products, statistics
 from fastconv.graph.tensors import Function, Value, checked_axis, cut, transpose
@@ -101,13 +102,28 @@ def conv_transpose(
     return convolutions.convolution(input, weight, bias, spec)
 
 
-@operator("MaxPool", refusals=_pool_refusals)
+@operator("MaxPool", outputs=2, refusals=_pool_refusals)
 def max_pool(
     input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0, dilations: Ints = (),
-    pads: Ints = (), storage_order: Flag = 0, strides: Ints = (),
-) -> Value:
-    """`storage_order` concerns only the output of indices, which is refused."""
-    return _pool("max", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, True)
+    pads: Ints = (), storage_order: Flag = 0, strides: Ints = (), outputs: int,
+) -> Value | tuple[Value, Value]:
+    spec = _pool_spec("max", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, True)
+    result = statistics.pool(input, spec)
+    if outputs == 1:
+        return result
+    step = Function(functools.partial(_maximum_places, spec, storage_order), input, operation="max pool indices")
+    return result, step.emit(result.shape, np.dtype(np.int64))
+
+
+def _maximum_places(spec: PoolSpec, storage_order: int, input: np.ndarray, out: np.ndarray) -> None:
+    """ONNX counts through the whole tensor, and with `storage_order` through each map in Fortran order."""
+    size, function = input.shape[2:], (max_pool1d, max_pool2d, max_pool3d)[input.ndim - 3]
+    window = spec.kernel_size, spec.stride, spec.padding, spec.dilation
+    places = function(input, *window, ceil_mode=spec.ceil_mode, return_indices=True)[1]
+    if storage_order:
+        places = np.ravel_multi_index(np.unravel_index(places, size), size, order="F")
+    starts = np.arange(math.prod(input.shape[:2])) * math.prod(size)
+    np.add(places, starts.reshape(*input.shape[:2], *[1] * len(size)), out=out)
 
 
 @operator("AveragePool", refusals=_pool_refusals)
@@ -115,19 +131,19 @@ def average_pool(
     input: Value, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: Flag = 0,
     count_include_pad: Flag = 0, dilations: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Value:
-    return _pool("average", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, count_include_pad)
+    spec = _pool_spec("average", input, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides, count_include_pad)
+    return statistics.pool(input, spec)
 
 
-def _pool(
+def _pool_spec(
     kind: str, input: Value, kernel: Ints, auto_pad: AutoPad, ceil_mode: int, dilations: Ints, pads: Ints,
     strides: Ints, counts_padding: int,
-) -> Value:
+) -> PoolSpec:
     padding = _padding(auto_pad, pads, _windows(input, kernel, strides, dilations))
-    spec = PoolSpec(
+    return PoolSpec(
         len(kernel), kind, "channels_first", kernel, strides or 1, padding, dilations or 1,
         ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", count_include_pad=bool(counts_padding),
     )
-    return statistics.pool(input, spec)
 
 
 @operator("BatchNormalization")
@@ -240,15 +256,16 @@ def reduce_l2(
     return elementwise.cast(elementwise.apply(np.sqrt, total), input.dtype)
 
 
-@operator("ArgMax")
-def argmax(input: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
+def _extreme_place(name: str, input: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
     axis = checked_axis(axis, input.ndim)
     source = cut(input, {axis: slice(None, None, -1)}) if select_last_index else input
-    step = Function(functools.partial(np.argmax, axis=axis, keepdims=bool(keepdims)), source, operation="argmax")
+    step = Function(functools.partial(getattr(np, name), axis=axis, keepdims=bool(keepdims)), source, operation=name)
     found = step.emit((*input.shape[:axis], *[1] * keepdims, *input.shape[axis + 1 :]), np.dtype(np.int64))
     return elementwise.subtract(elementwise.number(input.shape[axis] - 1, found), found) if select_last_index else found
 
 
+for _name in ("ArgMax", "ArgMin"):
+    operator(_name)(functools.partial(_extreme_place, _name.lower()))
 for _name, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
     operator(_name)(functools.partial(_flat_softmax, _logarithm))
     operator(_name, since=13)(functools.partial(_softmax, _logarithm))

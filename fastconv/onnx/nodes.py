@@ -2,28 +2,41 @@
 
 import collections
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32
+from fastconv.graph.structure import Node
 from fastconv.onnx.data import DTYPES
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _RESULTS = {
-    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], _BOOL),
-    **dict.fromkeys(["ArgMax", "Shape", "Size"], _INT64),
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"], _BOOL),
+    **dict.fromkeys(["ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size"], _INT64),
 }
+
+
+def _reads(proto: Any) -> Iterator[str]:
+    """The names that a node reads, with those inside its subgraphs."""
+    yield from proto.input
+    for attribute in proto.attribute if proto.op_type in ("If", "Loop", "Scan") else ():
+        graph = attribute.g
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for node in graph.node for name in node.output)
+        read = {value.name for value in graph.output}.union(*map(_reads, graph.node))
+        yield from read - own
 
 
 def in_running_order(protos: Sequence[Any]) -> list[Any]:
     """Each node after those that it reads, and otherwise as listed. Some converters append the input's Cast last."""
+    protos = list(protos)
     writers = {name: index for index, proto in reversed(list(enumerate(protos))) for name in proto.output if name}
     readers: dict[int, list[int]] = collections.defaultdict(list)
     awaited = []
     for index, proto in enumerate(protos):
-        sources = {writers[name] for name in proto.input if name in writers}
+        sources = {writers[name] for name in _reads(proto) if name in writers}
         awaited.append(len(sources))
         for source in sources:
             readers[source].append(index)
@@ -41,19 +54,39 @@ def in_running_order(protos: Sequence[Any]) -> list[Any]:
     return ordered
 
 
-def output_dtypes(proto: Any, inputs: Sequence[np.dtype], opset: int) -> list[np.dtype]:
+def check_order(nodes: list[Node], given: list[str], outputs: list[str]) -> None:
+    known = set(given)
+    for node in nodes:
+        for name in node.inputs:
+            if name and name not in known:
+                raise ValueError(f"{node.kind} {node.name!r} reads {name!r}, which nothing before it computes")
+        for name in filter(None, node.outputs):
+            if name in known:
+                raise ValueError(f"{node.kind} {node.name!r} computes {name!r}, which already exists")
+            known.add(name)
+    for name in outputs:
+        if not name or name not in known:
+            raise ValueError(f"nothing computes the output {name!r}")
+
+
+def output_dtypes(
+    kind: str, attributes: Mapping[str, Any], inputs: Sequence[np.dtype], opset: int, count: int
+) -> list[np.dtype]:
     """The dtypes that ONNX gives a node's outputs. Unlike those that the graph computes in, they may be float16."""
-    kind, attributes = proto.op_type, {attribute.name: attribute for attribute in proto.attribute}
     if kind == "Cast":
         return [DTYPES.get(attributes["to"].i, FLOAT32)]
     if kind in ("Constant", "ConstantOfShape"):
         if "value" in attributes:
             return [DTYPES.get(attributes["value"].t.data_type, FLOAT32)]
         return [_INT64 if attributes.keys() & {"value_int", "value_ints"} else FLOAT32]
+    if kind.startswith("Random"):
+        return [DTYPES.get(attributes["dtype"].i, FLOAT32)] if "dtype" in attributes else [*inputs, FLOAT32]
+    if kind in ("MaxPool", "TopK"):
+        return [inputs[0], _INT64]
     if kind in ("CastLike", "Where"):
         return [inputs[1]]
     if kind == "Dropout" and opset >= 10:
         return [inputs[0], _BOOL]
     if kind == "LayerNormalization":
         return [inputs[0], FLOAT32, FLOAT32]
-    return [_RESULTS.get(kind, inputs[0])] * len(proto.output)
+    return [_RESULTS.get(kind, inputs[0])] * count

@@ -2,11 +2,13 @@
 
 An operator's positional parameters are its inputs. One that is annotated `np.ndarray` must be known while tracing; a
 `Value` need not be. Its keyword-only parameters are its attributes, and a `Literal` lists the values that work.
-One that is named `dtypes` is no attribute: it gets the dtypes that the model gives the inputs, which may be float16.
+Two are no attributes: `dtypes` gets the dtypes that the model gives the inputs, which may be float16, and `outputs` the
+number of the node's outputs.
 """
 
 import functools
 import inspect
+import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -17,6 +19,7 @@ Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 Dtypes = tuple[np.dtype, ...]
 Flag = Literal[0, 1]
+_STATIC = (np.ndarray, np.ndarray | None)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -25,7 +28,7 @@ class Operator(NamedTuple):
 
     function: Callable[..., Any]
     since: int
-    #: How many outputs it computes. With None, it is told how many by the attribute ``outputs``.
+    #: How many outputs it computes. With None, as many as the node has.
     outputs: int | None
     #: The opset in which attributes became inputs 1, 2 and so on, and their old names.
     moved: tuple[int, tuple[str, ...]]
@@ -33,6 +36,8 @@ class Operator(NamedTuple):
     size_input: int | None
     #: Called with the attributes at load, it yields those that cannot work whatever the input.
     refusals: Callable[..., Iterable[str]] | None
+    #: It runs on real arrays at every call, because their values decide the shapes of its results.
+    eager: bool
 
 
 OPERATORS: dict[str, list[Operator]] = {}
@@ -45,18 +50,20 @@ def operator(
     moved: tuple[int, tuple[str, ...]] = (0, ()),
     size_input: int | None = None,
     refusals: Callable[..., Iterable[str]] | None = None,
+    eager: bool = False,
 ) -> Callable[[_Function], _Function]:
-    """Register a function, after those for earlier opsets."""
+    """Register a function."""
 
     def register(function: _Function) -> _Function:
-        OPERATORS.setdefault(name, []).append(Operator(function, since, outputs, moved, size_input, refusals))
+        OPERATORS.setdefault(name, []).append(Operator(function, since, outputs, moved, size_input, refusals, eager))
         return function
 
     return register
 
 
 def find(name: str, opset: int) -> Operator | None:
-    return next((found for found in reversed(OPERATORS.get(name, ())) if found.since <= opset), None)
+    allowed = [found for found in OPERATORS.get(name, ()) if found.since <= opset]
+    return max(allowed, key=lambda found: found.since, default=None)
 
 
 @functools.cache
@@ -68,16 +75,18 @@ def parameters(function: Callable[..., Any]) -> tuple[list[inspect.Parameter], d
 
 
 def is_static(parameter: inspect.Parameter) -> bool:
-    return parameter.annotation in (np.ndarray, np.ndarray | None)
+    return parameter.annotation in _STATIC
 
 
 def allows(annotation: Any, value: Any) -> bool:
+    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+        return isinstance(value, annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return isinstance(value, int | str) and value in arguments
     if origin is tuple:
-        return isinstance(value, tuple) and all(isinstance(item, arguments[0]) for item in value)
-    return any(allows(option, value) for option in arguments) if arguments else isinstance(value, annotation)
+        return isinstance(value, tuple) and all(allows(arguments[0], item) for item in value)
+    return any(allows(option, value) for option in arguments)
 
 
 def below(least: int, *names: str) -> Callable[..., Iterable[str]]:

@@ -104,6 +104,11 @@ def unsqueeze(input: Value, axes: np.ndarray) -> Value:
     return movement.reshape(input, shape)
 
 
+def aligned(first: Value, second: Value, *, axis: int) -> Value:
+    """Before opset 7, broadcasting lays the second operand along the first one's axes from `axis` on."""
+    return movement.reshape(second, (*second.shape, *[1] * (first.ndim - checked_axis(axis, first.ndim) - second.ndim)))
+
+
 @operator("Transpose")
 def permute(input: Value, *, perm: Ints = ()) -> Value:
     return transpose(input, perm or range(input.ndim)[::-1])
@@ -129,6 +134,15 @@ def depth_to_space(input: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] 
     blocks = movement.reshape(input, (batch, *parts, height, width))
     blocks = transpose(blocks, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
     return movement.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth", refusals=below(1, "blocksize"))
+def space_to_depth(input: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, height, width = input.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = movement.reshape(input, (batch, channels, rows, blocksize, columns, blocksize))
+    blocks = transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return movement.reshape(blocks, (batch, channels * blocksize**2, rows, columns))
 
 
 @operator("Concat")
@@ -181,7 +195,7 @@ def pad(
     return movement.pad(input, every, _BORDERS[mode], 0 if fill is None else fill.item())
 
 
-@operator("Upsample")
+@operator("Upsample", moved=(9, ("scales",)))
 @operator("Resize")
 def upsample(input: Value, scales: np.ndarray, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
     rounding: Any = "opset 10"

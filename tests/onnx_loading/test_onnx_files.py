@@ -10,23 +10,23 @@ import pytest
 from onnx_models import Builder, assert_close, onnx, random, resnet
 
 from fastconv.graph import plans, tensors
-from fastconv.onnx import UnsupportedModelError, load, loading
+from fastconv.onnx import UnsupportedModelError, control, load, translation
 from fastconv.onnx.registry import OPERATORS
 
 
 def test_everything_unsupported_is_named_at_once():
     b = Builder()
-    x = b.Einsum(b.Det("x"), equation="i->i")
+    x = b.Frobnicate(b.QuantizeLinear("x", 1.0))
     x = b.Resize(x, "", [1.0], coordinate_transformation_mode="tf_crop_and_resize")
     x = b.Conv(b.Relu(x, colour=1), np.ones((1, 1, 1), np.complex64), group="two")
-    x = b.Relu(b.MaxPool(x, kernel_shape=[1], outputs=2)[1], domain="com.example")
+    x = b.Relu(b.Neg(b.Relu(x, outputs=2)[1]), domain="com.example")
     with pytest.raises(UnsupportedModelError) as caught:
         load(b.model(x))
-    for part in ("Einsum", "Det", "tf_crop", "colour of Relu", "complex64", "group='two'", "output 2", "example.Relu"):
+    for part in ("Frob", "Quantize", "tf_crop", "colour of", "complex64", "group='two'", "output 2", "example.Relu"):
         assert part in str(caught.value)
 
 
-@pytest.mark.parametrize("opset", [8, 1000])
+@pytest.mark.parametrize("opset", [5, 1000])
 def test_other_opsets(opset):
     b = Builder(opset)
     with pytest.raises(UnsupportedModelError, match=f"opset {opset}"):
@@ -107,7 +107,7 @@ def test_limits(tmp_path, monkeypatch):
         file.truncate(1 << 31)
     with pytest.raises(ValueError, match="limit of 2 GiB"):
         load(tmp_path / "huge.onnx")
-    monkeypatch.setattr(loading, "MOST_NODES", 10)
+    monkeypatch.setattr(translation, "MOST_NODES", 10)
     with pytest.raises(ValueError, match="nodes are past the limit"):
         load(resnet(Builder()))
 
@@ -173,4 +173,4 @@ fastconv.onnx.load(onnx.load({str(external)!r}))
 def test_the_manual_lists_the_operators():
     manual = (pathlib.Path(__file__).parents[2] / "docs/inference.md").read_text()
     rows = manual.partition("| Kind | Operators |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
-    assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == set(OPERATORS)
+    assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == {*OPERATORS, *control.OPERATORS}

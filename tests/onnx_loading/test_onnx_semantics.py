@@ -22,8 +22,12 @@ ARGUMENTS = {
     "Cast": ([], {"to": FLOAT16}),
     "Clip": ([(), ()], {}),
     "Concat": ([(1, 3, 2, 2)], {"axis": 1}),
-    "DepthToSpace": ([], {"blocksize": 2}),
+    "CumSum": ([1], {"exclusive": 1}),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], ([], {"blocksize": 2})),
     "Gather": ([[1, -1]], {"axis": 1}),
+    "GatherElements": ([[[[[1, -1]], [[0, 1]], [[1, 1]], [[0, 0]]]]], {"axis": 2}),
+    "GatherND": ([[[0, 3], [0, -2]]], {}),
+    "GridSample": ([[[[[-1.0, 1.0], [1.0, -1.0]]]]], {"align_corners": 1}),
     "Gemm": ([(4, 3), (3,)], {"alpha": 0.5, "beta": 2.0}),
     "GroupNormalization": ([(4,), (4,)], {"num_groups": 2}),
     "InstanceNormalization": ([(4,), (4,)], {}),
@@ -32,16 +36,20 @@ ARGUMENTS = {
     "Mod": ([(2, 2)], {"fmod": 1}),
     "Pad": ([[0, 0, 1, 0, 0, 0, 0, 2], ()], {}),
     "Resize": (["", [1.0, 1, 2, 2]], {}),
+    "ScatterElements": ([[[[[1]]]], (1, 1, 1, 1)], {"axis": 2}),
+    "ScatterND": ([[[0, 3], [0, -2]], (2, 2, 2)], {}),
     "Slice": ([[1], [3], [1]], {}),
     "Split": ([], {"num_outputs": 1}),
     "Squeeze": ([[0]], {}),
     "Tile": ([[1, 2, 1, 2]], {}),
+    "TopK": ([[2]], {"axis": 1, "outputs": 2}),
     "Unsqueeze": ([[0]], {}),
 }
 
 
 def typed_operators():
-    for kind in sorted(set(OPERATORS) - {"Constant", "ConstantOfShape", "Range", "Upsample", "Where"}):
+    elsewhere = {"Constant", "ConstantOfShape", "NonMaxSuppression", "Range", "Scatter", "Upsample", "Where"}
+    for kind in sorted(name for name in set(OPERATORS) - elsewhere - {"GRU", "LSTM", "RNN"} if "Random" not in name):
         schema = onnx.defs.get_schema(kind, 24)
         yield from ((kind, code) for name, code in NAMES.items() if f"tensor({name})" in schema.inputs[0].types)
 
@@ -64,7 +72,8 @@ def test_every_dtype_that_the_schema_allows(kind, code):
         input = data({"Gemm": (4, 4), "LRN": (4, 4, 2, 2)}.get(kind, (1, 4, 2, 2)))
         inputs = [data(other) if isinstance(other, tuple) else other for other in others]
         element = helper.np_dtype_to_tensor_dtype(input.dtype)
-        return b.model(getattr(b, kind)("x", *inputs, **attributes), element=element), input
+        output = getattr(b, kind)("x", *inputs, **attributes)
+        return b.model(output if isinstance(output, str) else output[0], element=element), input
 
     wide, input = model_and_input(np.float64)
     (expected,) = ReferenceEvaluator(wide).run(None, {"x": input})
