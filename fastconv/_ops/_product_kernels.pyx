@@ -15,7 +15,7 @@ include "../_native/ops/attention.pxi"
 cdef enum:
     MOST_BLOCK_ROWS = 192
     MOST_BLOCK_COLUMNS = 256
-    MOST_BLOCK_QUERIES = 256
+    MOST_BLOCK_QUERIES = 384
     TASKS_FOR_A_THREAD = 4
 
 

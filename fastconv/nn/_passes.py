@@ -14,17 +14,18 @@ import numpy as np
 
 from fastconv._conv.routes import Activation
 from fastconv._core import runtime
-from fastconv._core.arrays import FLOAT32, FLOAT64, working_dtype
+from fastconv._core.arrays import FLOAT32, FLOAT64, is_native, working_dtype
 from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, divide_up, fit_box
-from fastconv._ops import layer_kernels
+from fastconv._ops import layer_kernels, reduction
+from fastconv.graph.tensors import memory_order
 from fastconv.nn._context import allocate
 
 IDENTITY = Activation()
 _NUMBERS_IN_A_TASK = 1 << 15
 _MOST_TASKS = 128
 _SHORTEST_ROW = 256
-_TERMS_IN_A_PART = 32
+_MOST_PLAIN_TERMS = 32
 
 
 class Operation(enum.IntEnum):
@@ -142,16 +143,13 @@ def sweep(
 
 
 def long_sum(values: np.ndarray, axis: int) -> np.ndarray:
-    """Sum along an axis, which is kept. NumPy sums pairwise only along memory, so other axes are summed in parts."""
-    if values.shape[axis] <= _TERMS_IN_A_PART or values.strides[axis] == values.itemsize:
+    """Sum along an axis, which is kept. NumPy's own error would grow with the length of all axes but the innermost."""
+    if values.shape[axis] <= _MOST_PLAIN_TERMS or not (values.size and is_native(values, float_dtype(values))):
         return values.sum(axis, keepdims=True)
-    lines = np.moveaxis(values, axis, 0)
-    while len(lines) > _TERMS_IN_A_PART:
-        whole = len(lines) - len(lines) % _TERMS_IN_A_PART
-        parts = lines[:whole].reshape(-1, _TERMS_IN_A_PART, *lines.shape[1:]).sum(1)
-        parts[0] += lines[whole:].sum(0)
-        lines = parts
-    return np.expand_dims(lines.sum(0), axis)
+    axis %= values.ndim
+    total = np.empty_like(values, shape=(*values.shape[:axis], 1, *values.shape[axis + 1 :]))
+    reduction.bind_reduction(reduction.Operation.SUM, total, values, (axis,), memory_order(values))()
+    return total
 
 
 def mapped(

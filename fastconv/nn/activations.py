@@ -6,8 +6,9 @@ import numpy as np
 
 from fastconv._conv.routes import Activation
 from fastconv._core.geometry import Shape, whole_number
+from fastconv._ops import reduction
 from fastconv.graph import elementwise, statistics
-from fastconv.graph.tensors import Value
+from fastconv.graph.tensors import Value, memory_order
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
 from fastconv.nn._passes import Operation, dense, long_sum, mapped, new_dense, sweep
@@ -137,9 +138,8 @@ class Softmax(Layer):
             raise ValueError(f"input of shape {x.shape} has no axis {self.dim}")
         x = dense(x)
         output = new_dense(x.shape, x.dtype)
-        with np.errstate(all="ignore"):
-            np.exp(np.subtract(x, x.max(self.dim, keepdims=True), out=output), out=output)
-            output /= long_sum(output, self.dim)
+        if x.size:
+            reduction.bind_reduction(reduction.Operation.SOFTMAX, output, x, (self.dim % x.ndim,), memory_order(x))()
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             result = np.multiply(gradient, output, out=new_dense(output.shape, output.dtype))

@@ -2,11 +2,12 @@
 #
 # Long rows come here too, as one column that is folded. With several parts there are three rounds: summarize the
 # parts, merge them, and write the results.
+# Builds on operand.pxi, terms.pxi and summary.pxi.
 
 from libc.string cimport memcpy
 
 from fastconv._core.parallel cimport Worker
-from fastconv._native.base.functions cimport exp_nonpositive
+from fastconv._native.base.functions cimport exp_nonpositive, interleaved_void
 from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, store_part, vec, whole_vectors
 from fastconv._native.base.tensor cimport Size
 
@@ -62,7 +63,7 @@ cdef inline void sum_columns_as(
         row += 1
 
 
-cdef void sum_columns(
+cdef interleaved_void sum_columns(
     Operation operation, Block source, Size rows, Size columns, Block summary, Block kept,
 ) noexcept nogil:
     # Each call names its operation, so that each gets a loop of its own.

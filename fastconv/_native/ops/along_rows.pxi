@@ -1,6 +1,8 @@
 # Reductions along rows that fit the cache. A unit is a few rows, which are read from memory once.
+# Builds on operand.pxi, terms.pxi and summary.pxi.
 
 from fastconv._core.parallel cimport Worker
+from fastconv._native.base.functions cimport interleaved_void
 from fastconv._native.base.simd cimport LANES, lane, load, real, splat, store, vec
 from fastconv._native.base.tensor cimport Size
 
@@ -44,7 +46,9 @@ cdef inline void sum_rows_as(
             place(summary, EXTRA, row)[0] = lane(combine_lanes(SUM, sums.extra), 0)
 
 
-cdef void sum_rows(Operation operation, Block source, Size rows, Size length, Block summary, Block kept) noexcept nogil:
+cdef interleaved_void sum_rows(
+    Operation operation, Block source, Size rows, Size length, Block summary, Block kept,
+) noexcept nogil:
     # Each call names its operation, so that each gets a loop of its own.
     if operation == SUM:
         sum_rows_as(SUM, source, rows, length, summary, kept)

@@ -3,11 +3,11 @@
 # Queries lie along the vectors: each operand is taken as its transpose. So the softmax goes down the columns, and the
 # scores are already packed for the second product. When a chunk raises a query's largest score, its sums so far are
 # scaled down to match. No query's sums depend on the others in its block.
-
-from libc.math cimport INFINITY
+# Builds on conv/tile.pxi, operand.pxi, terms.pxi and products.pxi.
 
 from fastconv._core.parallel cimport Worker
-from fastconv._native.base.functions cimport exp_nonpositive
+from fastconv._core.shared cimport MOST_DEPTH
+from fastconv._native.base.functions cimport exp_nonpositive, interleaved_void
 from fastconv._native.base.simd cimport LANES, divide_up, load, maximum, real, splat, store, vec, whole_vectors
 from fastconv._native.base.tensor cimport Size, off_power_of_two, reserve
 
@@ -53,7 +53,7 @@ cdef inline Strip strip_at(const Attention* job, char* scratch, Size index) noex
 cdef Size lay_out_attention(Attention* job) noexcept nogil:
     cdef Size total = 0, keys = job.keys.rows.count[0]
     job.features, job.outputs = job.keys.columns.count[0], job.values.rows.count[0]
-    job.chunk = divide_up(keys, divide_up(keys, MOST_KEYS))
+    job.chunk = min(8 * divide_up(keys, 8 * divide_up(keys, MOST_KEYS)), keys)
     job.tables = reserve(&total, MOST_DEPTH + job.chunk + job.outputs, sizeof(Size))
     job.packed_keys = reserve(&total, job.chunk * job.features, sizeof(real))
     job.packed_values = reserve(&total, job.outputs * off_power_of_two(job.chunk), sizeof(real))
@@ -74,26 +74,33 @@ cdef inline vec largest_score(const real* scores, Size keys) noexcept nogil:
     cdef Size key = 0
     cdef int index
     for index in range(4):
-        largest[index] = splat(-INFINITY)
-    while key < keys:
+        largest[index] = load(scores + max(keys - 1 - index, 0) * STRIP)
+    while key + 4 < keys:
         for index in range(4):
-            largest[index] = maximum(load(scores + min(key + index, keys - 1) * STRIP), largest[index])
+            largest[index] = maximum(load(scores + (key + index) * STRIP), largest[index])
         key += 4
     return maximum(maximum(largest[0], largest[1]), maximum(largest[2], largest[3]))
 
 
-cdef void weigh_scores(real* scores, Size keys, Strip strip, Size column, Size outputs, bint is_first) noexcept nogil:
+cdef interleaved_void weigh_scores(
+    real* scores, Size keys, Strip strip, Size column, Size outputs, bint is_first,
+) noexcept nogil:
     """Turn a vector of queries' scores into exponentials, and bring what they have summed to the same scale."""
     cdef vec largest = finite_maximum(largest_score(scores, keys)), total = splat(0), factor
-    cdef Block rows = Block(scores, STRIP)
+    cdef Block rows
     cdef Size key = 0
+    cdef int row
     if not is_first:
         largest = maximum(largest, load(strip.largest + column))
-    while key + 4 <= keys:
-        total += terms(SOFTMAX, from_place(rows, key, 0), 4, LANES, largest, from_place(rows, key, 0)).total
-        key += 4
+    while key + 8 <= keys:
+        # An exponential is a long chain, so many must be under way.
+        for row in range(2):
+            rows = Block(scores + (key + 4 * row) * STRIP, STRIP)
+            total += terms(SOFTMAX, rows, 4, LANES, largest, rows).total
+        key += 8
     while key < keys:
-        total += terms(SOFTMAX, from_place(rows, key, 0), 1, LANES, largest, from_place(rows, key, 0)).total
+        rows = Block(scores + key * STRIP, STRIP)
+        total += terms(SOFTMAX, rows, 1, LANES, largest, rows).total
         key += 1
     if not is_first:
         factor = exp_nonpositive(load(strip.largest + column) - largest)

@@ -1,9 +1,10 @@
 # An array of any strides as a stack of matrices. Blocks of it are used where they lie, or else through a buffer.
+# Builds on base/copy.pxi.
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 
 from fastconv._native.base.simd cimport real
-from fastconv._native.base.tensor cimport Size
+from fastconv._native.base.tensor cimport Copy, Size
 
 cdef enum:
     MOST_AXES = 18

@@ -1,6 +1,8 @@
 # Stacks of matrix products whose operands are both activations. A task packs the part of the right one that it needs.
+# Builds on conv/tile.pxi and operand.pxi.
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport MOST_DEPTH
 from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, real, splat, store, whole_vectors
 from fastconv._native.base.tensor cimport Size, off_power_of_two, reserve
 

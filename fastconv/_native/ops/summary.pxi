@@ -1,4 +1,5 @@
 # What a reduction knows of some of its terms, how two such summaries merge, and what follows from the last one.
+# Builds on operand.pxi and terms.pxi.
 
 from fastconv._native.base.functions cimport exp_nonpositive, log1p, square_root
 from fastconv._native.base.simd cimport (

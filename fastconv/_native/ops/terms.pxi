@@ -1,4 +1,5 @@
 # The terms of a reduction and how they combine, one reduction in each lane.
+# Builds on operand.pxi.
 
 from libc.math cimport INFINITY
 
