@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.borders import PADDING_MODES
+from fastconv._core.geometry import Shape
 from fastconv._core.shared import border_indices
 from fastconv._ops import graph_kernels
 from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
@@ -26,10 +28,15 @@ from fastconv.graph.tensors import (
     cut,
     memory_order,
     reshaped_strides,
+    same_layout,
+    transpose,
     view_of,
 )
 
 _MOST_TAPS = 128  # that a resampling adds one after another
+_MOST_COMPOSED_VIEWS = 8
+_MOST_COMPOSED_AXES = 6  # that the compiled copy takes
+_SHORTEST_LONG_AXIS = 8
 
 
 class Reshape(Step):
@@ -51,17 +58,64 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         return value.reshape(shape)
     result: Any
     strides = reshaped_strides(value, shape)
-    if strides is None:
-        # After a channel shuffle, for one, the next convolution should again find the channels innermost.
-        order = channels_last(len(shape)) if len(shape) > 2 else None
-        fits = reshaped_strides(Tensor.dense(shape, value.dtype, order), value.shape) is not None
-        result = Reshape(value).emit(shape, value.dtype, order if fits else None)
+    source = _before_copy(value) if isinstance(value.root.step, Reshape) else value
+    # Tokens need their features innermost, and after a channel shuffle the next convolution needs its channels there.
+    keeps_last = (strides is None or source is not value) and _innermost_stays_last(source, shape)
+    if strides is None or (keeps_last and not _is_in_c_order(shape, strides, value.dtype)):
+        order = channels_last(len(shape)) if len(shape) > 2 and not keeps_last else None
+        fits = reshaped_strides(Tensor.dense(shape, value.dtype, order), source.shape) is not None
+        result = Reshape(source).emit(shape, value.dtype, order if fits else None)
         result.pinned = True
     else:
-        result = view_of(value, lambda array: array.reshape(shape), shape, strides)
+        result = _reshaped_view(value, shape, strides)
         value.root.pinned |= [n for n in shape if n != 1] != [n for n in value.shape if n != 1]
     result.unreshaped = value
     return result
+
+
+def _reshaped_view(value: Tensor, shape: Shape, strides: Shape) -> Tensor:
+    return view_of(value, lambda array: array.reshape(shape), shape, strides)
+
+
+def _is_in_c_order(shape: Shape, strides: Shape, dtype: np.dtype) -> bool:
+    return same_layout(Tensor(shape, dtype, strides), Tensor.dense(shape, dtype))
+
+
+def _innermost_stays_last(source: Tensor, shape: Shape) -> bool:
+    """Whether the long axis of `source` that lies innermost in memory is a part of the last axis of `shape`."""
+    long = [axis for axis in memory_order(source) if source.shape[axis] >= _SHORTEST_LONG_AXIS]
+    return bool(long and shape) and math.prod(source.shape[long[-1] :]) <= shape[-1]
+
+
+def _before_copy(value: Tensor) -> Tensor:
+    """For reshapes and transposes of a `Reshape`: the same elements in C order, as a view of what that one copies.
+
+    So folding a map into patches or windows takes one copy, however many steps an exporter has made of it.
+    """
+    transposed, tensor = [], value
+    for _ in range(_MOST_COMPOSED_VIEWS):
+        if tensor.parent is None:
+            break
+        if tensor.transposition is not None:
+            transposed.append(tensor)
+        elif tensor.unreshaped is None:
+            return value
+        tensor = tensor.parent
+    if tensor.step is None or not value.size:
+        return value
+    source: Any = tensor.step.inputs[0]
+    for view in reversed(transposed):
+        assert view.parent is not None and view.transposition is not None
+        # Cut the source's axes wherever one of the view's begins. That needs no copy, whatever the strides.
+        ends = list(itertools.accumulate(view.parent.shape, operator.mul, initial=1))
+        cuts = sorted({*ends, *itertools.accumulate(source.shape, operator.mul)})
+        if len(cuts) - 1 > _MOST_COMPOSED_AXES or any(later % earlier for earlier, later in itertools.pairwise(cuts)):
+            return value
+        shape = tuple(later // earlier for earlier, later in itertools.pairwise(cuts))
+        places = [cuts.index(end) for end in ends]
+        order = [part for axis in view.transposition for part in range(places[axis], places[axis + 1])]
+        source = transpose(_reshaped_view(source, shape, reshaped_strides(source, shape) or ()), order)
+    return source
 
 
 class Concatenation(Step):

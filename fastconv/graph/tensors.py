@@ -29,6 +29,8 @@ class Tensor:
         self.step: Step | None = None
         self.parent: Tensor | None = None
         self.view: Callable[[np.ndarray], np.ndarray] = np.asarray
+        #: The order of its parent's axes, if that is all that a view changes.
+        self.transposition: Sequence[int] | None = None
         #: Something relies on these very strides, so the tensor cannot be moved into a larger one.
         self.pinned = False
         #: What a later layer may read instead: the tensor before a reshape, or one before padding and that padding.
@@ -163,7 +165,9 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
     if isinstance(value, np.ndarray):
         return value.transpose(order)
     shape, strides = (tuple(values[axis] for axis in order) for values in (value.shape, value.strides))
-    return view_of(value, lambda array: array.transpose(order), shape, strides)
+    result = view_of(value, lambda array: array.transpose(order), shape, strides)
+    result.transposition = order
+    return result
 
 
 def cut(value: Value, parts: dict[int, slice]) -> Value:
