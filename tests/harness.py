@@ -13,6 +13,7 @@ import threadpoolctl
 
 import fastconv as fc
 from fastconv._core import runtime
+from fastconv._core.machine import pretending
 
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")
 PADDING_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
@@ -31,6 +32,21 @@ KERNELS = [
     (name, target) for name in ALGORITHMS for target in runtime.instruction_sets()[: 1 if name == "fft" else None]
 ]
 every_kernel = pytest.mark.parametrize(("algorithm", "instruction_set"), KERNELS, indirect=["instruction_set"])
+
+# Costs that leave the planner one way to do a layer, wherever that way can.
+FORCING = {
+    "channel vectors": {"row": 1e12, "group_store": 1e12, "scatter_source": 1e15, "skipping_product": 1e3},
+    "skipping": {"row": 1e12, "group_store": 1e12, "scatter_source": 1e15, "skipping_product": 1e-3},
+    "joined rows": {"row": 1e4, "position": 1e12, "group_store": 1e12, "scatter_source": 1e15},
+    "group vectors": {"row": 1e12, "position": 1e12, "scatter_source": 1e15},
+    "scatter": {"row": 1e9, "position": 1e9, "group_store": 1e9},
+    "winograd": {"row": 1e9, "position": 1e9, "group_store": 1e9, "scatter_source": 1e15},
+    "fft": {"row": 1e9, "position": 1e9, "group_store": 1e9, "scatter_source": 1e15, "winograd_tile": 1e15},
+}
+
+
+def forcing(way):
+    return pretending(**FORCING[way])
 
 
 # After each of the reference's small products, BLAS threads would spin on the cores that the next call needs.

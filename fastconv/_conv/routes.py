@@ -11,6 +11,7 @@ from fastconv._conv.planner import Choice, Setting, choose, scatter
 from fastconv._core import runtime
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import LayerShape, stride_phases
+from fastconv._core.machine import current_machine
 from fastconv._core.replay import BoundKernel
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
 from fastconv._core.shared import GROUP_VECTORS
@@ -125,8 +126,8 @@ class Route:
     def __init__(self, layer: LayerShape, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
-        lanes, weights = conv_kernels(options.dtype).lanes, (options.reused, options.uncached, options.finite)
-        setting = Setting(lanes, options.dtype.itemsize, threads, options.channels_last, *weights)
+        weights = (options.reused, options.uncached, options.finite)
+        setting = Setting(current_machine(), options.dtype.itemsize, threads, options.channels_last, *weights)
         chosen: Chosen = []
         if self.writes_everything and kind != "transposed":
             chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]

@@ -22,6 +22,7 @@ cdef extern from "platform.h" nogil:
     void add_release(Py_ssize_t* counter, Py_ssize_t amount)
     bint replace_if_equal(Py_ssize_t* counter, Py_ssize_t old, Py_ssize_t new)
     void spin_once()
+    long second_level_bytes()
     int omp_get_max_threads()
     int omp_get_num_procs()
     int release_openmp_threads()
@@ -348,6 +349,11 @@ cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes,
 def instruction_sets():
     """Those that the CPU and the operating system support, best first."""
     return ["avx512"] * (CPU_HAS_AVX512 and CPU_HAS_AVX2) + ["avx2"] * CPU_HAS_AVX2 + ["baseline"]
+
+
+def core_cache_bytes():
+    """The size of a core's second-level cache, or 0 if the C library does not know it."""
+    return max(second_level_bytes(), 0)
 
 
 def has_openmp():

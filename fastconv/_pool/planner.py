@@ -4,16 +4,27 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._conv.planner.model import CACHE_BYTES, Setting
+from fastconv._conv.planner.model import Setting
 from fastconv._core.geometry import Axis, divide_up, even_split, fit_box
+from fastconv._core.machine import FITTED_CACHE_BYTES
 from fastconv._core.shared import CHANNELS, LARGE_WINDOWS, ROWS
 
 # What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
 NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
 _MOST_SUMMED_CELLS = 128  # in the working precision
 _MOST_WHOLE_ROW = 16
-_TASK_BYTES = 1 << 16
-_MOST_PATCH_BYTES = 2 * CACHE_BYTES
+_TASK_BYTES = 1 << 16  # small enough for any second-level cache
+_MOST_PATCH_BYTES = 2 * FITTED_CACHE_BYTES
+_MOST_CHANNELS, _MOST_TRANSPOSED_VECTORS = 512, 4  # in a task
+_PATCH_ROWS, _PATCH_WIDTH = 2, 64  # of outputs, for which a task's channels must leave room
+# Rows along the vectors: what they can do, and where they beat channels and large windows.
+_MOST_ROW_REACH, _MOST_ROW_STRIDE = 4096, 256
+_LONG_ROW, _LONG_PLANE, _SHORT_STRIDE = 24, 192, 4
+_ROW_INPUTS, _BAND_INPUTS, _ROW_MARGIN = 4096, 8192, 32  # elements in a task
+# Cycles of large windows, and those that channel vectors take for each element of a window.
+_PER_VECTOR, _PER_ROW, _PER_WINDOW, _PER_POSITION, _PER_TRANSPOSED_VECTOR = 1.5, 3, 20, 60, 10
+_WINDOWS_IN_BOX, _LONGEST_WHOLE_AVERAGE = 4, 64  # along an axis of a gradient's box
+_LARGE_PLANE, _LARGE_WINDOW = 256, 16  # whose averages' gradients are filled in row by row
 
 
 class PoolChoice(NamedTuple):
@@ -33,14 +44,12 @@ def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
 
 def _channels(channels: int, positions: int, setting: Setting) -> int:
     if setting.interleaved:
-        return even_split(channels, 512, setting.lanes)
+        return even_split(channels, _MOST_CHANNELS, setting.lanes)
     # Planes are transposed in a patch. Where one vector of channels would not fit, they go one at a time, in place.
-    most = min(_TASK_BYTES // (positions * setting.itemsize), 4 * setting.lanes)
-    return (
-        1
-        if positions * setting.lanes * setting.itemsize > _MOST_PATCH_BYTES
-        else even_split(channels, most, setting.lanes)
-    )
+    if positions * setting.machine.vector_bytes > _MOST_PATCH_BYTES:
+        return 1
+    most = min(_TASK_BYTES // (positions * setting.itemsize), _MOST_TRANSPOSED_VECTORS * setting.lanes)
+    return even_split(channels, most, setting.lanes)
 
 
 def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) -> bool:
@@ -50,37 +59,44 @@ def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) 
         width *= axis.kernel
         if axis.kernel < axis.input:
             break
-    by_rows = cells / width * (1.5 * setting.vectors(width) + 3) + 20 + 60 / channels
+    by_rows = cells / width * (_PER_VECTOR * setting.vectors(width) + _PER_ROW) + _PER_WINDOW + _PER_POSITION / channels
     is_planar = (channels == 1 or not setting.interleaved) and all(axis.dilation == 1 for axis in axes)
-    return is_planar and by_rows < cells * (1.5 if channels == 1 else 10 * setting.vectors(channels) / channels)
+    per_element = _PER_VECTOR if channels == 1 else _PER_TRANSPOSED_VECTOR * setting.vectors(channels) / channels
+    return is_planar and by_rows < cells * per_element
+
+
+def _forward_method(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> int:
+    if averages and math.prod(axis.kernel for axis in axes) > _MOST_SUMMED_CELLS:
+        return LARGE_WINDOWS
+    row = axes[-1]
+    few = channels * row.stride <= setting.lanes // 2 or channels == 1
+    is_long = (row.input >= _LONG_ROW and row.input * axes[2].output >= _LONG_PLANE) or channels < setting.lanes // 2
+    by_rows = rows == REGULAR_ROWS and row.reach <= _MOST_ROW_REACH and row.stride <= _MOST_ROW_STRIDE
+    by_rows = by_rows and (few or (is_long and row.stride <= _SHORT_STRIDE and not setting.interleaved))
+    if rows and not (by_rows and row.stride <= 2 * _SHORT_STRIDE) and _suits_large_windows(axes, channels, setting):
+        return LARGE_WINDOWS
+    return ROWS if by_rows else CHANNELS
 
 
 def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> PoolChoice:
     size, cells = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
     inputs_per_output = max(math.prod(axis.input for axis in axes) / math.prod(size), 1)
-    row = axes[-1]
-    few = channels * row.stride <= setting.lanes // 2 or channels == 1
-    is_long = (row.input >= 24 and row.input * size[2] >= 192) or channels < setting.lanes // 2
-    by_rows = rows == REGULAR_ROWS and row.reach <= 4096 and row.stride <= 256
-    by_rows = by_rows and (few or (is_long and row.stride <= 4 and not setting.interleaved))
-    if (averages and cells > _MOST_SUMMED_CELLS) or (
-        rows and not (by_rows and row.stride <= 8) and _suits_large_windows(axes, channels, setting)
-    ):
+    row, method = axes[-1], _forward_method(axes, channels, averages, rows, setting)
+    if method == LARGE_WINDOWS:
         per_task = even_split(channels, _TASK_BYTES // (cells * setting.itemsize))
         if setting.interleaved:
-            parts = divide_up(setting.threads, math.prod(size))
-            per_task = min(
-                even_split(channels, min(channels // parts + setting.lanes - 1, 512), setting.lanes), channels
-            )
+            most = min(channels // divide_up(setting.threads, math.prod(size)) + setting.lanes - 1, _MOST_CHANNELS)
+            per_task = min(even_split(channels, most, setting.lanes), channels)
         return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
-    if by_rows:
+    if method == ROWS:
         cell = channels if setting.interleaved else 1
-        box = fit_box(size, 4096 / (row.stride * cell), setting.lanes)
-        box[:3] = fit_box(size[:3], min(math.prod(box[:3]), 8192 / ((row.span(box[3]) + 32) * cell)))
+        box = fit_box(size, _ROW_INPUTS / (row.stride * cell), setting.lanes)
+        box[:3] = fit_box(size[:3], min(math.prod(box[:3]), _BAND_INPUTS / ((row.span(box[3]) + _ROW_MARGIN) * cell)))
         box[0] = box[0] if channels == cell else 1
         planes = even_split(channels, int(_TASK_BYTES / (math.prod(box) * inputs_per_output * setting.itemsize)))
         return PoolChoice(ROWS, box, channels if setting.interleaved else planes)
-    per_task = _channels(channels, math.prod(_region(axes, [1, 1, min(size[2], 2), min(size[3], 64)])), setting)
+    smallest = _region(axes, [1, 1, min(size[2], _PATCH_ROWS), min(size[3], _PATCH_WIDTH)])
+    per_task = _channels(channels, math.prod(smallest), setting)
     wanted = _TASK_BYTES * 2 / (max(per_task, setting.lanes) * setting.itemsize * inputs_per_output)
     box = fit_box(size, wanted)
     while math.prod(_region(axes, box)) * per_task * setting.itemsize > _MOST_PATCH_BYTES and math.prod(box) > 1:
@@ -91,8 +107,8 @@ def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int,
 def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: Setting) -> PoolChoice:
     size = [axis.input for axis in axes]
     # Windows that straddle two boxes are visited by both, so a box spans several, and whole strides.
-    fewest = [axis.stride if axis.reach <= axis.stride else 4 * axis.reach for axis in axes]
-    fewest = [1 if averages and count > 64 else count for count in fewest]
+    fewest = [axis.stride if axis.reach <= axis.stride else _WINDOWS_IN_BOX * axis.reach for axis in axes]
+    fewest = [1 if averages and count > _LONGEST_WHOLE_AVERAGE else count for count in fewest]
 
     def box_for(per_task: int) -> list[int]:
         box = fit_box(size, _TASK_BYTES * 2 / (max(per_task, setting.lanes) * setting.itemsize))
@@ -111,11 +127,11 @@ def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: 
         seen = [min(count + 2 * axis.reach, axis.input) for axis, count in zip(axes, box, strict=True)]
         return max(math.prod(seeing), math.prod(box if averages else seen))
 
-    per_task = _channels(channels, region_for(box_for(4 * setting.lanes)), setting)
+    per_task = _channels(channels, region_for(box_for(_MOST_TRANSPOSED_VECTORS * setting.lanes)), setting)
     cells = math.prod(axis.kernel for axis in axes)
     is_wide = (
-        (axes[-1].kernel >= setting.lanes and math.prod(size[1:]) >= 256)
-        or (cells >= 16 and channels * 4 <= setting.lanes)
+        (axes[-1].kernel >= setting.lanes and math.prod(size[1:]) >= _LARGE_PLANE)
+        or (cells >= _LARGE_WINDOW and channels * 4 <= setting.lanes)
         or channels == 2
     )
     if averages and is_wide and not setting.interleaved:

@@ -27,6 +27,7 @@ from fastconv._core.geometry import (
     windows,
     with_unit_axes,
 )
+from fastconv._core.machine import current_machine
 from fastconv._core.replay import BoundKernel, note, note_data
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels
@@ -107,7 +108,7 @@ class PoolPlan:
         key = (gradient, channels_last, rows, threads)
         if key not in self._kernels:
             module = pool_kernels(self.dtype)
-            setting = Setting(module.lanes, self.dtype.itemsize, threads, channels_last)
+            setting = Setting(current_machine(), self.dtype.itemsize, threads, channels_last)
             if gradient:
                 choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
             else:

@@ -9,18 +9,18 @@ import numpy as np
 
 from fastconv._conv import conv_kernels
 from fastconv._conv.plan import route_for
-from fastconv._conv.planner.model import CACHE_BYTES
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
 from fastconv._core.geometry import Axis, LayerShape, divide_up, even_split, fit_box
+from fastconv._core.machine import current_machine
 from fastconv._core.shared import GROUP_VECTORS
 from fastconv._core.slabs import cropped_axis
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.fusion import count_readers
 from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
 
-_BAND_BYTES = 2 * CACHE_BYTES // 3  # of two neighbouring layers' results
-_MOST_WEIGHT_BYTES = 5 * CACHE_BYTES // 4  # every band reads them again
+_BAND_SHARE = 2 / 3  # of the cache, for two neighbouring layers' results
+_WEIGHT_SHARE = 1.25  # of the cache, at most, because every band reads the weights again
 _MOST_CUT_BYTES = 1 << 35  # listing the bands of more would delay the error for an input that is too large
 _SAVED_CYCLES_PER_BYTE = 0.2  # of a result that stays in one core's cache
 _SAVED_CYCLES_PER_LAYER = 25_000  # that the threads would wait for each other
@@ -70,7 +70,8 @@ class Chain(Step):
         """A band that fits the cache, and of which the threads get equal shares."""
         size, threads = self._wholes[-1].layer.size, runtime.get_num_threads()
         results = [0, *(link.output.nbytes for link in self.links)]
-        most = math.prod(size) * min(_BAND_BYTES / max(map(sum, itertools.pairwise(results))), 1)
+        band_bytes = int(_BAND_SHARE * current_machine().cache_bytes)
+        most = math.prod(size) * min(band_bytes / max(map(sum, itertools.pairwise(results))), 1)
         # A band with few rows would spend its time on those that it shares.
         width = even_split(size[3], int(most / min(size[2], 4)), 16)
 
@@ -166,7 +167,7 @@ def _follows(links: list[Convolve], step: Convolve) -> bool:
     return (
         sum(layer.taps > 1 for layer in layers[1:]) <= 1
         and last.output.nbytes >= min(last.tensors[0].nbytes, step.output.nbytes)
-        and sum(link.weight.nbytes for link in (*links, step)) <= _MOST_WEIGHT_BYTES
+        and sum(link.weight.nbytes for link in (*links, step)) <= _WEIGHT_SHARE * current_machine().cache_bytes
     )
 
 

@@ -1,10 +1,11 @@
 """Under "auto", whole numbers and sums of zeros come out as exactly as from direct sums."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import pytest
-from harness import DTYPES, LAYOUTS, VARIANTS, Layer, arrange_all, assert_accurate
+from harness import DTYPES, LAYOUTS, VARIANTS, Layer, arrange_all, assert_accurate, forcing
 
 import fastconv as fc
 
@@ -26,6 +27,16 @@ FFT = [
     Layer(1, 1, 2, (130, 150), 61, padding="same", padding_mode="circular"),
 ]
 every_layer = pytest.mark.parametrize("layer", WINOGRAD + FFT, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def transforming(request):
+    """Have "auto" take the algorithm whose guard a test is about."""
+    layer = getattr(request.node, "callspec", None) and request.node.callspec.params.get("layer")
+    if "instruction_set" in request.fixturenames:
+        request.getfixturevalue("instruction_set")
+    with forcing("winograd" if layer in WINOGRAD else "fft") if layer in WINOGRAD + FFT else contextlib.nullcontext():
+        yield
 
 
 def whole_numbers(layer, largest=9):

@@ -3,11 +3,23 @@
 import numpy as np
 import pytest
 import reference
-from harness import DTYPES, LAYOUTS, VARIANTS, Layer, arrange, arrange_all, assert_accurate, check_layer, solved
+from harness import (
+    DTYPES,
+    LAYOUTS,
+    VARIANTS,
+    Layer,
+    arrange,
+    arrange_all,
+    assert_accurate,
+    check_layer,
+    forcing,
+    solved,
+)
 
 import fastconv as fc
 from fastconv._conv.plan import plan_convolution
 from fastconv._conv.spec import ConvSpec
+from fastconv._core.machine import pretending
 
 TRANSPOSED = [
     Layer(1, 130, 17, (4, 4), 4, 2, 1, output_padding=0),
@@ -51,6 +63,13 @@ DEPTHWISE = {
 LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *JOINING, *DEPTHWISE]
 
 
+@pytest.fixture
+def forced(layer, instruction_set):
+    ways = {"group vectors": DEPTHWISE, "joined rows": JOINING, "skipping": SKIPPING, "scatter": TRANSPOSED + BORDERED}
+    with forcing(next(way for way, layers in ways.items() if layer in layers)):
+        yield
+
+
 def choice_of(layer, dtype, kind=""):
     spec = ConvSpec(len(layer.size), algorithm="direct", transposed=layer.transposed, **layer.options)
     plan = plan_convolution(spec, layer.input_shape, None, np.dtype(dtype), layer.weight_shape, np.dtype(dtype))
@@ -59,7 +78,7 @@ def choice_of(layer, dtype, kind=""):
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_the_intended_kernel_is_chosen(layer, instruction_set):
+def test_the_intended_kernel_is_reached(layer, forced):
     choice = choice_of(layer, np.float32, "transposed" if layer in BORDERED else "")
     if layer in DEPTHWISE:
         assert (choice.detail, choice.spacing) == ("group vectors", DEPTHWISE[layer])
@@ -74,12 +93,12 @@ def test_the_intended_kernel_is_chosen(layer, instruction_set):
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_values_and_gradients(layer, instruction_set):
+def test_values_and_gradients(layer, forced):
     check_layer(layer, "direct", [*VARIANTS, *((np.float32, layout) for layout in LAYOUTS[2:])])
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_packed_weights_with_a_residual_and_an_activation(layer, instruction_set):
+def test_packed_weights_with_a_residual_and_an_activation(layer, forced):
     arrays, expected = solved(layer)
     for dtype, order in VARIANTS:
         input, weight, bias, residual = arrange_all(arrays, order, dtype)
@@ -89,7 +108,7 @@ def test_packed_weights_with_a_residual_and_an_activation(layer, instruction_set
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_a_nan_reaches_only_its_windows(layer, instruction_set):
+def test_a_nan_reaches_only_its_windows(layer, forced):
     arrays = layer.draw()
     for array in (arrays[0], arrays[3]):
         array.flat[[0, array.size // 3, -1]] = np.nan
@@ -101,25 +120,25 @@ def test_a_nan_reaches_only_its_windows(layer, instruction_set):
 
 
 @pytest.mark.parametrize(
-    "layer",
+    ("layer", "way"),
     [
-        Layer(20, 130, 17, (4, 4), 4, 2, 1, output_padding=0),
-        Layer(9, 19, 70, (5, 7), 3, 1, 1, padding_mode="reflect"),
-        Layer(5, 40, 64, (5, 6), 3, 1, 1),
-        Layer(1, 32, 32, (31, 150), 3, 1, 4, 4, 32),
-        Layer(1, 32, 32, (900,), 31, 1, 200, 3, 32),
-        Layer(1, 32, 32, (5, 21, 40), 3, 1, 1, 1, 32),
+        (Layer(20, 130, 17, (4, 4), 4, 2, 1, output_padding=0), "scatter"),
+        (Layer(9, 19, 70, (5, 7), 3, 1, 1, padding_mode="reflect"), "scatter"),
+        (Layer(5, 40, 64, (5, 6), 3, 1, 1), "skipping"),
+        (Layer(1, 32, 32, (31, 150), 3, 1, 4, 4, 32), "group vectors"),
+        (Layer(1, 32, 32, (900,), 31, 1, 200, 3, 32), "group vectors"),
+        (Layer(1, 32, 32, (5, 21, 40), 3, 1, 1, 1, 32), "group vectors"),
     ],
     ids=str,
 )
-def test_the_same_bits_on_any_number_of_threads(layer, instruction_set):
+def test_the_same_bits_on_any_number_of_threads_and_with_any_cache(layer, way, instruction_set):
     """An infinite weight shows whether the same taps on the padding are left out."""
     arrays = layer.draw()
     arrays[1].flat[0] = np.inf
     for dtype, order in VARIANTS[:3]:
         arranged, found = arrange_all(arrays, order, dtype), set()
-        for count in (1, 2, 3, 7, 64):
-            with fc.threads(count):
+        for count, kilobytes in [(1, 1024), (2, 1024), (3, 256), (7, 1024), (64, 1024), (1, 16)]:
+            with fc.threads(count), forcing(way), pretending(cache_bytes=kilobytes << 10):
                 results = layer.results(*arranged, algorithm="direct")
             found.add(tuple(np.where(np.isnan(result), np.nan, result).tobytes() for result in results))
         assert len(found) == 1, f"{dtype} {order}"

@@ -11,6 +11,7 @@ from reference import conv
 
 import fastconv as fc
 from fastconv import nn
+from fastconv._core.machine import current_machine
 from fastconv.graph import chains
 from fastconv.onnx import load
 
@@ -22,7 +23,8 @@ def force(monkeypatch):
     """``force(band_bytes)`` chains whatever can be chained, and ``force(None)`` nothing."""
 
     def choose(band_bytes):
-        monkeypatch.setattr(chains, "_BAND_BYTES", band_bytes or 1 << 20)
+        monkeypatch.setattr(chains, "_BAND_SHARE", (band_bytes or 1 << 20) / current_machine().cache_bytes)
+        monkeypatch.setattr(chains, "_WEIGHT_SHARE", (5 << 18) / current_machine().cache_bytes)
         monkeypatch.setattr(chains, "_SAVED_CYCLES_PER_LAYER", np.inf if band_bytes else -np.inf)
 
     return choose

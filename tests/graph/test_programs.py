@@ -14,6 +14,7 @@ from reference import conv
 
 import fastconv as fc
 from fastconv._core import pages
+from fastconv._core.machine import pretending
 from fastconv.graph import convolutions
 from fastconv.graph.memory import Block
 from fastconv.graph.plans import Plan, Workspace
@@ -22,6 +23,13 @@ from fastconv.onnx import load
 
 THREADS = (1, 2, 3, 7, 64)
 SHAPE = (2, 32, 30, 34)
+
+
+@pytest.fixture
+def winograd(instruction_set):
+    """Every layer that Winograd can do takes it."""
+    with pretending(winograd_product=0, winograd_tile=0, spread=0, gather=0):
+        yield
 
 
 def latest_plan(network):
@@ -77,7 +85,7 @@ def damaged(input, value):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e30, 1e6])
-def test_damage_stays_in_its_windows_and_its_call(value, instruction_set):
+def test_damage_stays_in_its_windows_and_its_call(value, winograd):
     tower, clean = Tower(), random(*SHAPE)
     input = damaged(clean, value)
     expected, bound = tower.expected(input), tower.expected(input, np.abs)
@@ -96,7 +104,7 @@ def test_damage_stays_in_its_windows_and_its_call(value, instruction_set):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_weight_that_is_not_finite_spoils_one_channel(value, instruction_set):
+def test_a_weight_that_is_not_finite_spoils_one_channel(value, winograd):
     b, input = Builder(), random(*SHAPE)
     first, second = b.normal(2, 32, 32, 3, 3, scale=0.06)
     second[5, 7, 1, 1] = value

@@ -44,18 +44,21 @@ CASES = [
 
 
 @pytest.fixture
-def methods(monkeypatch):
-    """The methods that the planner chooses for forward passes."""
-    chosen, plan_forward = [], planner.plan_forward
+def methods(case, monkeypatch):
+    """Force a case's method on channels-first rows, which every method can do, and list the methods that ran."""
+    chosen, choose = [], planner._forward_method
 
-    def recording(*arguments):
-        choice = plan_forward(*arguments)
-        chosen.append(choice.method)
-        return choice
+    def forced(axes, channels, averages, rows, setting):
+        is_planar = rows != planner.NO_ROWS and (channels == 1 or not setting.interleaved)
+        can_do = is_planar and (wanted != planner.ROWS or rows == planner.REGULAR_ROWS)
+        chosen.append(wanted if can_do else choose(axes, channels, averages, rows, setting))
+        return chosen[-1]
 
+    wanted = next(method for other, method in CASES if other == case)
     runtime.forget_plans()
-    monkeypatch.setattr(planner, "plan_forward", recording)
-    return chosen
+    monkeypatch.setattr(planner, "_forward_method", forced)
+    yield chosen
+    runtime.forget_plans()
 
 
 @pytest.mark.sanitized

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 from fastconv._conv.planner import padding
 from fastconv._conv.planner.model import (
-    CACHE_BYTES,
     KEPT_BYTES,
     Choice,
-    Cost,
     Setting,
     chunk_for_threads,
     packing_cycles,
@@ -18,6 +16,7 @@ from fastconv._conv.planner.model import (
 )
 from fastconv._core.geometry import LayerShape as Layer
 from fastconv._core.geometry import divide_up, even_split, fit_box
+from fastconv._core.machine import FITTED_CACHE_BYTES
 from fastconv._core.shared import (
     CHANNEL_VECTORS,
     CLASHING_BYTES,
@@ -72,7 +71,7 @@ def _group_vectors(layer: Layer, setting: Setting) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _skipping(layer: Layer, setting: Setting) -> tuple[float, int]:
-    return padding.skipping(layer, setting.vectors(setting.panel(layer.columns)), _chunk(layer))
+    return padding.skipping(layer, setting, setting.vectors(setting.panel(layer.columns)), _chunk(layer))
 
 
 def _by_pixels(layer: Layer, setting: Setting, may_join: bool) -> tuple[float, bool]:
@@ -82,7 +81,7 @@ def _by_pixels(layer: Layer, setting: Setting, may_join: bool) -> tuple[float, b
     width = math.prod(layer.size[1:]) if layer.is_pointwise else along.output
 
     def per_output(columns: int, outputs: int) -> float:
-        return (1.1 * product_cycles(layer.columns, setting.vectors(columns), depth) + 50) / outputs
+        return (1.1 * product_cycles(setting.machine, layer.columns, setting.vectors(columns), depth) + 50) / outputs
 
     choices = [(per_output(width, width), False)]
     if may_join and down.stride == along.stride == 1 and width <= 4 * setting.lanes and not layer.is_pointwise:
@@ -91,14 +90,18 @@ def _by_pixels(layer: Layer, setting: Setting, may_join: bool) -> tuple[float, b
         choices.append((per_output((rows - 1) * along.span(width) + width, rows * width) + staging, rows > 1))
     cycles, joins = min(choices)
     cycles = math.prod(layer.size) * (cycles + layer.inputs * along.stride / 4)
-    return layer.groups * (cycles + Cost.task), joins
+    return layer.groups * (cycles + setting.machine.costs.task), joins
 
 
 def _cycles(layer: Layer, setting: Setting, may_join: bool) -> dict[int, float]:
     positions, depth = math.prod(layer.size), layer.inputs * layer.taps
     cycles = {
         CHANNEL_VECTORS: layer.groups
-        * (product_cycles(positions, setting.vectors(layer.columns), depth) + 3 * positions + Cost.task),
+        * (
+            product_cycles(setting.machine, positions, setting.vectors(layer.columns), depth)
+            + 3 * positions
+            + setting.machine.costs.task
+        ),
         PIXEL_VECTORS: _by_pixels(layer, setting, may_join)[0],
     }
     if vectors := _group_vectors(layer, setting):
@@ -108,7 +111,8 @@ def _cycles(layer: Layer, setting: Setting, may_join: bool) -> dict[int, float]:
         # Without neighbouring taps to share it, each pixel of a narrow group is loaded and permuted for one product.
         per_tap = 1.2 if layer.axes[-1].kernel == 1 < layer.inputs else 0.65
         cycles[GROUP_VECTORS] = (
-            padded * vectors * (per_tap * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes)) + Cost.task
+            padded * vectors * (per_tap * depth + 3 + 4 * math.prod(axis.stride for axis in layer.axes))
+            + setting.machine.costs.task
         )
     return cycles
 
@@ -127,7 +131,9 @@ def _moving(layer: Layer, setting: Setting) -> float:
     box = fit_box(layer.size, 160)
     in_patches = math.prod(layer.size) / math.prod(box) * patch_positions(layer, box) * layer.groups * layer.inputs
     loaded = max(math.prod(layer.input_shape), in_patches / 2)
-    return (Cost.load * loaded + Cost.store * math.prod(layer.output_shape)) / setting.lanes
+    return (
+        setting.machine.costs.load * loaded + setting.machine.costs.store * math.prod(layer.output_shape)
+    ) / setting.lanes
 
 
 def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
@@ -164,18 +170,22 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     moved = positions * layer.groups * (layer.columns + layer.inputs * setting.interleaved)
     all_cycles[PIXEL_VECTORS if setting.interleaved else CHANNEL_VECTORS] += 8 * moved / setting.lanes
     method = min((CHANNEL_VECTORS, PIXEL_VECTORS), key=all_cycles.__getitem__)
-    most_in_patch = CACHE_BYTES / 4 / (layer.inputs * setting.itemsize)
+    most_in_patch = setting.machine.cache_bytes / 4 / (layer.inputs * setting.itemsize)
     weight_vectors = layer.groups * layer.inputs * layer.taps * setting.vectors(layer.columns)
-    cycles += weight_vectors * (Cost.cold / 4 * setting.cold if setting.reused else packing_cycles(layer))
+    cycles += weight_vectors * (
+        setting.machine.costs.fetch / 4 * setting.cold if setting.reused else packing_cycles(layer, setting)
+    )
     cycles += _moving(layer, setting)
     if method == PIXEL_VECTORS:
         panel = even_split(layer.columns, 96, 6 if layer.columns > 96 else 1)
         tasks_per_box = layer.groups * divide_up(layer.columns, panel)
-        wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 256), CACHE_BYTES / 16 / panel)
+        wanted = min(
+            max(_TASK_CYCLES * positions * tasks_per_box / cycles, 256), setting.machine.cache_bytes / 16 / panel
+        )
         wanted = min(wanted, max(_share(layer, setting, tasks_per_box), 64))
         if patch_positions(layer, [1, 1, 4, min(layer.size[3], 64)]) > most_in_patch:
             most_in_patch *= 3  # or boxes of a few rows would load the same cells again and again
-        box = _box_within(layer, wanted, most_in_patch, unfold, 4 * setting.lanes)
+        box = _box_within(layer, wanted, most_in_patch, unfold, setting.machine.tile_vectors * setting.lanes)
         joins = _by_pixels(layer, setting, not unfold)[1] and box[2] > 1
         return Choice(cycles, method, PACKED, box, panel, _chunk(layer), unfold, joins_rows=joins)
     if positions == 1 and setting.finite:
@@ -191,11 +201,11 @@ def plan_forward(layer: Layer, setting: Setting, unfold: bool) -> Choice:
     tasks_per_box = layer.groups * divide_up(layer.columns, panel)
     # Large weights stream through the cache once per box, so they want few boxes.
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize
-    streams, multiple = weight_bytes > CACHE_BYTES / 2, 6
+    streams, multiple = weight_bytes > setting.machine.cache_bytes / 2, 6
     wanted = min(max(_TASK_CYCLES * positions * tasks_per_box / cycles, 400 if streams else 120), 1024)
     skipped_axes = _skipping(layer, setting)[1]
     wanted = max(wanted, padding.POSITIONS * (skipped_axes > 1))
-    if setting.cold and weight_bytes <= 0.7 * CACHE_BYTES and positions >= 18 * setting.threads:
+    if setting.cold and weight_bytes <= 0.7 * setting.machine.cache_bytes and positions >= 18 * setting.threads:
         # In a network, a thread that keeps to its positions finds its input in its own cache.
         boxes = divide_up(positions, int(wanted) * setting.threads) * setting.threads
         row = 1 if positions == layer.size[3] else layer.size[3]
@@ -243,7 +253,7 @@ def _plan_groups(layer: Layer, setting: Setting, cycles: float, most_positions: 
     row = layer.axes[-1]
     spacing = row.dilation if row.stride == 1 < row.kernel and row.dilation <= min(row.output / 4, 32) else 1
     room = 2 if whole_pixels and not _is_copied(layer, setting, spacing) else 0.5 if whole_pixels else 0.25
-    most_in_patch = room * CACHE_BYTES / (per_task * setting.lanes * setting.itemsize)
+    most_in_patch = room * FITTED_CACHE_BYTES / (per_task * setting.lanes * setting.itemsize)
     # Whole long strips, so that strips start at the same outputs for any number of threads.
     box = _box_within(layer, wanted, most_in_patch, False, 16 * spacing)
     panel = per_task * (setting.lanes // max(layer.inputs, layer.outputs)) * layer.outputs
@@ -263,16 +273,17 @@ def plan_gradient(layer: Layer, setting: Setting, unfold: bool) -> Choice:
         panel = even_split(layer.outputs, 16) if by_pixels else setting.panel(layer.outputs)
         chunk = even_split(layer.inputs, min(640 // layer.taps, 256), min(setting.lanes, 640 // layer.taps) or 1)
         chunk = min(chunk, layer.inputs)
-        most_in_patch = CACHE_BYTES / 4 / (chunk * setting.itemsize)
+        most_in_patch = FITTED_CACHE_BYTES / 4 / (chunk * setting.itemsize)
         wanted = 2048 if by_pixels else 128 if chunk * layer.taps > 64 else MOST_DEPTH
         box = _box_within(layer, wanted, most_in_patch, unfold, setting.lanes if by_pixels else 1)
         choice = Choice(cycles, PIXEL_VECTORS if by_pixels else CHANNEL_VECTORS, RAW, box, panel, chunk, unfold)
         tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
     pieces = math.prod(map(divide_up, layer.size, choice.box))
-    cycles = cycles * Cost.gradient_product + _moving(layer, setting)
+    cycles = cycles * setting.machine.costs.gradient_product + _moving(layer, setting)
     partitions = partitions_for(cycles, pieces, tasks, weight_bytes)
     if choice.method != GROUP_VECTORS:
         choice = choice._replace(chunk=chunk_for_threads(layer.inputs, choice.chunk, tasks * partitions, setting))
     return choice._replace(
-        cycles=cycles + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize), partitions=partitions
+        cycles=cycles + setting.machine.costs.unpack * weight_bytes / (setting.lanes * setting.itemsize),
+        partitions=partitions,
     )

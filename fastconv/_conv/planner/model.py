@@ -1,4 +1,4 @@
-"""What a plan consists of, and the machine that plans are made for."""
+"""What a plan depends on, and what it consists of."""
 
 import math
 from collections.abc import Sequence
@@ -6,43 +6,27 @@ from typing import NamedTuple
 
 from fastconv._core.geometry import LayerShape as Layer
 from fastconv._core.geometry import divide_up, even_split
+from fastconv._core.machine import FITTED_CACHE_BYTES, Machine
 from fastconv._core.shared import PANEL_BYTES, WINOGRAD
 
-CACHE_BYTES = 1 << 20  # a core's second-level cache
-KEPT_BYTES = 5 * CACHE_BYTES // 2  # of weights that each thread prepares for itself
+KEPT_BYTES = 5 * FITTED_CACHE_BYTES // 2  # of weights that each thread prepares for itself
 PARTIAL_SUM_BYTES = 8 << 20  # for all partitions of a weight gradient
-
-
-class Cost:
-    """Cycles for each unit of work besides the products, fitted to timings of random layers on AVX-512."""
-
-    pack = 9.0  # a vector of weights
-    unpack = 4.0  # a vector of a weight gradient
-    load = 5.5  # a vector of a direct patch
-    store = 1.0  # a vector of direct outputs
-    cold = 9.0  # a vector of weights from memory, unless products hide it
-    reread = 0.5  # a vector of transformed weights from the shared cache
-    spread = 3.8  # a vector at one point, for each transformed axis
-    gather = 3.1
-    evaluate = 2.0
-    scatter = 2.5  # a vector of products
-    task = 1500.0
-    cell = 4.0  # finding one cell of a tile
-    tile = 100.0  # setting up and guarding a tile
-    winograd_product = 1.09  # relative to a direct one, whose operands stay in nearer caches
-    gradient_product = 1.1
 
 
 class Setting(NamedTuple):
     """Everything but the layer that a plan depends on."""
 
-    lanes: int
+    machine: Machine
     itemsize: int
     threads: int
     interleaved: bool  # the arrays are channels-last in memory
     reused: bool = False  # the weights are prepared once for many calls
     cold: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # the weights are known to be
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.itemsize
 
     def vectors(self, channels: int) -> int:
         return divide_up(channels, self.lanes)
@@ -86,16 +70,17 @@ class Choice(NamedTuple):
         return f"F({outputs}, {taps})"
 
 
-def product_cycles(rows: int, vectors: int, depth: int) -> float:
-    """One product of the micro-kernel: two multiply-adds a cycle, unless loads or their latency hold it back."""
-    tiles = divide_up(rows, 6) * divide_up(vectors, 4)
-    return max(rows * vectors / 2, 4.5 * tiles) * depth + 20 * tiles + rows * vectors
+def product_cycles(machine: Machine, rows: int, vectors: int, depth: int) -> float:
+    """One product of the micro-kernel, whose latency holds back a tile of few sums."""
+    tiles = divide_up(rows, machine.tile_rows) * divide_up(vectors, machine.tile_vectors)
+    step = max(rows * vectors / machine.multiply_adds, machine.latency * tiles)
+    return step * depth + machine.costs.register_tile * tiles + rows * vectors
 
 
-def packing_cycles(layer: Layer) -> float:
+def packing_cycles(layer: Layer, setting: Setting) -> float:
     """For a vector of weights. A stride phase picks its taps one by one from among the others'."""
     phases = math.prod(abs(placement.tap_step) for placement in layer.placements)
-    return Cost.pack + 3 * min(phases, 16) * (phases > 1)
+    return setting.machine.costs.pack + setting.machine.costs.pack_phase * min(phases, 16) * (phases > 1)
 
 
 def partitions_for(cycles: float, pieces: int, tasks: int, weight_bytes: int) -> int:

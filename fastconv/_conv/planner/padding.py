@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 
-from fastconv._conv.planner.model import product_cycles
+from fastconv._conv.planner.model import Setting, product_cycles
 from fastconv._core.geometry import Axis, divide_up, fit_box
 from fastconv._core.geometry import LayerShape as Layer
 from fastconv._core.shared import MOST_BLOCKS, MOST_DEPTH, MOST_UNCARRIED
@@ -30,13 +30,13 @@ def _runs(axis: Axis) -> list[tuple[int, int]]:
     return runs if all(taps > 0 for _, taps in runs) else []
 
 
-def skipping(layer: Layer, vectors: int, chunk: int) -> tuple[float, int]:
+def skipping(layer: Layer, setting: Setting, vectors: int, chunk: int) -> tuple[float, int]:
     """What remains of the products' time, and the `skipped_axes` that leave so little."""
     found = [(1.0, 0)]
     if layer.border != "zeros" or not 1 < layer.taps <= MOST_DEPTH or layer.inputs * layer.taps > MOST_UNCARRIED:
         return found[0]
     box, runs = fit_box(layer.size, POSITIONS), [[(axis.output, axis.kernel)] for axis in layer.axes]
-    whole = math.prod(layer.size) * product_cycles(48, vectors, chunk * layer.taps) / 48
+    whole = math.prod(layer.size) * product_cycles(setting.machine, 48, vectors, chunk * layer.taps) / 48
     for number in (1, 2, 3):
         runs[number] = _runs(layer.axes[number])
         if not 0 < math.prod(map(len, runs)) <= MOST_BLOCKS:
@@ -46,7 +46,9 @@ def skipping(layer: Layer, vectors: int, chunk: int) -> tuple[float, int]:
             lengths, taps = zip(*block, strict=True)
             rows = math.prod(map(min, lengths, box))
             cycles += (
-                math.prod(lengths) / rows * (product_cycles(rows, vectors, chunk * math.prod(taps)) + _CYCLES_PER_BLOCK)
+                math.prod(lengths)
+                / rows
+                * (product_cycles(setting.machine, rows, vectors, chunk * math.prod(taps)) + _CYCLES_PER_BLOCK)
             )
         found.append((1.04 * cycles / whole, number))
     return min(found)

@@ -5,10 +5,8 @@ import math
 from typing import NamedTuple
 
 from fastconv._conv.planner.model import (
-    CACHE_BYTES,
     KEPT_BYTES,
     Choice,
-    Cost,
     Setting,
     chunk_for_threads,
     packing_cycles,
@@ -17,6 +15,7 @@ from fastconv._conv.planner.model import (
 )
 from fastconv._core.geometry import Axis, divide_up, even_split
 from fastconv._core.geometry import LayerShape as Layer
+from fastconv._core.machine import FITTED_CACHE_BYTES
 from fastconv._core.shared import (
     MOST_INTERLEAVED,
     MOST_POINTS,
@@ -85,7 +84,11 @@ class _Tiling:
         return (roundings / math.prod(_GROWTH[pair] for pair in pairs)) ** 2 - 8
 
     def transform_cycles(self, per_point: float, channels: int, setting: Setting) -> float:
-        return per_point * self.sweeps * setting.vectors(channels) + Cost.cell * self.points + Cost.tile
+        return (
+            per_point * self.sweeps * setting.vectors(channels)
+            + setting.machine.costs.winograd_point * self.points
+            + setting.machine.costs.winograd_tile
+        )
 
     def block(self, wanted: float, row_bytes: int, threads: int = 2) -> int:
         most = min(int(wanted), _MOST_INPUT_BYTES // (self.points * row_bytes) // (1 + (self.points >= 64)))
@@ -121,29 +124,40 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
         return None
     row_bytes = (depth + panel) * setting.itemsize
     cycles = (
-        product_cycles(tiling.count, vectors, chunk * tiling.segments) * tiling.points * divide_up(layer.inputs, chunk)
+        product_cycles(setting.machine, tiling.count, vectors, chunk * tiling.segments)
+        * tiling.points
+        * divide_up(layer.inputs, chunk)
     )
-    cycles *= Cost.winograd_product
+    cycles *= setting.machine.costs.winograd_product
     hidden = 0.7 * cycles
-    cycles += tiling.count * tiling.segments * tiling.transform_cycles(Cost.spread, layer.inputs, setting)
-    cycles += tiling.count * panels * tiling.transform_cycles(Cost.gather, panel, setting)
+    cycles += (
+        tiling.count * tiling.segments * tiling.transform_cycles(setting.machine.costs.spread, layer.inputs, setting)
+    )
+    cycles += tiling.count * panels * tiling.transform_cycles(setting.machine.costs.gather, panel, setting)
 
     weight_vectors = tiling.points * depth * vectors
     weight_bytes = weight_vectors * setting.lanes * setting.itemsize * layer.groups
-    transforming = Cost.evaluate * depth * vectors * tiling.sweeps * (1 if max(tiling.taps) <= 3 else 2)
-    packing = (
-        layer.inputs * layer.taps * vectors * (Cost.cold * setting.cold if setting.reused else packing_cycles(layer))
+    transforming = (
+        setting.machine.costs.evaluate * depth * vectors * tiling.sweeps * (1 if max(tiling.taps) <= 3 else 2)
     )
-    is_cached = weight_bytes < 0.7 * CACHE_BYTES
-    wanted = 24 if is_cached else 48 if weight_bytes < CACHE_BYTES else 128
+    packing = (
+        layer.inputs
+        * layer.taps
+        * vectors
+        * (setting.machine.costs.fetch * setting.cold if setting.reused else packing_cycles(layer, setting))
+    )
+    is_cached = weight_bytes < 0.7 * FITTED_CACHE_BYTES
+    wanted = 24 if is_cached else 48 if weight_bytes < FITTED_CACHE_BYTES else 128
     blocks = divide_up(tiling.count, tiling.block(wanted, row_bytes))
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     keeps = weight_bytes <= KEPT_BYTES and blocks > 2
     stage, for_weights = PACKED if setting.reused else RAW, (transforming + packing) * (2 if keeps else blocks)
-    for_weights += weight_vectors * blocks * Cost.reread * (not is_cached)
-    reading = weight_vectors * blocks * Cost.reread * (not is_cached)
+    for_weights += weight_vectors * blocks * setting.machine.costs.reread * (not is_cached)
+    reading = weight_vectors * blocks * setting.machine.costs.reread * (not is_cached)
     if setting.cold:
-        reading += max(weight_vectors * Cost.cold - hidden, weight_vectors * Cost.cold / 4)
+        reading += max(
+            weight_vectors * setting.machine.costs.fetch - hidden, weight_vectors * setting.machine.costs.fetch / 4
+        )
     if setting.reused and reading < for_weights:
         stage, for_weights, keeps = TRANSFORMED, reading, False
 
@@ -168,23 +182,23 @@ def _plan_forward(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | N
 def _plan_gradient(layer: Layer, setting: Setting, tiling: _Tiling) -> Choice | None:
     panel = setting.panel(layer.outputs)
     per_input = tiling.points * tiling.segments * panel * setting.itemsize
-    most = max(1.2 * CACHE_BYTES / per_input, 1)
+    most = max(1.2 * FITTED_CACHE_BYTES / per_input, 1)
     chunk = min(even_split(layer.inputs, int(most), setting.lanes if most >= setting.lanes else 1), layer.inputs)
     depth = chunk * tiling.segments
     tasks = layer.groups * divide_up(layer.outputs, panel) * divide_up(layer.inputs, chunk)
     weight_bytes = layer.groups * layer.inputs * layer.taps * layer.outputs * setting.itemsize
     additions = tiling.most_additions(weight_bytes // setting.itemsize, setting, True)
-    wanted = min(32 if chunk * per_input < 0.6 * CACHE_BYTES else 64, max(0.7 * additions, 16))
+    wanted = min(32 if chunk * per_input < 0.6 * FITTED_CACHE_BYTES else 64, max(0.7 * additions, 16))
     block = tiling.block(wanted, (depth + panel) * setting.itemsize)
     blocks = divide_up(tiling.count, block)
-    per_block = tiling.points * product_cycles(depth, setting.vectors(panel), tiling.count // blocks)
-    per_tile = tiling.segments * tiling.transform_cycles(Cost.spread, chunk, setting)
-    per_tile += tiling.transform_cycles(Cost.spread, panel, setting)
-    cycles = tasks * (blocks * per_block * Cost.winograd_product + tiling.count * per_tile)
-    finishing = tasks * depth * tiling.transform_cycles(Cost.gather, panel, setting)
+    per_block = tiling.points * product_cycles(setting.machine, depth, setting.vectors(panel), tiling.count // blocks)
+    per_tile = tiling.segments * tiling.transform_cycles(setting.machine.costs.spread, chunk, setting)
+    per_tile += tiling.transform_cycles(setting.machine.costs.spread, panel, setting)
+    cycles = tasks * (blocks * per_block * setting.machine.costs.winograd_product + tiling.count * per_tile)
+    finishing = tasks * depth * tiling.transform_cycles(setting.machine.costs.gather, panel, setting)
     partitions = partitions_for(cycles, min(blocks, max(int(cycles / finishing / 16), 2)), tasks, weight_bytes)
     if block + blocks / partitions + partitions > additions:
         return None
-    cycles += finishing * partitions + Cost.unpack * weight_bytes / (setting.lanes * setting.itemsize)
+    cycles += finishing * partitions + setting.machine.costs.unpack * weight_bytes / (setting.lanes * setting.itemsize)
     chunk = chunk_for_threads(layer.inputs, chunk, tasks * partitions, setting)
     return Choice(cycles, WINOGRAD, RAW, (), panel, chunk, False, tiling.outputs, tiling.taps, block, partitions)

@@ -3,6 +3,7 @@
 #define FASTCONV_PLATFORM_H
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define load_acquire(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
 #define add_release(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELEASE)
@@ -20,6 +21,11 @@
 #define prefer_huge_pages(memory, size) madvise(memory, size, MADV_HUGEPAGE)
 #else
 #define prefer_huge_pages(memory, size) 0
+#endif
+#ifdef _SC_LEVEL2_CACHE_SIZE
+#define second_level_bytes() sysconf(_SC_LEVEL2_CACHE_SIZE)
+#else
+#define second_level_bytes() 0
 #endif
 #ifdef _OPENMP
 #include <omp.h>

@@ -15,6 +15,9 @@
 #define VECTOR_BYTES 32
 #define TILE_VECTORS 2
 #define WIDE(name) _mm256_##name
+#elif defined(__aarch64__)
+#define VECTOR_BYTES 16
+#define TILE_VECTORS 4
 #else
 #define VECTOR_BYTES 16
 #define TILE_VECTORS 2

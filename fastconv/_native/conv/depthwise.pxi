@@ -15,7 +15,6 @@ from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 cdef enum:
     MOST_COPIED_BYTES = 2 << 20  # to part such pixels
     STRIP = 8  # neighbouring outputs in registers
-    SHARED_CACHE_BYTES = 32 << 20
     LONG_STRIP = 16  # where there are 32 registers
     MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 

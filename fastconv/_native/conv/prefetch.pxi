@@ -5,10 +5,12 @@
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, prefetch_far, real
 from fastconv._native.base.tensor cimport AXES, Axis, Box, Copy, Extent, Size, Tensor, byte_count
 
-cdef enum:
-    MOST_QUEUED_BYTES = 2 << 20  # what the second-level cache cannot hold waits in the third
-    MOST_RESIDENT_BYTES = 256 << 10  # of weights that stay there from task to task
-    FEWEST_UNCACHED_BYTES = 1 << 20
+from fastconv._core import machine as _machine
+
+cdef Size FEWEST_UNCACHED_BYTES = _machine.current_machine().cache_bytes
+cdef Size SHARED_CACHE_BYTES = _machine.current_machine().shared_cache_bytes
+cdef Size MOST_RESIDENT_BYTES = FEWEST_UNCACHED_BYTES // 4  # of weights that stay in the cache from task to task
+cdef Size MOST_QUEUED_BYTES = SHARED_CACHE_BYTES // 16  # what the second-level cache cannot hold waits in the third
 
 # `rows` times `planes` runs of `lines` cache lines.
 ctypedef struct Prefetch:

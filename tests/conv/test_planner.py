@@ -1,0 +1,49 @@
+"""The planner's records of the machines, and what they may change."""
+
+import numpy as np
+import pytest
+from harness import VARIANTS, Layer, arrange_all
+
+import fastconv as fc
+from fastconv._core import runtime
+from fastconv._core.machine import current_machine, pretending
+
+KILOBYTES = (1024, 256, 32)
+LAYERS = [
+    Layer(2, 64, 64, (40, 44), 3, padding=1),
+    Layer(1, 200, 130, (30, 31), 3, 2, 1),
+    Layer(2, 400, 70, (23, 25), 1),
+    Layer(1, 24, 3, (90, 120), 5, padding=2, padding_mode="reflect"),
+    Layer(1, 96, 96, (70, 90), 5, padding=2, groups=96),
+    Layer(1, 48, 48, (50, 70), 3, padding=2, dilation=2, groups=24),
+    Layer(1, 24, 16, (12, 20, 22), 3, padding=1),
+    Layer(2, 96, 40, (30, 33), 4, 2, 1, output_padding=0),
+]
+
+
+@pytest.mark.kernel
+def test_the_record_has_the_tile_of_the_compiled_kernels(instruction_set):
+    machine, kernels = current_machine(), runtime.kernels(np.dtype(np.float32))
+    assert machine.vector_bytes == 4 * kernels.lanes
+    assert kernels.multiply_add_peak(1, 1) == 2 * machine.tile_rows * machine.tile_vectors * kernels.lanes
+    # The sums, a line of weights and a scalar.
+    assert machine.registers / 2 < (machine.tile_rows + 1) * machine.tile_vectors + 1 <= machine.registers
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_the_cache_changes_the_tasks_but_not_the_bits(layer, instruction_set):
+    drawn, cuts = layer.draw(), {kilobytes: [] for kilobytes in KILOBYTES}
+    for dtype, order in VARIANTS[:3]:
+        arrays = arrange_all(drawn, order, dtype)
+        for algorithm in ("auto", "direct"):
+            found = set()
+            for kilobytes in KILOBYTES:
+                with pretending(cache_bytes=kilobytes << 10), fc.threads(1):
+                    options = {"transposed": layer.transposed, "algorithm": algorithm, "cached": False}
+                    conv = fc.Convolution(*arrays[1:3], **layer.options, **options)
+                    results = [conv(arrays[0]), *layer.results(*arrays, algorithm=algorithm)]
+                    plan = conv.explain(layer.input_shape, dtype)
+                found.add((plan.algorithm, plan.cycles, *(result.tobytes() for result in results)))
+                cuts[kilobytes].append(plan.tasks)
+            assert len(found) == 1, f"{dtype} {order} {algorithm}"
+    assert cuts[KILOBYTES[0]] != cuts[KILOBYTES[-1]], "no cache cuts this layer in another way, so the test cannot fail"
