@@ -10,6 +10,8 @@ cpdef enum:
     MOST_SPARSE_VECTORS = 64
     MOST_BLOCKS = 128  # of outputs that leave out the same taps, in a whole layer
     CLASHING_BYTES = 2048  # pixels that lie a multiple of this apart crowd the same sets of the first-level cache
+    STRIP = 8  # neighbouring outputs that group vectors keep in registers
+    LONG_STRIP = 16  # where there are 32 registers
     MOST_POINTS = 216  # of a Winograd tile
     MOST_REACH = 192  # of a tile, in taps
     MOST_SEGMENTS = 64

@@ -2,9 +2,9 @@
 
 import math
 
-from fastconv._conv.planner.model import Choice, Setting, product_cycles
-from fastconv._core.geometry import LayerShape as Layer
-from fastconv._core.geometry import divide_up, even_split, fit_box
+from fastconv._conv.planner.model import Choice, Setting
+from fastconv._conv.planner.search import product_cycles
+from fastconv._core.geometry import LayerShape, divide_up, even_split, fit_box
 from fastconv._core.machine import FITTED_CACHE_BYTES
 from fastconv._core.shared import PACKED, RAW, SCATTER
 
@@ -17,10 +17,10 @@ _SOURCE_POSITIONS = 192  # in one product
 _FEWEST_TASKS, _LONG_CYCLES, _IDLE_EXPONENT = 3, 100_000, 0.7
 
 
-def plan(forward: Layer, setting: Setting) -> tuple[Layer, Choice] | None:
+def plan(forward: LayerShape, setting: Setting) -> tuple[LayerShape, Choice] | None:
     """The transpose of a layer as _native/conv/scatter.pxi takes it, if an image fits the cache."""
     axes = tuple(axis._replace(input=axis.output, output=axis.input) for axis in forward.axes)
-    layer = Layer(axes, forward.groups, forward.outputs, forward.inputs, forward.border, transposed=True)
+    layer = LayerShape(axes, forward.groups, forward.outputs, forward.inputs, forward.border, transposed=True)
     batch, sources, targets = layer.size[0], math.prod(forward.size[1:]), math.prod(layer.size[1:])
     panel, vector_bytes = min(layer.outputs, setting.lanes), setting.lanes * setting.itemsize
     image_bytes = targets * vector_bytes

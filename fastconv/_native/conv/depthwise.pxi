@@ -5,7 +5,7 @@
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
-from fastconv._core.shared cimport CLASHING_BYTES, source_index
+from fastconv._core.shared cimport CLASHING_BYTES, LONG_STRIP, STRIP, source_index
 from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, lane_integer, real
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve, volume,
@@ -14,8 +14,6 @@ from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
 
 cdef enum:
     MOST_COPIED_BYTES = 2 << 20  # to part such pixels
-    STRIP = 8  # neighbouring outputs in registers
-    LONG_STRIP = 16  # where there are 32 registers
     MOST_SHARED_TAPS = 7  # neighbouring taps that use each loaded pixel
 
 ctypedef struct Depthwise:

@@ -1,0 +1,106 @@
+# cython: cdivision=False, overflowcheck=True
+"""The search among direct and Winograd plans. It is compiled because a network plans each layer for every new size."""
+
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from fastconv._core.shared cimport (
+    CHANNEL_VECTORS, CLASHING_BYTES, GROUP_VECTORS, LONG_STRIP, MOST_BLOCKS, MOST_DEPTH, MOST_INTERLEAVED, MOST_POINTS,
+    MOST_REACH, MOST_SEGMENTS, MOST_SPARSE_VECTORS, MOST_UNCARRIED, PACKED, PANEL_BYTES, PIXEL_VECTORS, RAW, STRIP,
+    TRANSFORMED, WINOGRAD,
+)
+
+from fastconv._conv.planner import model as _model
+from fastconv._core import machine as _machine
+
+ctypedef Py_ssize_t Size
+
+cdef enum:
+    AXES = 4, X = 3  # the batch and three spatial axes; the last of them
+
+include "problem.pxi"
+include "padding.pxi"
+include "direct.pxi"
+include "winograd.pxi"
+
+cdef double FEWEST_WINOGRAD_CYCLES = 30_000  # below this, what the model leaves out outweighs the saving
+cdef double WINOGRAD_MARGIN = 0.93  # direct sums are more accurate, so they win where it is close
+# With fewer, the guard of Winograd's weight gradient is so strict that it nearly always gives up.
+cdef Size FEWEST_GRADIENT_CHANNELS = 16
+
+cdef object latest_record = None
+cdef Machine latest_machine
+
+
+cdef Machine as_machine(record):
+    """Reading a record takes longer than planning a layer, and it hardly ever changes."""
+    global latest_record, latest_machine
+    if record is not latest_record:
+        latest_machine, latest_record = {**record._asdict(), "costs": record.costs._asdict()}, record
+    return latest_machine
+
+
+cdef void describe(layer, setting, Problem* problem):
+    cdef Window* window
+    cdef int axis
+    axes, placements = layer.axes, layer.placements
+    problem.groups, problem.inputs, problem.outputs = layer.groups, layer.inputs, layer.outputs
+    problem.positions, problem.input_positions, problem.taps, problem.tap_phases = 1, 1, 1, 1
+    problem.columns, problem.is_pointwise = problem.outputs, True
+    for axis in range(AXES):
+        window = &problem.axes[axis]
+        window.input, window.output, window.kernel, window.stride, window.dilation, window.before = axes[axis]
+        problem.size[axis] = window.output
+        problem.positions *= window.output
+        problem.input_positions *= window.input
+        problem.taps *= window.kernel
+        problem.columns *= <Size>placements[axis].phases
+        problem.tap_phases *= abs(<Size>placements[axis].tap_step)
+        problem.is_pointwise &= window.input == window.output and window.kernel == window.stride == 1
+        problem.is_pointwise &= window.before == 0
+    problem.pads_zeros, problem.has_gaps = layer.border == "zeros", placements[X].output_step > 1
+    machine, problem.itemsize, problem.threads, problem.channels_last, problem.reused, problem.cold, problem.finite = (
+        setting
+    )
+    problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
+
+
+cdef tuple as_tuple(const Size* values):
+    return values[0], values[1], values[2], values[X]
+
+
+cdef as_choice(Candidate found, fallback=None):
+    return _model.Choice(
+        found.cycles, found.method, found.stage, as_tuple(found.box), found.panel, found.chunk, found.unfold,
+        as_tuple(found.tile_outputs), as_tuple(found.tile_taps), found.block, found.partitions, found.keeps,
+        found.joins_rows, found.skips_zeros, found.skipped_axes, (1, 1, 1, 1), found.spacing, fallback,
+    )
+
+
+def choose(layer, setting, algorithm, bint gradient):
+    """The cheapest way for the compiled kernels to run a layer or its weight gradient.
+
+    Where a forced Winograd has no tile, as for a stride phase of one tap, it gives direct sums.
+    """
+    cdef Problem problem
+    cdef Candidate direct, tiled
+    cdef bint unfold = algorithm == "im2col", is_forced = algorithm == "winograd", may_tile = algorithm == "auto"
+    try:
+        describe(layer, setting, &problem)
+        direct = plan_direct_gradient(&problem, unfold) if gradient else plan_direct(&problem, unfold)
+        may_tile &= not gradient or min(problem.inputs, problem.outputs) >= FEWEST_GRADIENT_CHANNELS
+        if is_forced or (may_tile and direct.cycles > FEWEST_WINOGRAD_CYCLES):
+            tiled = plan_winograd(&problem, gradient)
+            if tiled.cycles < (INFINITY if is_forced else WINOGRAD_MARGIN * direct.cycles):
+                direct = direct if gradient else plan_redo(&problem)
+                tiled.box = direct.box
+                return as_choice(tiled, as_choice(direct))
+    except OverflowError:
+        raise MemoryError(f"a convolution from {layer.input_shape} to {layer.output_shape} is too large") from None
+    return as_choice(direct)
+
+
+def product_cycles(machine, Size rows, Size vectors, Size depth):
+    """The cycles of one product of the micro-kernel."""
+    cdef Machine record = as_machine(machine)
+    return multiplying(&record, rows, vectors, depth)
