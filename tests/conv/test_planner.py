@@ -1,11 +1,16 @@
 """The planner's records of the machines, and what they may change."""
 
+import itertools
+
 import numpy as np
 import pytest
 from harness import VARIANTS, Layer, arrange_all
 
 import fastconv as fc
-from fastconv._core import runtime
+from fastconv._conv import conv_kernels
+from fastconv._conv.planner import Setting, choose
+from fastconv._core import geometry
+from fastconv._core.geometry import Axis, with_unit_axes
 from fastconv._core.machine import current_machine, pretending
 
 KILOBYTES = (1024, 256, 32)
@@ -23,7 +28,7 @@ LAYERS = [
 
 @pytest.mark.kernel
 def test_the_record_has_the_tile_of_the_compiled_kernels(instruction_set):
-    machine, kernels = current_machine(), runtime.kernels(np.dtype(np.float32))
+    machine, kernels = current_machine(), conv_kernels(np.dtype(np.float32))
     assert machine.vector_bytes == 4 * kernels.lanes
     assert kernels.multiply_add_peak(1, 1) == 2 * machine.tile_rows * machine.tile_vectors * kernels.lanes
     # The sums, a line of weights and a scalar.
@@ -47,3 +52,23 @@ def test_the_cache_changes_the_tasks_but_not_the_bits(layer, instruction_set):
                 cuts[kilobytes].append(plan.tasks)
             assert len(found) == 1, f"{dtype} {order} {algorithm}"
     assert cuts[KILOBYTES[0]] != cuts[KILOBYTES[-1]], "no cache cuts this layer in another way, so the test cannot fail"
+
+
+def choices(sizes, channels, kernel, **varying):
+    setting = Setting(current_machine(), 4, 2, True, reused=True, cold=True, **varying)
+    for size in sizes:
+        axes = [Axis(length, length, kernel, before=kernel // 2) for length in size]
+        yield choose(geometry.Layer(with_unit_axes(1, axes), 1, channels, channels), setting, "auto", False)
+
+
+def test_similar_sizes_share_a_format_where_sizes_vary(instruction_set):
+    sizes = list(itertools.product(range(32, 100, 3), repeat=2))
+    exact, shared = (list(choices(sizes, 64, 3, sizes_vary=vary)) for vary in (False, True))
+    formats = [{(*choice[1:3], choice.panel, choice.tile_outputs) for choice in found} for found in (exact, shared)]
+    assert len(formats[0]) > len(formats[1]) == 1
+    assert sum(choice.cycles for choice in shared) < 1.05 * sum(choice.cycles for choice in exact)
+
+
+def test_a_layer_whose_positions_cannot_be_counted_is_refused():
+    with pytest.raises(MemoryError, match="too large"):
+        fc.Convolution(np.ones((4, 4, 3, 3, 3), np.float32)).explain((1, 4, 1 << 30, 1 << 30, 1 << 30))

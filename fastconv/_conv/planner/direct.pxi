@@ -218,8 +218,10 @@ cdef void cut_for_channels(const Problem* problem, double weight_bytes, Candidat
             wanted = max(positions / boxes + (multiple - 1), FEWEST_POSITIONS)
     else:
         wanted = min(wanted, max(shared_positions(problem, tasks_per_box), FEWEST_POSITIONS))
-    # Where few boxes matter more, the patch may take all of the cache, or half of it.
-    cdef double room = patch_room(problem, problem.inputs, cache_bytes) * (4 if streams else 2 if has_blocks else 1)
+    # Where few boxes matter more, the patch may take half of the cache, or all of it if a panel reads it only once.
+    cdef bint is_read_once = found.panel <= problem.machine.tile_vectors * problem.lanes
+    cdef double room = patch_room(problem, problem.inputs, cache_bytes)
+    room *= 4 if streams and is_read_once else 2 if streams or has_blocks else 1
     box_within(problem, wanted, room, multiple, found)
     found.keeps = not problem.reused and weight_bytes <= KEPT_BYTES and volume(found.box) < positions
     if found.keeps or (not problem.reused and volume(found.box) * MOST_REPACKING_BOXES >= positions):

@@ -18,6 +18,7 @@ class Setting(NamedTuple):
     reused: bool = False  # the weights are prepared once for many calls
     cold: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # the weights are known to be
+    sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
 
     @property
     def lanes(self) -> int:

@@ -27,6 +27,8 @@ cdef double FEWEST_WINOGRAD_CYCLES = 30_000  # below this, what the model leaves
 cdef double WINOGRAD_MARGIN = 0.93  # direct sums are more accurate, so they win where it is close
 # With fewer, the guard of Winograd's weight gradient is so strict that it nearly always gives up.
 cdef Size FEWEST_GRADIENT_CHANNELS = 16
+# Where sizes vary, an axis counts as the nearest of 15, 60, 240 and so on, in ratio.
+cdef Size SHORTEST_TYPICAL_AXIS = 15, TYPICAL_RATIO = 4
 
 cdef object latest_record = None
 cdef Machine latest_machine
@@ -59,9 +61,8 @@ cdef void describe(layer, setting, Problem* problem):
         problem.is_pointwise &= window.input == window.output and window.kernel == window.stride == 1
         problem.is_pointwise &= window.before == 0
     problem.pads_zeros, problem.has_gaps = layer.border == "zeros", placements[X].output_step > 1
-    machine, problem.itemsize, problem.threads, problem.channels_last, problem.reused, problem.cold, problem.finite = (
-        setting
-    )
+    machine, problem.itemsize, problem.threads, problem.channels_last = setting[:4]
+    problem.reused, problem.cold, problem.finite, problem.sizes_vary = setting[4:]
     problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
 
 
@@ -77,27 +78,63 @@ cdef as_choice(Candidate found, fallback=None):
     )
 
 
+cdef Problem of_typical_size(Problem problem):
+    cdef Size length
+    cdef int axis
+    for axis in range(1, AXES):
+        length = SHORTEST_TYPICAL_AXIS
+        while length * TYPICAL_RATIO < 2 * problem.size[axis]:
+            length *= TYPICAL_RATIO
+        if length * 2 <= problem.size[axis] * TYPICAL_RATIO:
+            problem.input_positions *= length / problem.size[axis]
+            problem.positions = problem.positions // problem.size[axis] * length
+            problem.axes[axis].input += (length - problem.size[axis]) * problem.axes[axis].stride
+            problem.size[axis] = problem.axes[axis].output = length
+    return problem
+
+
+cdef Candidate cheapest(const Problem* problem, bint gradient, bint is_forced):
+    cdef Candidate tiled, direct = plan_direct_gradient(problem, False) if gradient else plan_direct(problem, False)
+    cdef bint is_narrow = gradient and min(problem.inputs, problem.outputs) < FEWEST_GRADIENT_CHANNELS
+    if not is_forced and (is_narrow or direct.cycles <= FEWEST_WINOGRAD_CYCLES):
+        return direct
+    tiled = plan_winograd(problem, gradient, NULL)
+    return tiled if tiled.cycles < (INFINITY if is_forced else WINOGRAD_MARGIN * direct.cycles) else direct
+
+
+cdef Candidate like_typical(const Problem* problem):
+    """The algorithm and tile of a typical size. They do not depend on earlier calls, so neither do the results."""
+    cdef Problem typical = of_typical_size(problem[0])
+    cdef Candidate like = cheapest(&typical, False, False), found
+    if like.method != WINOGRAD:
+        return plan_direct(problem, False)
+    found = plan_winograd(problem, False, &like)
+    return found if found.cycles < INFINITY else cheapest(problem, False, False)
+
+
 def choose(layer, setting, algorithm, bint gradient):
     """The cheapest way for the compiled kernels to run a layer or its weight gradient.
 
     Where a forced Winograd has no tile, as for a stride phase of one tap, it gives direct sums.
     """
     cdef Problem problem
-    cdef Candidate direct, tiled
-    cdef bint unfold = algorithm == "im2col", is_forced = algorithm == "winograd", may_tile = algorithm == "auto"
+    cdef Candidate found, fallback
+    cdef bint unfold = algorithm == "im2col", is_forced = algorithm == "winograd"
     try:
         describe(layer, setting, &problem)
-        direct = plan_direct_gradient(&problem, unfold) if gradient else plan_direct(&problem, unfold)
-        may_tile &= not gradient or min(problem.inputs, problem.outputs) >= FEWEST_GRADIENT_CHANNELS
-        if is_forced or (may_tile and direct.cycles > FEWEST_WINOGRAD_CYCLES):
-            tiled = plan_winograd(&problem, gradient)
-            if tiled.cycles < (INFINITY if is_forced else WINOGRAD_MARGIN * direct.cycles):
-                direct = direct if gradient else plan_redo(&problem)
-                tiled.box = direct.box
-                return as_choice(tiled, as_choice(direct))
+        if problem.taps == 1 or not (is_forced or algorithm == "auto"):
+            found = plan_direct_gradient(&problem, unfold) if gradient else plan_direct(&problem, unfold)
+        elif problem.sizes_vary and not (gradient or is_forced):
+            found = like_typical(&problem)
+        else:
+            found = cheapest(&problem, gradient, is_forced)
+        if found.method != WINOGRAD:
+            return as_choice(found)
+        fallback = plan_direct_gradient(&problem, False) if gradient else plan_redo(&problem)
     except OverflowError:
         raise MemoryError(f"a convolution from {layer.input_shape} to {layer.output_shape} is too large") from None
-    return as_choice(direct)
+    found.box = fallback.box
+    return as_choice(found, as_choice(fallback))
 
 
 def product_cycles(machine, Size rows, Size vectors, Size depth):

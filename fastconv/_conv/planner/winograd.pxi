@@ -56,7 +56,7 @@ cdef double multiplications(const Tile* tile):
     return <double>tile.points * tile.segments * tile.count
 
 
-cdef int list_tiles(const Window* axis, bint gradient, Tile* tiles):
+cdef int list_tiles(const Window* axis, bint gradient, Size only_outputs, Size only_taps, Tile* tiles):
     """The plain sum, and for each number of points the tile that needs the fewest multiplications along an axis."""
     cdef Size unit = greatest_divisor(axis.stride, axis.dilation)
     cdef Size spacing = axis.dilation // unit, tap_spacing = axis.stride // unit, width
@@ -64,7 +64,11 @@ cdef int list_tiles(const Window* axis, bint gradient, Tile* tiles):
     cdef Tile tile
     cdef int form, place, fitting = 0, count = axis.kernel < MOST_REACH
     tiles[0] = Tile(1, 1, 1, axis.kernel, axis.output, 1, 1)
+    if only_outputs:
+        count = only_outputs == 1
     for form in range(FORMS):
+        if only_outputs and not (FORM_OUTPUTS[form] == only_outputs and FORM_TAPS[form] == only_taps):
+            continue
         tile = Tile(FORM_OUTPUTS[form], FORM_TAPS[form], FORM_OUTPUTS[form] + FORM_TAPS[form] - 1, 0, 0, spacing, 0)
         if tile.taps > divide_up(axis.kernel, tap_spacing) or axis.kernel + tile.points * tap_spacing > MOST_REACH:
             continue
@@ -142,7 +146,7 @@ cdef Size tiles_for_cache(double weight_bytes, Size cache_bytes):
     return CROWDED_TILES if weight_bytes < cache_bytes else STREAMING_TILES
 
 
-cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling):
+cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const Candidate* like):
     cdef const Costs* costs = &problem.machine.costs
     cdef Size panel = panel_of(problem, problem.columns), depth = problem.inputs * tiling.segments
     cdef Size panels = divide_up(problem.columns, panel), vectors = vectors_of(problem, problem.columns)
@@ -178,7 +182,7 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling):
     preparing = preparing * (2 if found.keeps else blocks) + reading
     if problem.cold:
         reading += max(weight_vectors * costs.fetch - hidden, weight_vectors * costs.unhidden_fetch)
-    if problem.reused and reading < preparing:
+    if like.stage == TRANSFORMED if like else problem.reused and reading < preparing:
         found.stage, preparing, found.keeps = TRANSFORMED, reading, False
     found.cycles = (cycles + preparing) * problem.groups
     found.block = tiles_for_cache(weight_bytes, problem.machine.cache_bytes)
@@ -234,8 +238,8 @@ cdef Candidate plan_tiled_gradient(const Problem* problem, const Tiling* tiling)
     return found
 
 
-cdef Candidate plan_winograd(const Problem* problem, bint gradient):
-    """The cheapest accurate tiling. Its cycles are infinite if there is none."""
+cdef Candidate plan_winograd(const Problem* problem, bint gradient, const Candidate* like):
+    """The cheapest accurate tiling, or that of a plan that it should be `like`. Its cycles may be infinite."""
     cdef Tile tiles[AXES][MOST_AXIS_TILES]
     cdef const Tile* chosen[AXES]
     cdef int counts[AXES]
@@ -243,13 +247,16 @@ cdef Candidate plan_winograd(const Problem* problem, bint gradient):
     cdef Tiling tiling, best_tiling
     cdef Candidate found, best = candidate(INFINITY, WINOGRAD, RAW, 0, 0)
     for axis in range(AXES):
-        counts[axis] = list_tiles(&problem.axes[axis], gradient, tiles[axis])
+        counts[axis] = list_tiles(
+            &problem.axes[axis], gradient, like.tile_outputs[axis] if like else 0, like.tile_taps[axis] if like else 0,
+            tiles[axis],
+        )
     for combination in range(counts[0] * counts[1] * counts[2] * counts[X]):
         rest = combination
         for axis in range(X, -1, -1):
             chosen[axis], rest = &tiles[axis][rest % counts[axis]], rest // counts[axis]
         if combine(problem, chosen, &tiling):
-            found = plan_tiled_gradient(problem, &tiling) if gradient else plan_tiling(problem, &tiling)
+            found = plan_tiled_gradient(problem, &tiling) if gradient else plan_tiling(problem, &tiling, like)
             if found.cycles < best.cycles:
                 best, best_tiling = found, tiling
                 best.tile_outputs, best.tile_taps = tiling.outputs, tiling.taps
