@@ -45,7 +45,7 @@ class ConvPlan:
         self.weight_index = (slice(None), slice(None), *[None] * (3 - spec.rank))
         algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
         activation = parse_activation(spec.activation)
-        weights = spec.reused, spec.uncached, spec.finite
+        weights = spec.reused, spec.uncached, spec.finite, spec.sizes_vary
         self.options = Options(self.dtype, algorithm, frame.stored_channels_last, activation, *weights)
         self.gradient_options = Options(self.dtype, algorithm, frame.stored_channels_last)
         self._small_routes: dict[str, Route] = {}

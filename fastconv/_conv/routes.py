@@ -47,6 +47,7 @@ class Options(NamedTuple):
     reused: bool = False
     uncached: bool = False
     finite: bool = False
+    sizes_vary: bool = False
 
 
 class PlannedKernel(NamedTuple):
@@ -126,7 +127,7 @@ class Route:
     def __init__(self, layer: LayerShape, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
-        weights = (options.reused, options.uncached, options.finite)
+        weights = (options.reused, options.uncached, options.finite, options.sizes_vary)
         setting = Setting(current_machine(), options.dtype.itemsize, threads, options.channels_last, *weights)
         chosen: Chosen = []
         if self.writes_everything and kind != "transposed":

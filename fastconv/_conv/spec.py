@@ -27,6 +27,7 @@ class ConvSpec(NamedTuple):
     reused: bool = False  # the weights are packed once for many calls
     uncached: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # they are known to be, so that inputs of zero may be skipped
+    sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
 
     def layer(self, input_shape: Shape, weight_shape: Shape) -> LayerShape:
         """Check the arguments against an input of shape (batch, channels, *spatial).

@@ -11,7 +11,7 @@ from fastconv._core.shared import CHANNELS, LARGE_WINDOWS, ROWS
 
 # What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
 NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
-_MOST_SUMMED_CELLS = 128  # in the working precision
+_MOST_SUMMED_ELEMENTS = 128  # in the working precision
 _MOST_WHOLE_ROW = 16
 _TASK_BYTES = 1 << 16  # small enough for any second-level cache
 _MOST_PATCH_BYTES = 2 * FITTED_CACHE_BYTES
@@ -43,7 +43,7 @@ def _region(axes: Sequence[Axis], box: Sequence[int]) -> list[int]:
 
 
 def _channels(channels: int, positions: int, setting: Setting) -> int:
-    if setting.interleaved:
+    if setting.channels_last:
         return even_split(channels, _MOST_CHANNELS, setting.lanes)
     # Planes are transposed in a patch. Where one vector of channels would not fit, they go one at a time, in place.
     if positions * setting.machine.vector_bytes > _MOST_PATCH_BYTES:
@@ -54,47 +54,50 @@ def _channels(channels: int, positions: int, setting: Setting) -> int:
 
 def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) -> bool:
     """Whether walking each window's contiguous rows takes less time than putting channels along the vectors."""
-    cells, width = math.prod(axis.kernel for axis in axes), 1
+    elements, width = math.prod(axis.kernel for axis in axes), 1
     for axis in reversed(axes):
         width *= axis.kernel
         if axis.kernel < axis.input:
             break
-    by_rows = cells / width * (_PER_VECTOR * setting.vectors(width) + _PER_ROW) + _PER_WINDOW + _PER_POSITION / channels
-    is_planar = (channels == 1 or not setting.interleaved) and all(axis.dilation == 1 for axis in axes)
+    per_row = _PER_VECTOR * setting.vectors(width) + _PER_ROW
+    by_rows = elements / width * per_row + _PER_WINDOW + _PER_POSITION / channels
+    is_planar = (channels == 1 or not setting.channels_last) and all(axis.dilation == 1 for axis in axes)
     per_element = _PER_VECTOR if channels == 1 else _PER_TRANSPOSED_VECTOR * setting.vectors(channels) / channels
-    return is_planar and by_rows < cells * per_element
+    return is_planar and by_rows < elements * per_element
 
 
 def _forward_method(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> int:
-    if averages and math.prod(axis.kernel for axis in axes) > _MOST_SUMMED_CELLS:
+    if averages and math.prod(axis.kernel for axis in axes) > _MOST_SUMMED_ELEMENTS:
         return LARGE_WINDOWS
     row = axes[-1]
     few = channels * row.stride <= setting.lanes // 2 or channels == 1
     is_long = (row.input >= _LONG_ROW and row.input * axes[2].output >= _LONG_PLANE) or channels < setting.lanes // 2
     by_rows = rows == REGULAR_ROWS and row.reach <= _MOST_ROW_REACH and row.stride <= _MOST_ROW_STRIDE
-    by_rows = by_rows and (few or (is_long and row.stride <= _SHORT_STRIDE and not setting.interleaved))
+    by_rows = by_rows and (few or (is_long and row.stride <= _SHORT_STRIDE and not setting.channels_last))
     if rows and not (by_rows and row.stride <= 2 * _SHORT_STRIDE) and _suits_large_windows(axes, channels, setting):
         return LARGE_WINDOWS
     return ROWS if by_rows else CHANNELS
 
 
 def plan_forward(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> PoolChoice:
-    size, cells = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
+    size, elements = [axis.output for axis in axes], math.prod(axis.kernel for axis in axes)
     inputs_per_output = max(math.prod(axis.input for axis in axes) / math.prod(size), 1)
     row, method = axes[-1], _forward_method(axes, channels, averages, rows, setting)
     if method == LARGE_WINDOWS:
-        per_task = even_split(channels, _TASK_BYTES // (cells * setting.itemsize))
-        if setting.interleaved:
+        per_task = even_split(channels, _TASK_BYTES // (elements * setting.itemsize))
+        if setting.channels_last:
             most = min(channels // divide_up(setting.threads, math.prod(size)) + setting.lanes - 1, _MOST_CHANNELS)
             per_task = min(even_split(channels, most, setting.lanes), channels)
-        return PoolChoice(LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (cells * per_task * setting.itemsize)), per_task)
+        return PoolChoice(
+            LARGE_WINDOWS, fit_box(size, _TASK_BYTES / (elements * per_task * setting.itemsize)), per_task
+        )
     if method == ROWS:
-        cell = channels if setting.interleaved else 1
-        box = fit_box(size, _ROW_INPUTS / (row.stride * cell), setting.lanes)
-        box[:3] = fit_box(size[:3], min(math.prod(box[:3]), _BAND_INPUTS / ((row.span(box[3]) + _ROW_MARGIN) * cell)))
-        box[0] = box[0] if channels == cell else 1
+        pixel = channels if setting.channels_last else 1
+        box = fit_box(size, _ROW_INPUTS / (row.stride * pixel), setting.lanes)
+        box[:3] = fit_box(size[:3], min(math.prod(box[:3]), _BAND_INPUTS / ((row.span(box[3]) + _ROW_MARGIN) * pixel)))
+        box[0] = box[0] if channels == pixel else 1
         planes = even_split(channels, int(_TASK_BYTES / (math.prod(box) * inputs_per_output * setting.itemsize)))
-        return PoolChoice(ROWS, box, channels if setting.interleaved else planes)
+        return PoolChoice(ROWS, box, channels if setting.channels_last else planes)
     smallest = _region(axes, [1, 1, min(size[2], _PATCH_ROWS), min(size[3], _PATCH_WIDTH)])
     per_task = _channels(channels, math.prod(smallest), setting)
     wanted = _TASK_BYTES * 2 / (max(per_task, setting.lanes) * setting.itemsize * inputs_per_output)
@@ -128,13 +131,13 @@ def plan_gradient(axes: Sequence[Axis], channels: int, averages: bool, setting: 
         return max(math.prod(seeing), math.prod(box if averages else seen))
 
     per_task = _channels(channels, region_for(box_for(_MOST_TRANSPOSED_VECTORS * setting.lanes)), setting)
-    cells = math.prod(axis.kernel for axis in axes)
+    elements = math.prod(axis.kernel for axis in axes)
     is_wide = (
         (axes[-1].kernel >= setting.lanes and math.prod(size[1:]) >= _LARGE_PLANE)
-        or (cells >= _LARGE_WINDOW and channels * 4 <= setting.lanes)
+        or (elements >= _LARGE_WINDOW and channels * 4 <= setting.lanes)
         or channels == 2
     )
-    if averages and is_wide and not setting.interleaved:
+    if averages and is_wide and not setting.channels_last:
         per_task = 1  # filling rows where they lie takes less time than transposing
     box = box_for(per_task)
     return PoolChoice(CHANNELS, box, per_task, region_for(box))

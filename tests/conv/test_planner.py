@@ -9,8 +9,7 @@ from harness import VARIANTS, Layer, arrange_all
 import fastconv as fc
 from fastconv._conv import conv_kernels
 from fastconv._conv.planner import Setting, choose
-from fastconv._core import geometry
-from fastconv._core.geometry import Axis, with_unit_axes
+from fastconv._core.geometry import Axis, LayerShape, with_unit_axes
 from fastconv._core.machine import current_machine, pretending
 
 KILOBYTES = (1024, 256, 32)
@@ -55,10 +54,10 @@ def test_the_cache_changes_the_tasks_but_not_the_bits(layer, instruction_set):
 
 
 def choices(sizes, channels, kernel, **varying):
-    setting = Setting(current_machine(), 4, 2, True, reused=True, cold=True, **varying)
+    setting = Setting(current_machine(), 4, 2, True, reused=True, uncached=True, **varying)
     for size in sizes:
         axes = [Axis(length, length, kernel, before=kernel // 2) for length in size]
-        yield choose(geometry.Layer(with_unit_axes(1, axes), 1, channels, channels), setting, "auto", False)
+        yield choose(LayerShape(with_unit_axes(1, axes), 1, channels, channels), setting, "auto", False)
 
 
 def test_similar_sizes_share_a_format_where_sizes_vary(instruction_set):

@@ -49,7 +49,7 @@ def methods(case, monkeypatch):
     chosen, choose = [], planner._forward_method
 
     def forced(axes, channels, averages, rows, setting):
-        is_planar = rows != planner.NO_ROWS and (channels == 1 or not setting.interleaved)
+        is_planar = rows != planner.NO_ROWS and (channels == 1 or not setting.channels_last)
         can_do = is_planar and (wanted != planner.ROWS or rows == planner.REGULAR_ROWS)
         chosen.append(wanted if can_do else choose(axes, channels, averages, rows, setting))
         return chosen[-1]

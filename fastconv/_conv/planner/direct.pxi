@@ -144,7 +144,7 @@ cdef Candidate plan_direct(const Problem* problem, bint unfold):
     if estimates.groups < cycles:
         return plan_group_bands(problem, estimates.groups)
     cdef double vectors = problem.groups * problem.inputs * problem.taps * vectors_of(problem, problem.columns)
-    cycles += vectors * (costs.unhidden_fetch * problem.cold if problem.reused else packing(problem))
+    cycles += vectors * (costs.unhidden_fetch * problem.uncached if problem.reused else packing(problem))
     cdef Candidate found = candidate(cycles + moving(problem), CHANNEL_VECTORS, PACKED, 0, direct_chunk(problem))
     found.unfold = unfold
     # Channel and pixel vectors add in the same order, so the memory order may pick between them.
@@ -201,7 +201,8 @@ cdef void cut_for_channels(const Problem* problem, double weight_bytes, Candidat
     cdef double wanted = TASK_CYCLES * positions * tasks_per_box / found.cycles
     wanted = min(max(wanted, STREAMING_POSITIONS if streams else CHANNEL_POSITIONS), MOST_CHANNEL_POSITIONS)
     wanted = max(wanted, SKIPPING_POSITIONS * has_blocks)
-    if problem.cold and weight_bytes <= RESIDENT_SHARE * cache_bytes and positions >= FEWEST_OWN_POSITIONS * threads:
+    cdef bint is_resident = weight_bytes <= RESIDENT_SHARE * cache_bytes
+    if problem.uncached and is_resident and positions >= FEWEST_OWN_POSITIONS * threads:
         # In a network, a thread that keeps to its positions finds its input in its own cache.
         boxes = divide_up(positions, <Size>wanted * threads) * threads
         row, multiple = 1 if positions == width else width, 1
@@ -287,7 +288,7 @@ cdef Candidate plan_group_bands(const Problem* problem, double cycles):
         return found
     cdef Size strip = STRIP if row.kernel == 3 and row.stride == 1 else longest_strip(problem)
     cdef Size width = found.spacing * strip * divide_up(BAND_BYTES, strip * found.panel * problem.itemsize * row.stride)
-    if problem.cold and problem.size[2] >= 2 * problem.threads > 2:
+    if problem.uncached and problem.size[2] >= 2 * problem.threads > 2:
         rows = min(divide_up(problem.positions // row.output, problem.threads), MOST_OWN_BAND_POSITIONS // width)
     elif problem.size[2] >= FEWEST_BAND_ROWS and found.box[X] > width:
         rows = min(3 * volume(found.box), max(shared, FEWEST_BAND_POSITIONS)) / width

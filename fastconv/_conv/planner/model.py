@@ -14,9 +14,9 @@ class Setting(NamedTuple):
     machine: Machine
     itemsize: int
     threads: int
-    interleaved: bool  # the arrays are channels-last in memory
+    channels_last: bool  # in memory
     reused: bool = False  # the weights are prepared once for many calls
-    cold: bool = False  # other work pushes them out of the caches between calls
+    uncached: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # the weights are known to be
     sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
 

@@ -34,7 +34,7 @@ ctypedef struct Problem:
     double input_positions
     bint pads_zeros, is_pointwise, has_gaps  # between a row's outputs
     Size lanes, itemsize, threads
-    bint channels_last, reused, cold, finite, sizes_vary
+    bint channels_last, reused, uncached, finite, sizes_vary
     Machine machine
 
 # A `Choice`.

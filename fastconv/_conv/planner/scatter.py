@@ -36,7 +36,7 @@ def plan(forward: LayerShape, setting: Setting) -> tuple[LayerShape, Choice] | N
     per_panel = costs.scatter_product * product_cycles(machine, batch * sources, vectors, layer.inputs)
     per_image = sources * (costs.scatter * layer.taps + costs.scatter_source) + costs.load * targets
     per_panel += batch * per_image + costs.task
-    per_panel += layer.inputs * vectors * (costs.unhidden_fetch * setting.cold if setting.reused else costs.pack)
+    per_panel += layer.inputs * vectors * (costs.unhidden_fetch * setting.uncached if setting.reused else costs.pack)
     # Inputs that fit the cache beside their products are loaded once for all panels.
     at_once = max(_HALF_CACHE // (vectors * vector_bytes + layer.inputs * setting.itemsize), machine.tile_rows)
     loads = 1 if sources <= at_once else panels / layer.groups

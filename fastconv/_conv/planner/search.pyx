@@ -62,7 +62,7 @@ cdef void describe(layer, setting, Problem* problem):
         problem.is_pointwise &= window.before == 0
     problem.pads_zeros, problem.has_gaps = layer.border == "zeros", placements[X].output_step > 1
     machine, problem.itemsize, problem.threads, problem.channels_last = setting[:4]
-    problem.reused, problem.cold, problem.finite, problem.sizes_vary = setting[4:]
+    problem.reused, problem.uncached, problem.finite, problem.sizes_vary = setting[4:]
     problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
 
 

@@ -171,7 +171,7 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
     cdef double preparing = costs.evaluate * depth * vectors * tiling.sweeps
     preparing *= 1 if max(tiling.taps[1], tiling.taps[2], tiling.taps[X]) <= 3 else 2  # for longer polynomials
     preparing += problem.inputs * problem.taps * vectors * (
-        costs.fetch * problem.cold if problem.reused else packing(problem)
+        costs.fetch * problem.uncached if problem.reused else packing(problem)
     )
     # The cycles choose the tile, so they assume the same cache on every CPU.
     cdef Size wanted = tiles_for_cache(weight_bytes, FITTED_CACHE_BYTES)
@@ -180,7 +180,7 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     found.keeps = weight_bytes <= KEPT_BYTES and blocks > 2
     preparing = preparing * (2 if found.keeps else blocks) + reading
-    if problem.cold:
+    if problem.uncached:
         reading += max(weight_vectors * costs.fetch - hidden, weight_vectors * costs.unhidden_fetch)
     if like.stage == TRANSFORMED if like else problem.reused and reading < preparing:
         found.stage, preparing, found.keeps = TRANSFORMED, reading, False
@@ -197,7 +197,7 @@ cdef void cut_into_blocks(const Problem* problem, const Tiling* tiling, Candidat
     if threads > 2 and (found.keeps or found.stage == TRANSFORMED):
         # More blocks cost little where the weights are not transformed again for each.
         blocks = max(blocks, min(divide_up(2 * threads, per_block), tiling.count // FEWEST_SHARED_TILES))
-    if problem.cold and found.stage == TRANSFORMED and tiling.count >= RESIDENT_TILES * threads:
+    if problem.uncached and found.stage == TRANSFORMED and tiling.count >= RESIDENT_TILES * threads:
         # In a network, a thread that keeps to its tiles finds its input in its own cache.
         blocks = divide_up(blocks, threads) * threads
     if threads > 1:
