@@ -203,7 +203,8 @@ cdef class Kernel:
         if not any_mark(job)[0]:
             return 0
         self.fallback.start(&redo, &job.input, &job.output)
-        redo.weight, redo.bias, redo.residual, redo.redo = job.weight, job.bias, job.residual, job.redo
+        redo.weight, redo.scale, redo.bias = job.weight, job.scale, job.bias
+        redo.residual, redo.redo = job.residual, job.redo
         return run_forward(&redo, self.fallback.stage, threads)
 
     def bind(
@@ -270,10 +271,10 @@ cdef class Kernel:
         """How many numbers `prepare` writes."""
         return prepared_size(&self.job, self.stage)
 
-    def prepare(self, const real[:, :, :, :, :] weight, real[::1] prepared, int threads):
-        """Pack or transform the weights once, for many bound calls."""
+    def prepare(self, const real[:, :, :, :, :] weight, const real[::1] scale, real[::1] prepared, int threads):
+        """Pack or transform the weights once, for many bound calls. `scale` has a factor for each output channel."""
         cdef ConvJob job = self.job
-        job.weight = as_tensor(weight)
+        job.weight, job.scale = as_tensor(weight), NULL if scale is None else &scale[0]
         cdef AnyJob work
         cdef Schedule plan = schedule_weights(&work, &job, self.stage, &prepared[0])
         with nogil:
@@ -311,6 +312,12 @@ cdef class Bound(BoundKernel):
         job.input.data, job.output.data = <real*>arrays[0], <real*>arrays[1]
         job.weight.data, job.bias = <real*>arrays[2], <real*>arrays[3]
         return self.kernel.run(&job, min(threads, self.threads))
+
+    def scale_weights(self, const real[::1] scale):
+        """Tell it the `scale` that its weights were prepared with, for Winograd's fallback. The caller keeps it."""
+        self.job.scale = &scale[0]
+        if self.earlier is not None:
+            self.earlier.scale_weights(scale)
 
     @property
     def capsule(self):

@@ -9,6 +9,7 @@ from fastconv._conv.plan import ConvPlan, is_laid_out_like, plan_convolution
 from fastconv._conv.routes import Route
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import is_native
+from fastconv._core.caches import cached_property
 from fastconv._core.geometry import Shape
 from fastconv._core.pages import Arena
 from fastconv._core.replay import Replays
@@ -22,11 +23,20 @@ class PackedWeights:
     """It borrows `weight` and `bias`, which must not change. Several threads may use it at once.
 
     All sizes of input share a format, for as long as a bound kernel holds it or it is the latest one used. Up to
-    `spare_bytes` of older formats are kept besides.
+    `spare_bytes` of older formats are kept besides. `scale` has a factor for each output channel's weights; it and
+    the inputs must have their dtype.
     """
 
-    def __init__(self, spec: ConvSpec, weight: np.ndarray, bias: np.ndarray | None, spare_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        spec: ConvSpec,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        spare_bytes: int = 0,
+        scale: np.ndarray | None = None,
+    ) -> None:
         self.spec, self.weight, self.bias, self.spare_bytes = spec._replace(reused=True), weight, bias, spare_bytes
+        self.scale = scale
         #: They hold the formats that they read, so they are dropped with any of them.
         self.replays = Replays(get_num_threads, FEWEST_SHARED_CYCLES)
         self._converted: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
@@ -36,7 +46,7 @@ class PackedWeights:
         self._spare: list[np.ndarray] = []
 
     def __reduce__(self) -> tuple[object, ...]:
-        return PackedWeights, (self.spec, self.weight, self.bias, self.spare_bytes)
+        return PackedWeights, (self.spec, self.weight, self.bias, self.spare_bytes, self.scale)
 
     def plan(self, shape: Shape, strides: Shape | None, dtype: np.dtype) -> ConvPlan:
         return plan_convolution(self.spec, shape, strides, dtype, self.weight.shape, self.weight.dtype)
@@ -70,7 +80,7 @@ class PackedWeights:
             if packed is None:
                 weight = self.parameters(route.options.dtype)[0][:, :, *[None] * (3 - self.spec.rank)]
                 packed = (arena or Arena()).empty(planned.compiled.prepared_size(), weight.dtype)
-                planned.compiled.prepare(weight, packed, planned.threads)
+                planned.compiled.prepare(weight, self.scale, packed, planned.threads)
                 self._formats[name] = packed
                 fresh.append(packed)
             found.append(packed)
@@ -84,14 +94,32 @@ class PackedWeights:
         return found
 
     def bind(
-        self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None, arena: Arena | None = None
+        self,
+        route: Route,
+        input: np.ndarray,
+        out: np.ndarray,
+        residual: np.ndarray | None,
+        formats: list[np.ndarray] | None = None,
     ) -> "Bound":
         """A compiled call on five-axis views. The caller keeps them and this object alive."""
         weight, bias = self.parameters(route.options.dtype)
         taps = weight[:, :, *[None] * (3 - self.spec.rank)]
-        return route.bind(input, taps, bias, out, self.pack(route, arena), residual)
+        bound = route.bind(input, taps, bias, out, formats or self.pack(route), residual)
+        if self.scale is not None:
+            bound.scale_weights(self.scale)
+        return bound
 
     def run(self, input: np.ndarray, out: np.ndarray | None = None, residual: np.ndarray | None = None) -> np.ndarray:
         plan = self.plan(input.shape, input.strides, input.dtype)
         weight, bias = self.parameters(plan.dtype)
+        if self.scale is not None:
+            weight = self._scaled_weight
         return plan.run(input, weight, bias, out, self.pack, residual)
+
+    @cached_property
+    def _scaled_weight(self) -> np.ndarray:
+        """For routes that do not pack, such as the FFT."""
+        assert self.scale is not None
+        lengths, groups = (1, -1) if self.spec.transposed else (-1, 1), self.spec.groups
+        factors = self.scale.reshape(groups, *lengths, *[1] * self.spec.rank)
+        return (self.weight.reshape(groups, -1, *self.weight.shape[1:]) * factors).reshape(self.weight.shape)

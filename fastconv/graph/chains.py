@@ -1,5 +1,6 @@
 """Run neighbouring convolutions a band at a time, so that what lies between them stays in one core's cache."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from fastconv._core.geometry import Axis, LayerShape, divide_up, even_split, fit
 from fastconv._core.machine import current_machine
 from fastconv._core.shared import GROUP_VECTORS
 from fastconv._core.slabs import cropped_axis
-from fastconv.graph.convolutions import Convolve
+from fastconv.graph.convolutions import Convolve, five_axes
 from fastconv.graph.fusion import count_readers
 from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last
 
@@ -108,7 +109,7 @@ class Chain(Step):
         return bands > 0 and cycles / bands * divide_up(bands, threads) * threads < apart
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        view = self.links[0].plan.frame.view
+        view = functools.partial(five_axes, rank=self.links[0].spec.rank)
         input, out = view(inputs[0]), view(np.moveaxis(out, 1, -1))
         residual = None if inputs[1] is None else view(np.moveaxis(inputs[1], 1, -1))
         kinds, bands = [], []

@@ -2,33 +2,37 @@
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fastconv._conv import conv_kernels
 from fastconv._conv.packed import PackedWeights
-from fastconv._conv.plan import ConvPlan, checked_bias, plan_convolution
+from fastconv._conv.plan import checked_bias, plan_convolution
 from fastconv._conv.routes import Route
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import FLOAT64, as_native
 from fastconv._core.caches import cached_property
-from fastconv._core.geometry import hashable, padding_pairs, windows
+from fastconv._core.geometry import Shape, hashable, padding_pairs, windows
 from fastconv._core.pages import Arena
 from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype
-from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, transpose
+from fastconv.graph.routing import Effort, Router
+from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, same_layout, transpose
 
 if TYPE_CHECKING:
     from fastconv._kernels import Bound
 
 _FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
+_NEW_AXES = {
+    (rank, rank + 1 + batched): (slice(None) if batched else None, *[None] * (3 - rank))
+    for rank in (1, 2, 3)
+    for batched in (False, True)
+}
 
 
 # Plans for different shapes share packed weights, which live as long as one of them does. A graph owns its constants
 # and never changes them, so an address stands for their values.
 _packed: weakref.WeakValueDictionary[tuple[object, ...], PackedWeights] = weakref.WeakValueDictionary()
-# That address must stay taken, even if only a scaled copy is packed.
-_sources: weakref.WeakKeyDictionary[PackedWeights, np.ndarray] = weakref.WeakKeyDictionary()
 
 
 class Convolve(Step):
@@ -45,12 +49,14 @@ class Convolve(Step):
         self.activation = NO_ACTIVATION
         self.arena: Arena | None = None
         self.operation = "convolution" if channel_axis == 1 else "matrix product"
+        self.effort = Effort.FIXED
+        self._router = None if self.spec.transposed else Router(self.spec, weight.shape)
         #: The packed formats that it is bound to, by identity.
         self._formats: dict[int, np.ndarray] = {}
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        kept = [self.weight, self.packed.weight, self.scale, self.bias, *self._formats.copy().values()]
+        kept = [self.weight, self.scale, self.bias, *self._formats.copy().values()]
         return [*super().arrays, *(array for array in kept if array is not None)]
 
     @property
@@ -58,14 +64,6 @@ class Convolve(Step):
         kernels = conv_kernels(self.weight.dtype)
         weight = as_native(self.weight, self.weight.dtype)[:, :, *[None] * (5 - self.weight.ndim)]
         return weight.size > 0 and kernels.hold_whole_numbers(weight, weight, kernels.finest_divisor)
-
-    def _scaled_weight(self) -> np.ndarray:
-        if self.scale is None or not self.weight.size:
-            return self.weight
-        groups, taps = self.spec.groups, [1] * (self.weight.ndim - 2)
-        lengths = (1, -1) if self.spec.transposed else (-1, 1)
-        factors = self.scale.astype(self.weight.dtype).reshape(groups, *lengths, *taps)
-        return (self.weight.reshape(groups, -1, *self.weight.shape[1:]) * factors).reshape(self.weight.shape)
 
     @cached_property
     def packed(self) -> PackedWeights:
@@ -75,57 +73,84 @@ class Convolve(Step):
         key = (*layout, *vectors, self.activation, self.spec)
         found = _packed.get(key)
         if found is None:
-            scaled, finite = self._scaled_weight(), False
+            scale = None if self.scale is None or not weight.size else self.scale.astype(weight.dtype)
+            finite = False
             if self.channel_axis != 1 and weight.nbytes >= _FEWEST_SKIPPED_BYTES:
                 with np.errstate(all="ignore"):
-                    finite = bool(np.isfinite(scaled.sum()))
+                    largest = np.maximum(weight.max(), -weight.min())
+                    finite = bool(np.isfinite(largest * (1 if scale is None else np.abs(scale).max())))
             spec = self.spec._replace(
                 activation=self.activation, data_format="channels_last", uncached=True, finite=finite
             )
-            found = _packed[key] = PackedWeights(spec, scaled, self.bias)
-            _sources[found] = weight
+            found = _packed[key] = PackedWeights(spec, weight, self.bias, scale=scale)
         return found
 
-    @property
-    def plan(self) -> ConvPlan:
-        input = self.inputs[0]
-        assert input is not None
-        return self.packed.plan(input.shape, None, input.dtype)
+    def copy(self, inputs: list[Value | None]) -> Self:
+        self.packed  # noqa: B018 (found once, and shared by all copies)
+        step = super().copy(inputs)
+        step._formats = {}
+        vars(step).pop("route", None)
+        return step
 
-    @property
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        input, residual = inputs
+        if self._router is None:
+            shape: Shape | None = self.packed.plan(input.shape, None, input.dtype).shape
+        else:
+            shape = self._router.output_shape(input.shape)
+        if shape and self.channel_axis == 1:
+            shape = (shape[0], shape[-1], *shape[1:-1])
+        return shape if residual is None or residual.shape == shape else None
+
+    def _route(self, shape: Shape, strides: Shape | None) -> Route:
+        if self._router is None or 0 in shape:
+            return self.packed.plan(shape, strides, self.weight.dtype).route()
+        return self._router.route(self.packed, shape, strides, self.effort)
+
+    @cached_property
     def route(self) -> Route:
-        return self.plan.route()
+        return self._route(self.tensors[0].shape, None)
 
     def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "Bound":
         """A compiled call on five-axis views."""
-        self._formats.update({id(array): array for array in self.packed.pack(route, self.arena)})
-        return self.packed.bind(route, input, out, residual, self.arena)
+        formats = self.packed.pack(route, self.arena)
+        self._formats.update({id(array): array for array in formats})
+        return self.packed.bind(route, input, out, residual, formats)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual = inputs
-
-        def like_input(array: np.ndarray) -> np.ndarray:
-            return np.moveaxis(array, self.channel_axis, -1)[:, *[None] * (input.ndim - array.ndim)]
-
-        arrays = [input, like_input(out), *([] if residual is None else [like_input(residual)])]
-        layer = self.plan.layer
-        if (
-            layer.is_pointwise
-            and layer.groups == 1
-            and all(array.flags.c_contiguous and array.size for array in arrays)
-        ):
+        arrays = [out] if residual is None else [out, residual]
+        if self.channel_axis == 1:
+            arrays = [array.transpose(channels_last(array.ndim)) for array in arrays]
+        elif out.ndim < input.ndim:
+            arrays = [array[:, *[None] * (input.ndim - out.ndim)] for array in arrays]
+        arrays.insert(0, input)
+        is_product = self._router and self._router.is_matrix_product and input.size
+        if is_product and all(array.flags.c_contiguous for array in arrays):
             # One long row can be cut more evenly among the threads than a few short ones.
-            arrays = [array.reshape(*[1] * (input.ndim - 2), -1, array.shape[-1]) for array in arrays]
+            arrays = [array.reshape((1,) * (input.ndim - 2) + (-1, array.shape[-1])) for array in arrays]
         input, out, residual = arrays[0], arrays[1], None if residual is None else arrays[2]
-        plan = self.packed.direct_plan(input, out, residual)
-        if plan is None:
+        # The output's memory order matters more to the plan than the input's.
+        route = self._route(input.shape, None if out.flags.c_contiguous else input.strides)
+        if not (route.kernels and route.writes_everything and _can_be_bound(*arrays)):
             return [functools.partial(self.packed.run, input, out, residual)]
-        route, view = plan.route(), plan.frame.view
-        parts = [self.bind_route(route, view(input), view(out), None if residual is None else view(residual))]
+        input, out, *extra = (five_axes(array, self.spec.rank) for array in arrays)
+        parts = [self.bind_route(route, input, out, extra[0] if extra else None)]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        threads = max(step.threads for step in route.kernels)
-        return [conv_kernels(plan.dtype).ConvolutionWork(part, threads) for part in parts]
+        threads, work = max([planned.threads for planned in route.kernels]), conv_kernels(out.dtype).ConvolutionWork
+        return [work(part, threads) for part in parts]
+
+
+def five_axes(array: np.ndarray, rank: int) -> np.ndarray:
+    """View an array that has its channels last as kernels take it."""
+    return array[_NEW_AXES[rank, array.ndim]].transpose(0, 4, 1, 2, 3)
+
+
+def _can_be_bound(input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> bool:
+    if not input.flags.aligned or np.may_share_memory(input, out):
+        return False
+    return residual is None or (same_layout(residual, out) and not np.may_share_memory(residual, out))
 
 
 def convolution(input: Value, weight: np.ndarray, bias: np.ndarray | None, spec: ConvSpec) -> Value:

@@ -10,7 +10,7 @@ from fastconv._conv.routes import Activation
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._ops import graph_kernels
-from fastconv.graph.tensors import Call, Function, Step, Value, common_order, memory_order
+from fastconv.graph.tensors import Call, Function, Step, Value, broadcast_shape, common_order, memory_order
 
 NO_ACTIVATION = Activation()
 _MOST_COPIED_AXES = 6
@@ -55,6 +55,9 @@ class Map(Step):
         _, factor, term = self.inputs
         done = {"multiply": factor is not None, "add": term is not None, self.curve.name.lower(): not self.is_linear}
         return ", ".join(name for name in done if done[name]) or "copy"
+
+    def shape_for(self, *inputs: Any) -> tuple[int, ...]:
+        return broadcast_shape(inputs)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         # Adding -0.0 changes nothing, not even the sign of a zero.

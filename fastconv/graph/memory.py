@@ -17,6 +17,8 @@ from fastconv.graph.tensors import Step, Tensor, Value, memory_order, same_layou
 
 def _place_in_concatenations(steps: Sequence[Step]) -> None:
     """Let steps write straight into their part of a concatenation."""
+    if not any(isinstance(step, Concatenation) for step in steps):
+        return
     # A convolution must not read and write one buffer, even in different channels.
     apart: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
     for step in steps:
@@ -28,15 +30,16 @@ def _place_in_concatenations(steps: Sequence[Step]) -> None:
         if not isinstance(step, Concatenation):
             continue
         whole = step.output
-        inner = memory_order(whole)[-1]
+        inner, places, placed = memory_order(whole)[-1], step.places, []
         for index, part in enumerate(step.inputs):
             if not isinstance(part, Tensor) or part.step is None or part.parent is not None or part.pinned:
                 continue
             fills_rows = part.strides[inner] == part.dtype.itemsize and part.shape[inner] > 1
             if fills_rows and not any(other.root is whole for other in apart[part]):
-                part.parent, part.view = whole, operator.itemgetter(step.places[index])
+                part.parent, part.view = whole, operator.itemgetter(places[index])
                 apart[whole] += apart[part]
-                step.placed.add(index)
+                placed.append(index)
+        step.placed = frozenset(placed)
 
 
 def _order_results(steps: Sequence[Step], results: Sequence[Value]) -> None:
@@ -59,41 +62,59 @@ class Layout:
         _place_in_concatenations(steps)
         self.offsets: dict[Tensor, int] = {}
         self.nbytes = 0
-        self._taken: list[tuple[int, int]] = []
-        last_use = {tensor.root: step for step in steps for tensor in step.tensors}
+        self._gaps: list[tuple[int, int]] = []  # below `_top`, in order
+        self._top = 0
+        reads = [{tensor.root: None for tensor in step.tensors} for step in steps]
+        last_use = {root: step for step, roots in zip(steps, reads, strict=True) for root in roots}
         for result in results:
             if isinstance(result, Tensor):
                 last_use.pop(result.root, None)
         for tensor in inputs:
             self._reserve(tensor)
-        for step in steps:
-            dying = [root for root in dict.fromkeys(t.root for t in step.tensors) if last_use.get(root) is step]
-            overwritten = next((root for root in dying if _may_overwrite(step, root)), None)
-            if overwritten is not None:
-                self.offsets[step.output] = self.offsets[overwritten]
-            elif step.output.root not in self.offsets:
-                self._reserve(step.output.root)
+        for step, roots in zip(steps, reads, strict=True):
+            dying = [root for root in roots if last_use.get(root) is step]
+            for root in dying if step.in_place else ():
+                if _may_overwrite(step, root):
+                    self.offsets[step.output] = self.offsets[root]
+                    dying.remove(root)
+                    break
+            if (whole := step.output.root) not in self.offsets:
+                self._reserve(whole)
             for root in dying:
-                if root is not overwritten:
-                    self._taken.remove((self.offsets[root], self.offsets[root] + _padded_size(root)))
+                self._release(root)
 
     def _reserve(self, tensor: Tensor) -> None:
         """Take the lowest gap that fits, which keeps the working set small and warm."""
-        offset, size = 0, _padded_size(tensor)
-        for start, stop in self._taken:
-            if start - offset >= size:
-                break
-            offset = stop
-        bisect.insort(self._taken, (offset, offset + size))
-        self.offsets[tensor], self.nbytes = offset, max(self.nbytes, offset + size)
+        size = _padded_size(tensor)
+        for index, (start, stop) in enumerate(self._gaps):
+            if stop - start >= size:
+                self._gaps[index : index + 1] = [(start + size, stop)] * (stop - start > size)
+                self.offsets[tensor] = start
+                return
+        self.offsets[tensor] = self._top
+        self._top += size
+        self.nbytes = max(self.nbytes, self._top)
+
+    def _release(self, tensor: Tensor) -> None:
+        gaps, start = self._gaps, self.offsets[tensor]
+        stop, index = start + _padded_size(tensor), bisect.bisect(gaps, (start, start))
+        if index < len(gaps) and gaps[index][0] == stop:
+            stop = gaps.pop(index)[1]
+        if index and gaps[index - 1][1] == start:
+            index -= 1
+            start = gaps.pop(index)[0]
+        if stop == self._top:
+            self._top = start
+        else:
+            gaps.insert(index, (start, stop))
 
 
 def _padded_size(tensor: Tensor) -> int:
-    return whole_lines(max(tensor.nbytes, 1))
+    return whole_lines(tensor.nbytes or 1)
 
 
 def _may_overwrite(step: Step, root: Tensor) -> bool:
-    if not step.in_place or step.output.parent is not None or not same_layout(root, step.output):
+    if step.output.parent is not None or not same_layout(root, step.output):
         return False
     return all(tensor is root for tensor in step.tensors if tensor.root is root)
 
@@ -118,6 +139,8 @@ class Placement:
         """The array that a tensor stands for. Anything else is returned as it is."""
         if not isinstance(value, Tensor):
             return value
+        if (found := self._arrays.get(value)) is not None:
+            return found
         views: list[Any] = [value]
         while views[-1] not in self._arrays:
             views.append(views[-1].parent)

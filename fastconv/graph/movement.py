@@ -125,21 +125,33 @@ class Concatenation(Step):
 
     def __init__(self, values: Sequence[Value], axis: int) -> None:
         super().__init__(*values)
-        bounds = itertools.pairwise(itertools.accumulate((value.shape[axis] for value in values), initial=0))
-        self.places = [(*[slice(None)] * axis, slice(*pair)) for pair in bounds]
-        self.placed: set[int] = set()
+        self.axis = axis
+        self.placed: frozenset[int] = frozenset()
+
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        axis = self.axis
+        if len({(value.ndim, value.shape[:axis], value.shape[axis + 1 :]) for value in inputs}) > 1:
+            return None
+        return _with_length(inputs[0], axis, sum([value.shape[axis] for value in inputs]))
+
+    @property
+    def places(self) -> list[tuple[slice, ...]]:
+        lengths = [value.shape[self.axis] for value in self.inputs if value is not None]
+        before = (slice(None),) * self.axis
+        return [(*before, slice(*pair)) for pair in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        copied = (index for index in range(len(inputs)) if index not in self.placed)
-        return [call for index in copied for call in bind_copy(out[self.places[index]], inputs[index])]
+        copied = [index for index in range(len(inputs)) if index not in self.placed]
+        places = self.places if copied else []
+        return [call for index in copied for call in bind_copy(out[places[index]], inputs[index])]
 
 
 def concatenate(*values: Value, axis: int) -> Value:
     axis = checked_axis(axis, values[0].ndim)
-    if len({(value.ndim, *value.shape[:axis], *value.shape[axis + 1 :]) for value in values}) > 1:
+    step = Concatenation(values, axis)
+    if (shape := step.shape_for(*values)) is None:
         raise ValueError(f"cannot join shapes {', '.join(str(value.shape) for value in values)} along axis {axis}")
-    shape = _with_length(values[0], axis, sum(value.shape[axis] for value in values))
-    return Concatenation(values, axis).emit(shape, common_dtype(*values), common_order(values, len(shape)))
+    return step.emit(shape, common_dtype(*values), common_order(values, len(shape)))
 
 
 def _with_length(value: Value, axis: int, length: int) -> tuple[int, ...]:

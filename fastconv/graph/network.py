@@ -20,6 +20,7 @@ from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.structure import Graph, Input, Node, trace
 
 _MOST_PIPELINES = 16
+_MOST_QUICK_USES = 7  # of a plan, before its size gets a full one
 _MADE_AGAIN = ("_overriding", "_pipelines", "_cache", "_plans")
 _clock = itertools.count()
 
@@ -189,8 +190,11 @@ class Network:
         if plan is None:
             for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
                 _check_input(input, array)
+            is_new_size = stage.shapes not in (None, [array.shape for array in arrays])
+            plan = Plan(pipeline, stage, arrays, is_quick=is_new_size and timings is None)
+        elif plan.is_quick and (plan.uses >= _MOST_QUICK_USES or timings is not None):
             plan = Plan(pipeline, stage, arrays)
-        plan.last_use = next(_clock)
+        plan.last_use, plan.uses = next(_clock), plan.uses + 1
         block = cache.borrow(plan.layout.nbytes)
         bound = plan.workspaces.get(block)
         workspace = bound or plan.workspaces.setdefault(block, Workspace(plan, block))

@@ -13,11 +13,12 @@ from fastconv._core.program import joined
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
-from fastconv.graph.fusion import count_readers, fuse
+from fastconv.graph.fusion import count_readers
 from fastconv.graph.memory import Block, Layout, Placement
-from fastconv.graph.sizes import traced_as_declared
+from fastconv.graph.routing import Effort
 from fastconv.graph.stages import Pipeline, Stage
-from fastconv.graph.tensors import Tensor, Value, memory_order
+from fastconv.graph.templates import fused_stage
+from fastconv.graph.tensors import Tensor, release
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 16384
@@ -26,31 +27,27 @@ _THREADED_FROM_BYTES = 1 << 18
 
 
 class Plan:
-    """The fused steps that compute a stage's outputs from inputs of one shape, and where their tensors lie."""
+    """The fused steps that compute a stage's outputs from inputs of one shape, and where their tensors lie.
 
-    def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray]) -> None:
-        self.stage = stage
-        dtypes = [input.dtype for input in (pipeline.graph.inputs if stage.is_first else arrays)]
-        inputs: list[Value] = [
-            array.astype(dtype) if index in stage.static else Tensor.dense(array.shape, dtype, memory_order(array))
-            for index, (array, dtype) in enumerate(zip(arrays, dtypes, strict=True))
-        ]
-        values = traced_as_declared(pipeline, inputs) if stage.is_first else stage.traced(inputs)
-        self.results = [values[name] for name in stage.outputs]
-        fused = fuse(self.results)
+    A plan that `is_quick` takes less time to make and a little more to run. Its results have the same bits.
+    """
+
+    def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray], is_quick: bool = False) -> None:
+        self.stage, self.is_quick = stage, is_quick
+        inputs, self.results, fused = fused_stage(pipeline, stage, arrays)
+        stage.shapes = [array.shape for array in arrays]
         read = count_readers(fused, self.results)
         self.inputs = {
             index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value in read
         }
         convolutions = [step for step in fused if isinstance(step, Convolve)]
         arena = Arena(min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES))
+        effort = Effort.FIXED if stage.has_one_size else Effort.QUICK if is_quick else Effort.FULL
         for convolution in convolutions:
-            convolution.arena = arena
-        self.steps = chained(fused, self.results)
+            convolution.arena, convolution.effort = arena, effort
+        self.steps = fused if is_quick else chained(fused, self.results)
         self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
-        # Without these cycles, packed weights are freed with their last plan and not at some later collection.
-        for step in self.steps:
-            step.output.step = None
+        release(self.steps)
         needed = self.layout.nbytes + sum(result.nbytes for result in self.results)
         if needed > MEMORY_BYTES:
             raise MemoryError(
@@ -62,7 +59,7 @@ class Plan:
         #: The `allocations` of its constants, tables and packed weights, which other plans may share.
         self.allocations: dict[int, int] = {}
         self.workspaces: weakref.WeakKeyDictionary[Block, Workspace] = weakref.WeakKeyDictionary()
-        self.last_use = 0
+        self.last_use = self.uses = 0
 
 
 def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:

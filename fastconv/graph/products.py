@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64
+from fastconv._core.geometry import Shape
 from fastconv._ops import product_kernels
 from fastconv.graph import elementwise
 from fastconv.graph.convolutions import Convolve
@@ -43,6 +44,11 @@ class MatrixProduct(Step):
 
     operation = "matrix product"
 
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        left, right = inputs
+        fits = left.shape[-1] == right.shape[-2] <= _MOST_TERMS
+        return (*_stack(left, right), left.shape[-2], right.shape[-1]) if fits else None
+
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         return [_bind_products(out, *inputs)]
 
@@ -55,6 +61,16 @@ class Attention(Step):
     def __init__(self, queries: Value, keys: Value, values: Value, mask: Value | None, scale: float) -> None:
         super().__init__(queries, keys, values, mask)
         self.scale = scale
+
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        queries, keys, values, mask = inputs
+        fits = (
+            queries.shape[-1] == keys.shape[-2] > 0
+            and 0 < keys.shape[-1] == values.shape[-2] <= _MOST_TERMS
+            and (mask is None or broadcasts_to(mask.shape[-2:], (queries.shape[-2], keys.shape[-1])))
+        )
+        stack = _stack(*(value for value in inputs if value is not None)) if fits else ()
+        return (*stack, queries.shape[-2], values.shape[-1]) if fits else None
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         queries, keys, values, mask = inputs

@@ -1,10 +1,12 @@
 """Split a graph wherever a shape depends on values, so that the layers before the split keep their plan."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
+from fastconv._core.geometry import Shape
 from fastconv.graph.structure import Graph, Node, trace
 from fastconv.graph.tensors import Value
 
@@ -26,6 +28,12 @@ class Stage:
         #: The values that no later stage needs.
         self.finished: list[str] = []
         self.is_first = self.has_weights = False
+        #: Only the batch can change.
+        self.has_one_size = False
+        #: Other threads may be reading this list, so it is replaced and never changed.
+        self.templates: list[Any] = []
+        #: Those of the inputs that were planned for last.
+        self.shapes: list[Shape] | None = None
 
     def connect(self, wanted: set[str], given: Sequence[str] | None) -> None:
         """Find the inputs, unless they are `given`, and the outputs, which are what is `wanted` later."""
@@ -69,8 +77,14 @@ class Pipeline:
             used = {*stage.inputs, *(name for node in stage.eager for name in (*node.inputs, *node.outputs))}
             stage.finished = list(used.difference(wanted, graph.constants))
             wanted |= used
+        self.stages[0].has_one_size = all(
+            input.shape is not None and all(input.shape[1:]) and graph.free_axes.get(input.name, set()) <= {0}
+            for input in graph.inputs
+        )
         if len(self.stages) == 1:
             self.stages[0].outputs = self.results
+        #: The shapes of the values in the first stage, for the declared shapes that were traced last.
+        self.declared: tuple[Hashable, dict[str, Shape]] = (None, {})
         #: The first node that cannot be traced before values are known.
         self.split_at = next((node for stage in self.stages[1:] for node in (*stage.eager, *stage.nodes)), None)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import FLOAT64, is_native
+from fastconv._core.geometry import Shape
 from fastconv._ops.reduction import Operation, bind_reduction
 from fastconv._pool.pooling import PoolPlan, PoolSpec, plan_pooling
 from fastconv.graph import elementwise
@@ -20,6 +21,7 @@ from fastconv.graph.tensors import (
     Step,
     Tensor,
     Value,
+    broadcast_shape,
     broadcasts_to,
     channels_last,
     checked_axes,
@@ -49,6 +51,9 @@ class Pooling(Step):
         if not 3 <= input.ndim <= 5:
             raise ValueError(f"it needs a batch, channels and 1 to 3 spatial axes, got shape {input.shape}")
         return plan_pooling(self.spec, input.shape, input.strides, input.dtype)
+
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        return self.plan(inputs[0]).shape
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self.plan(inputs[0])
@@ -84,9 +89,15 @@ class Reduction(Step):
         input: Any = self.inputs[0]
         # The strides may yet change, if the input is placed in a concatenation, but the order of the sums must not.
         self.order = memory_order(input)
+        return self.emit(self._shape(input), input.dtype, self.order)
+
+    def _shape(self, input: Value) -> Shape:
         reduced = self.axes if self.kind < Operation.NORMALIZE else ()
-        shape = [1 if axis in reduced else length for axis, length in enumerate(input.shape)]
-        return self.emit(shape, input.dtype, self.order)
+        return tuple([1 if axis in reduced else length for axis, length in enumerate(input.shape)])
+
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        fits = self.kind != Operation.PRODUCT and broadcast_shape(inputs) == inputs[0].shape
+        return self._shape(inputs[0]) if fits else None
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         order = self.order

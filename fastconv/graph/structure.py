@@ -29,6 +29,8 @@ class Node(NamedTuple):
     sized: bool = False
     #: It is not traced, but called on arrays at every run, and may return arrays of any shape. It must not change them.
     eager: bool = False
+    #: The steps that it records hold nothing that it works out from its inputs' lengths, as "same" padding would be.
+    any_size: bool = False
 
 
 class Input(NamedTuple):

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,32 +21,33 @@ _numbers = itertools.count()
 class Tensor:
     """An array that exists only while a network runs: a network's input, a step's output, or a view of `parent`."""
 
+    step: "Step | None" = None
+    parent: "Tensor | None" = None
+    view: Callable[[np.ndarray], np.ndarray]
+    #: The order of its parent's axes, if that is all that a view changes.
+    transposition: Sequence[int] | None = None
+    #: Something relies on these very strides, so the tensor cannot be moved into a larger one.
+    pinned = False
+    #: What a later layer may read instead: the tensor before a reshape, or one before padding and that padding.
+    unreshaped: "Tensor | None" = None
+    unpadded: "tuple[Tensor, list[tuple[int, int]], str] | None" = None
+
     def __init__(self, shape: Sequence[int], dtype: np.dtype, strides: Shape) -> None:
-        if len(shape) > MOST_AXES:
-            raise ValueError(f"a tensor of {len(shape)} axes is past the limit of {MOST_AXES}")
-        self.shape, self.dtype, self.strides = tuple(shape), dtype, strides
-        self.ndim, self.size = len(shape), math.prod(shape)
+        self.shape, self.dtype, self.strides, self.ndim = tuple(shape), dtype, strides, len(shape)
+        if self.ndim > MOST_AXES:
+            raise ValueError(f"a tensor of {self.ndim} axes is past the limit of {MOST_AXES}")
+        self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
-        self.step: Step | None = None
-        self.parent: Tensor | None = None
-        self.view: Callable[[np.ndarray], np.ndarray] = np.asarray
-        #: The order of its parent's axes, if that is all that a view changes.
-        self.transposition: Sequence[int] | None = None
-        #: Something relies on these very strides, so the tensor cannot be moved into a larger one.
-        self.pinned = False
-        #: What a later layer may read instead: the tensor before a reshape, or one before padding and that padding.
-        self.unreshaped: Tensor | None = None
-        self.unpadded: tuple[Tensor, list[tuple[int, int]], str] | None = None
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> "Tensor":
         """A tensor without gaps, whose axes lie in memory in `order`, outermost first."""
-        if any(length < 0 for length in shape):
-            raise ValueError(f"the result would have shape {tuple(shape)}")
         strides, stride = [0] * len(shape), dtype.itemsize
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = stride
-            stride *= max(shape[axis], 1)
+            stride *= shape[axis] or 1
+            if stride < 0:
+                raise ValueError(f"the result would have shape {tuple(shape)}")
         return cls(shape, dtype, tuple(strides))
 
     @property
@@ -86,6 +88,20 @@ class Step:
         """Functions without arguments that do the work on these very arrays."""
         raise NotImplementedError
 
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        """The output's shape if a `copy` can do the same work on inputs of these lengths, and otherwise None.
+
+        A step that has this method is fused once for a model, and not for each size. Its attributes must not depend on
+        the lengths. The inputs keep their ranks, dtypes, memory orders and axes of length one.
+        """
+        return None
+
+    def copy(self, inputs: list[Value | None]) -> Self:
+        """A step like this one, which still needs an `output`."""
+        step = object.__new__(type(self))
+        step.__dict__ = {**self.__dict__, "inputs": inputs, "number": next(_numbers)}
+        return step
+
     def emit(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Value:
         """Record the step and return its output or, if all its inputs are constants, run it now."""
         self.output = output = Tensor.dense(shape, dtype, order)
@@ -97,6 +113,12 @@ class Step:
         for call in self.bind(result, *self.inputs) if result.size else ():
             call()
         return result
+
+
+def release(steps: Iterable[Step]) -> None:
+    """Without these cycles, packed weights are freed with their last plan and not at some later collection."""
+    for step in steps:
+        step.output.step = None
 
 
 class Function(Step):
@@ -111,6 +133,29 @@ class Function(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         return [functools.partial(self.function, *inputs, out=out)]
+
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        return broadcast_shape(inputs) if self.is_elementwise else None
+
+
+def broadcast_shape(values: Iterable[Value | None]) -> Shape:
+    """The shape that these values broadcast to."""
+    result: Shape = ()
+    for shape in {value.shape for value in values if value is not None}:
+        result = _broadcast_pair(result, shape) if result else shape
+    return result
+
+
+def _broadcast_pair(first: Shape, second: Shape) -> Shape:
+    if len(first) < len(second):
+        first, second = second, first
+    lengths = list(first)
+    for axis, length in enumerate(second, len(first) - len(second)):
+        if lengths[axis] == 1:
+            lengths[axis] = length
+        elif length not in (1, lengths[axis]):
+            raise ValueError(f"shapes {first} and {second} cannot be broadcast together")
+    return tuple(lengths)
 
 
 def check_constant_size(shape: Sequence[int], dtype: np.dtype) -> None:
@@ -138,7 +183,8 @@ def channels_last(ndim: int) -> Shape:
 
 def memory_order(value: Value) -> list[int]:
     """The axes from the outermost to the innermost. Where unit axes leave a choice, the channels go inside."""
-    return sorted(range(value.ndim), key=lambda axis: (-abs(value.strides[axis] or math.inf), axis == 1))
+    keys = [(-abs(stride) or -math.inf, axis == 1) for axis, stride in enumerate(value.strides)]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def common_order(values: Sequence[Value | None], ndim: int) -> list[int] | None:
@@ -164,8 +210,8 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
         raise ValueError(f"{tuple(order)} is not an order of the axes of shape {value.shape}")
     if isinstance(value, np.ndarray):
         return value.transpose(order)
-    shape, strides = (tuple(values[axis] for axis in order) for values in (value.shape, value.strides))
-    result = view_of(value, lambda array: array.transpose(order), shape, strides)
+    shape, strides = tuple([value.shape[axis] for axis in order]), tuple([value.strides[axis] for axis in order])
+    result = view_of(value, operator.methodcaller("transpose", order), shape, strides)
     result.transposition = order
     return result
 

@@ -57,7 +57,7 @@ class _Translation:
 
     def node(self, layer: Layer, name: str, function: Callable[..., Value], inputs: list[str]) -> list[str]:
         name = name or self.output
-        self.nodes.append(Node(name, type(layer).__name__, function, inputs, [name], {}))
+        self.nodes.append(Node(name, type(layer).__name__, function, inputs, [name], {}, any_size=layer._any_size))
         return [name]
 
 

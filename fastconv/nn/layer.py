@@ -68,6 +68,7 @@ class Layer:
     _is_derived = False  # has a user's `forward` and no `backward`
     _arrays: Sequence[str] = ()  # the parameters and buffers that a built-in constructor makes
     _fixed: Sequence[str] = ()  # attributes of a built-in layer that cannot change
+    _any_size = True  # `_to_graph` works out no numbers from the input's lengths
     _wiring = ""  # of a container: its `_paths` are one that is "chained", or several that are "joined" or "separate"
     _sets_axes = False  # the first such layer shows whether a shape has a batch axis
     _training = True

@@ -126,6 +126,8 @@ class Upsample(Layer):
         In a linear mode, let the centres of the first and last cells coincide, and not their outer edges.
     """
 
+    _any_size = False
+
     def __init__(
         self,
         size: Sizes | None = None,

@@ -105,3 +105,23 @@ def integers(array: np.ndarray | None) -> list[int]:
     if array.dtype.kind not in "iu" or array.ndim > 1 or array.size > 1 << 16:
         raise ValueError(f"expected a short list of integers, got {array.dtype} of shape {array.shape}")
     return array.ravel().tolist()
+
+
+# The operators that work out no numbers from their inputs' lengths, unless they pad automatically.
+# fmt: off
+_ANY_SIZE = frozenset([
+    "Abs", "Add", "And", "AveragePool", "BatchNormalization", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Concat",
+    "Conv", "ConvTranspose", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu", "Gemm", "GlobalAveragePool",
+    "GlobalMaxPool", "Greater", "GreaterOrEqual", "GroupNormalization", "HardSigmoid", "HardSwish", "Identity",
+    "InstanceNormalization", "LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax", "MatMul",
+    "Max", "MaxPool", "Mean", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "ReduceL2",
+    "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Round", "Selu", "Sigmoid", "Sin", "Softmax",
+    "Softplus", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Transpose", "Where",
+])
+# fmt: on
+
+
+def takes_any_size(kind: str, attributes: dict[str, Any]) -> bool:
+    """See `Node.any_size`."""
+    is_padded_by_size = attributes.get("auto_pad", "").startswith("SAME") and max(attributes.get("strides") or [1]) > 1
+    return kind in _ANY_SIZE and not is_padded_by_size and not attributes.get("output_shape")

@@ -291,7 +291,8 @@ class Translation:
             inputs[1] = ""  # only its dtype matters, so a constant's cast is a constant
         static = [input for input, parameter in zip(inputs, positional, strict=False) if registry.is_static(parameter)]
         sized = operator.size_input == len(inputs) - 1
-        yield Node(name, kind, function, inputs, outputs, attributes, static, kind in ("Shape", "Size"), sized)
+        measures, any_size = kind in ("Shape", "Size"), registry.takes_any_size(kind, attributes)
+        yield Node(name, kind, function, inputs, outputs, attributes, static, measures, sized, any_size=any_size)
 
 
 def _without_old_attributes(call: Call) -> Iterator[Node]:

@@ -27,8 +27,8 @@ def only_plan(network):
 
 
 def test_norms_residuals_and_activations_are_fused():
-    assert operations(resnet) == ["convolution", "max pool", *["convolution"] * 6, "average pool", "matrix product"]
-    unfused = [name for name in operations(mobilenet) if name not in ("convolution", "average pool", "matrix product")]
+    assert operations(resnet) == ["convolution", "max pool", *["convolution"] * 6, "mean", "matrix product"]
+    unfused = [name for name in operations(mobilenet) if name not in ("convolution", "mean", "matrix product")]
     assert unfused == ["hard_swish", "hard_swish", "multiply", "swish"]
 
 

@@ -7,6 +7,7 @@ import pytest
 from onnx_models import Builder, assert_close, random, reference
 from reference import conv
 
+from fastconv._conv.spec import ConvSpec
 from fastconv.graph import Network, convolutions, elementwise, movement
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import load
@@ -20,7 +21,9 @@ def positive_places(array):
 
 def detector(shape=None):
     nodes = [
-        Node("conv", "Conv", convolutions.convolution, ["x", "w"], ["scores"], {}, ["w"]),
+        Node(
+            "conv", "Conv", convolutions.convolution, ["x", "w"], ["scores"], {"bias": None, "spec": ConvSpec(2)}, ["w"]
+        ),
         Node("find", "NonZero", positive_places, ["scores"], ["places"], {}, eager=True),
         Node("flat", "Reshape", movement.reshape, ["scores"], ["flat"], {"shape": (-1,)}),
         Node("pick", "Gather", movement.take, ["flat", "places"], ["picked"], {"axis": 0}),

@@ -47,6 +47,7 @@ ctypedef struct ConvJob:
     Tensor input
     Tensor weight  # its batch axis is the first axis of the weights
     Tensor output  # for a weight gradient, the output's gradient
+    const real* scale  # optional, for each output channel: the weights are multiplied by it as they are packed
     const real* bias
     const real* residual  # laid out like the output
     real* prepared  # the weights at `stage`, or each partition's weight gradient

@@ -17,6 +17,21 @@ cdef inline Size groups_per_vector(const Plan* plan) noexcept nogil:
     return LANES // max(plan.inputs, plan.outputs)
 
 
+cdef void scale_columns(
+    real* packed, const real* factors, Size columns, Size column_step, Size rows, Size row_step,
+) noexcept nogil:
+    """One of the two steps is 1."""
+    cdef Size row, column
+    if column_step == 1:
+        for row in range(rows):
+            for column in range(columns):
+                packed[row * row_step + column] *= factors[column]
+        return
+    for column in range(columns):
+        for row in range(rows):
+            packed[column * column_step + row] *= factors[column]
+
+
 cdef void move_weights(
     const ConvJob* job, const Panel* panel, Size first_input, Size inputs, real* packed, bint packing,
 ) noexcept nogil:
@@ -34,6 +49,8 @@ cdef void move_weights(
     cdef Size column = panel.first, stop = panel.first + panel.count, channel, channels
     cdef Size phase[AXES]
     cdef real* array
+    cdef real* place
+    cdef const real* factors
     cdef Copy copy
     cdef int axis
     if plan.method == PIXEL_VECTORS:
@@ -56,7 +73,11 @@ cdef void move_weights(
             step //= plan.axes[axis].kernel
             add_axis(&copy, plan.axes[axis].kernel, plan.placements[axis].tap_step * weight.step[axis], step)
             array += (plan.placements[axis].first_tap + phase[axis]) * weight.step[axis]
-        copy_between(array, packed + (column - panel.first) * column_step, copy, packing)
+        place = packed + (column - panel.first) * column_step
+        copy_between(array, place, copy, packing)
+        if packing and job.scale:
+            factors = job.scale + panel.group * plan.outputs + channel
+            scale_columns(place, factors, groups * channels, column_step, inputs * job.taps, tap_step)
         column += channels
 
 

@@ -1,0 +1,91 @@
+"""A network that meets a new size at every call."""
+
+import numpy as np
+import pytest
+from onnx_models import NETWORKS, Builder, assert_close, random, reference
+
+import fastconv as fc
+from fastconv import nn
+from fastconv.graph import templates
+from fastconv.onnx import load
+
+SIZES = [(1, 40, 48), (1, 64, 72), (1, 88, 24), (2, 120, 136), (1, 8, 232), (3, 8, 8), (1, 56, 56), (2, 72, 16)]
+
+
+def latest_plan(network):
+    return max(network._plans.values(), key=lambda plan: plan.last_use)
+
+
+def assert_independent_of_history(make, inputs):
+    """Each input gives the bits that it gives as a network's first."""
+    network = make()
+    for input in inputs:
+        np.testing.assert_equal(network(input), make()(input))
+    return network
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("build", NETWORKS)
+def test_results_do_not_depend_on_earlier_sizes(build, instruction_set):
+    model, inputs = build(Builder()), [random(batch, 3, *size) for batch, *size in SIZES]
+    network = assert_independent_of_history(lambda: load(model), inputs)
+    assert latest_plan(network).is_quick
+    assert_close(network(inputs[-1]), reference(model, inputs[-1]))
+
+
+@pytest.mark.sanitized
+@pytest.mark.kernel
+@pytest.mark.parametrize("seed", range(40))
+def test_a_guides_tasks_fit_any_size(seed, instruction_set):
+    choose = np.random.default_rng(seed).choice
+    rank, kernel, channels = int(choose([1, 2, 2, 2, 3])), int(choose([1, 2, 3, 3, 3, 5])), int(choose([2, 8, 32, 48]))
+    options = {
+        "stride": int(choose([1, 1, 2])),
+        "dilation": int(choose([1, 1, 2, 3])),
+        "groups": int(choose([1, 1, 2, channels])),
+        "padding": ["same", kernel // 2, [(kernel - 1, 0)]][choose(3)],
+        "padding_mode": str(choose(["zeros", "zeros", "reflect"])),
+    }
+    layer = getattr(nn, f"Conv{rank}d")(channels, channels, kernel, **options)
+    model, longest = nn.Sequential(layer, nn.ReLU()), (900, 90, 24)[rank - 1]
+    inputs = [random(choose([1, 1, 2]), channels, *choose(range(13, longest), rank)) for _ in range(6)]
+    with fc.threads(1 + seed % 3):
+        network = assert_independent_of_history(model.freeze, inputs)
+        for input in inputs:
+            assert_close(network(input), [model.predict(input)])
+
+
+def test_a_size_that_keeps_coming_gets_a_full_plan():
+    network, input = load(NETWORKS[1](Builder())), random(1, 3, 72, 104)
+    network(random(1, 3, 32, 32))
+    first = network(input)
+    assert latest_plan(network).is_quick
+    for _ in range(8):
+        np.testing.assert_equal(network(input), first)
+    assert not latest_plan(network).is_quick and len(network._plans) == 2
+
+
+def test_only_nodes_that_depend_on_lengths_are_traced_again(monkeypatch):
+    b = Builder()
+    same = b.Conv(b.Relu(b.norm(b.conv("x", 3, 8), 8)), b.normal(8, 8, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2])
+    gated = b.conv(b.Relu(same), 8, 8)
+    model = b.model(b.Flatten(b.Concat(b.Mul(gated, b.Sigmoid(gated)), gated, axis=1)))
+    network, traced, trace = load(model), [], templates.trace
+    network(random(1, 3, 20, 20)), network(random(1, 3, 24, 24))
+    monkeypatch.setattr(templates, "trace", lambda nodes, values: (traced.extend(nodes), trace(nodes, values)))
+    input = random(1, 3, 33, 27)
+    assert_close(network(input), reference(model, input))
+    assert [node.kind for node in traced] == ["Conv", "Relu", "Flatten"]
+
+
+def test_lengths_of_one_change_what_is_fused():
+    b = Builder()
+    model = b.model(b.Relu(b.Add(b.conv("x", 4, 4), b.conv("y", 4, 4))), inputs=("x", "y"))
+    network = load(model)
+    for sizes in [(5, 5), (6, 6), (7, 7), (7, 1), (1, 7), (1, 1), (9, 9), (8, 1)]:
+        inputs = [random(1, 4, size, size) for size in sizes]
+        assert_close(network(*inputs), reference(model, *inputs))
+    with pytest.raises(ValueError, match="in Add"):
+        network(random(1, 4, 5, 5), random(1, 4, 6, 6))
+    with pytest.raises(ValueError, match=r"in Conv.*3 channels"):
+        network(random(1, 3, 5, 5), random(1, 4, 5, 5))
