@@ -104,7 +104,7 @@ def _may_be_faster(
     input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules, cycles: float
 ) -> bool:
     """Whether the FFT would be, on some values."""
-    if not may_transform(window, rules, cycles):
+    if not may_transform(out, window, rules, cycles):
         return False
     job = Transformed(input, _with_all_axes(weights, window, out.ndim), out, window, rules.fill)
     return job.cycles(working_dtype(input.dtype, out.dtype, rules.rounding, window.method)) < cycles

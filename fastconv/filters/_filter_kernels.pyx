@@ -24,6 +24,7 @@ cdef enum Outcome:  # as in filters/_window.py
 cdef enum:
     SCIPY = 0  # the method of filters/_window.py that fixes the order of a sum
     MOST_AXES = 64
+    MOST_PLAIN_BOX_ROWS = 9  # above which a moving sum is quicker
     MEASURED_ELEMENTS = 512
 
 lanes = LANES
@@ -239,12 +240,12 @@ cdef bint may_be_product(const Weights* array, const double* weights) noexcept n
     return True
 
 
-cdef bint is_long_box(const double* weights, Size count) noexcept nogil:
+cdef bint is_box(const double* weights, Size count) noexcept nogil:
     cdef Size tap
     for tap in range(count):
         if weights[tap] != weights[0]:
             return False
-    return count > MOST_BOX_TERMS and weights[0] != 0
+    return weights[0] != 0
 
 
 def bind(input, weights, out, window, rules, int threads, division=None, bint declines_products=False):
@@ -300,11 +301,14 @@ def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pa
     divide_by(job, &job.middle, passes[0][4])
     if method == SCIPY and sizeof(real) == 8 and job.out_format.kind == FLOAT32:
         job.middle.store = NEAREST_FLOATS
+    job.raw_source = raw_source(job) if count == 2 else REALS
     for index in range(count):
         is_across = job.source.columns.is_filtered and job.source.columns.number == index
         sums[index], levels = (&job.across, &job.across_levels) if is_across else (&job.down, &job.down_levels)
         sums[index].form, sums[index].fuses = LISTED, True
-        if method != SCIPY and is_long_box(<double*>call.passes[index], arrays[index].count):
+        if method != SCIPY and arrays[index].count > (MOST_BOX_TERMS if is_across else MOST_PLAIN_BOX_ROWS) and (
+            is_box(<double*>call.passes[index], arrays[index].count)
+        ):
             order_as_levels(
                 sums[index],
                 levels,

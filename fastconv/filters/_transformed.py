@@ -26,6 +26,7 @@ from fastconv.filters._window import FASTEST, KEEP, PLAIN, REPLACE, WIDE, Rules,
 
 _OUTLIER_RATIO = 250
 _SAMPLED_WEIGHTS = 256
+_FEWEST_CYCLES_PER_OUTPUT = 2
 
 
 class Transformed:
@@ -190,7 +191,9 @@ def correlate_if_faster(
     input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules, cycles: float
 ) -> bool:
     """Use the FFT if that takes fewer `cycles`, and the method allows it. The weights have the input's rank."""
-    if not may_transform(window, rules, cycles) or not all(is_common(array.real.dtype) for array in (input, weights)):
+    if not may_transform(out, window, rules, cycles) or not all(
+        is_common(array.real.dtype) for array in (input, weights)
+    ):
         return False
     job = Transformed(input, weights, out, window, rules.fill)
     working = working_dtype(input.real.dtype, out.real.dtype, rules.rounding, window.method)
@@ -210,10 +213,12 @@ def correlate_if_faster(
     )
 
 
-def may_transform(window: Window, rules: Rules, cycles: float) -> bool:
+def may_transform(out: np.ndarray, window: Window, rules: Rules, cycles: float) -> bool:
     """Omitting NaN divides by the weights that remain, which would magnify a transform's rounding errors."""
     is_plain = rules.reading == PLAIN and rules.writing == REPLACE and window.method != WIDE
-    return is_plain and 0 < len(window.axes) <= 3 and cycles > _fft.CYCLES_PER_CALL
+    return (
+        is_plain and 0 < len(window.axes) <= 3 and cycles > _fft.CYCLES_PER_CALL + _FEWEST_CYCLES_PER_OUTPUT * out.size
+    )
 
 
 def _correlate_whole(

@@ -18,6 +18,7 @@ def prefer_fft(monkeypatch):
     monkeypatch.setattr(_engine, "_SMALL_JOB_CYCLES", 0)
     monkeypatch.setattr(_engine, "_SMALL_KERNEL", 0)
     monkeypatch.setattr(_fft, "CYCLES_PER_CALL", 0)
+    monkeypatch.setattr(_transformed, "_FEWEST_CYCLES_PER_OUTPUT", 0)
     monkeypatch.setattr(_transformed.Transformed, "cycles", lambda job, dtype: 0)
     monkeypatch.setattr(_fft.Spectra, "correlate", watched)
     yield runs

@@ -4,7 +4,8 @@ from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport Size, ZEROS
 
 cdef enum:
-    RING_BYTES = 256 << 10  # stays in the second-level cache
+    RING_BYTES = 128 << 10  # stays in the second-level cache
+    SHORTEST_STRIP_BYTES = 512
     STRIP_BYTES = 16 << 10
     MOST_ROWS_IN_PLACE = 20  # more would defeat the prefetcher and crowd the cache's sets
     MOST_SHORT_ELEMENTS = 512
@@ -103,6 +104,18 @@ cdef void choose_stores(Job* job) noexcept:
         job.output.size, job.output.has_slack = job.out_format.size, False
 
 
+cdef Store raw_source(const Job* job) noexcept:
+    """For the first of two passes. A constant row is given as `real`, which only for zeros is the same."""
+    cdef const Source* source = &job.source
+    if sizeof(real) == 8 or source.format.is_foreign or source.rows.length > MOST_ROWS_IN_PLACE or source.rows.fill:
+        return REALS
+    if job.middle.scaling != UNSCALED or job.is_across_first or source.reading != PLAIN or not is_packed(
+        source.columns.stride, source.channels.stride, source.channels.size, source.format.size
+    ):
+        return REALS
+    return BYTES if source.format.kind == UINT8 else WORDS if source.format.kind == UINT16 else REALS
+
+
 cdef inline Size even_share(Size size, Size most, Size unit) noexcept:
     """Cut `size` into equal parts of about `most`, in whole units."""
     return min(size, divide_up(divide_up(size, divide_up(size, max(most, 1))), unit) * unit)
@@ -132,7 +145,7 @@ cdef Size cut_tasks(Job* job, int threads) noexcept:
     )
 
     cdef Size held = (job.ring_rows + TRANSPOSED_ROWS * source.is_transposed) * source.planes.length
-    cdef Size strip = min(RING_BYTES // held, <Size>STRIP_BYTES) // (channels * <Size>sizeof(real))
+    cdef Size strip = max(min(RING_BYTES // (held + GROUP), <Size>STRIP_BYTES), <Size>SHORTEST_STRIP_BYTES) // (channels * <Size>sizeof(real))
     cdef Size unit = BLOCK_ELEMENTS if channels <= MOST_CHANNELS else 1
     cdef Size band = max(256, 8 * height)
     job.strip = even_share(columns, max(strip, 0 if job.across.form == ABSENT else 2 * width), unit)
@@ -143,6 +156,9 @@ cdef Size cut_tasks(Job* job, int threads) noexcept:
     if threads > 1:
         job.strip = even_share(columns, min(job.strip, share(columns * count * job.bands, width, threads)), unit)
     job.strips = divide_up(columns, job.strip)
+    if is_packed(source.columns.stride, source.channels.stride, channels, source.format.size) and rows > 1:
+        job.output.ahead_size, job.output.ahead_stride = source.format.size, source.rows.stride
+        job.output.out_ahead = GROUP * source.rows.out_stride * job.writes_in_place
     # An odd number of cache lines keeps the rows in different sets of the cache.
     source.row_step = whole_vectors((job.strip + width) * channels + BLOCK_ELEMENTS)
     source.row_step = (divide_up(source.row_step * sizeof(real), 64) | 1) * (64 // sizeof(real))

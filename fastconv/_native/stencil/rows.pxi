@@ -38,6 +38,7 @@ ctypedef struct Feed:
     Size start, span  # in pixels, borders included
     Size inside_start, inside_stop  # the part of the span that is not border
     bint is_in_place
+    bint is_raw  # rows are the source's own, of its dtype, from `inside_start` on
     bint has_no_border  # and could be read in place but for its end
     Size* origins  # the pixel that each border pixel copies
     real* transposed  # TRANSPOSED_ROWS rows for each of the kernel's planes
@@ -116,6 +117,16 @@ cdef inline void read_border(const Feed* feed, char* elements, real* row, Size s
                 row[pixel * channels + channel] = row[place * channels + channel]
 
 
+cdef bint holds_its_border(const Feed* feed) noexcept nogil:
+    """Whether each border pixel is the constant or a copy of one inside."""
+    cdef Size pixel, inside = feed.inside_stop - feed.inside_start, place
+    for pixel in range(feed.span - inside if feed.source.columns.border != ZEROS else 0):
+        place = feed.origins[pixel if pixel < feed.inside_start else pixel + inside] - feed.start
+        if not feed.inside_start <= place < feed.inside_stop:
+            return False
+    return True
+
+
 cdef inline void transpose_lanes(vec* square) noexcept nogil:
     cdef vec upper
     cdef int level, row, size
@@ -178,6 +189,14 @@ cdef void replace_nan(real* row, Size count, Reading reading) noexcept nogil:
         store(row + column * LANES, if_equal(value, value, splat(1) if reading == PRESENCE else value, splat(0)))
 
 
+cdef inline const char* row_address(const Feed* feed, Size position) noexcept nogil:
+    """In the kernel's last plane, as if the array had no ends."""
+    cdef const Source* source = feed.source
+    cdef size_t address = <size_t>feed.data + (position - source.rows.before) * source.rows.stride
+    address += (feed.plane - source.planes.before + source.planes.length - 1) * source.planes.stride
+    return <const char*>(address + feed.start * source.columns.stride)
+
+
 cdef inline const real* read_row(const Feed* feed, Size depth, Size index, real* row) noexcept nogil:
     """Give row `index`, or the constant for -1, in the kernel's plane number `depth`: in place, or else in `row`."""
     cdef const Source* source = feed.source
@@ -191,7 +210,7 @@ cdef inline const real* read_row(const Feed* feed, Size depth, Size index, real*
         elements = feed.data + plane * source.planes.stride + index * source.rows.stride
         inside = elements + (feed.start + feed.inside_start) * source.columns.stride
         # Sums read past a row's end, which does no harm while more rows lie close behind it.
-        if feed.is_in_place or (
+        if feed.is_in_place or feed.is_raw or (
             feed.has_no_border and (source.rows.size - 1 - index) * source.rows.stride >= READ_PAST_BYTES
         ):
             return <const real*>inside

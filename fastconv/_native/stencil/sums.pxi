@@ -3,13 +3,17 @@
 from libc.stdint cimport uint8_t, uint16_t
 from libc.string cimport memcpy
 
-from fastconv._native.base.narrow cimport Division, divided, nearest_floats, store_bytes, store_floats, store_words
-from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, load, real, rounded, splat, store, vec
+from fastconv._native.base.narrow cimport (
+    Division, divided, load_bytes, load_words, nearest_floats, store_bytes, store_floats, store_words,
+)
+from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, load, prefetch, real, rounded, splat, store, vec
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     GROUP = 4  # output rows that are made together
-    TILE_ELEMENTS = TILE_VECTORS * LANES
+    GRID_ROWS = TILE_VECTORS  # that share each load: as many as the registers allow
+    GRID_VECTORS = 4
+    TILE_ELEMENTS = GRID_VECTORS * LANES
     BLOCK_VECTORS = 8
     BLOCK_ELEMENTS = BLOCK_VECTORS * LANES
 
@@ -17,8 +21,13 @@ cdef enum Form:
     ABSENT
     LISTED  # term by term
     EVEN, ODD  # the first term, then pairs whose elements are added or subtracted before they are weighted
-    GRID  # every weight in C order, with each load shared by GROUP rows
+    GRID  # every weight in C order, with each load shared by GRID_ROWS rows
+    NARROW_GRID  # the same, three taps wide
+    COLUMN  # the same, one tap wide and one plane deep, for GROUP rows
     SPACED  # every weight of long rows, with each load shared by taps that lie LANES apart
+
+cdef enum Store:
+    REALS, NEAREST_FLOATS, FLOATS, BYTES, WORDS
 
 ctypedef struct Term:
     Size row  # in the table of row pointers
@@ -35,9 +44,7 @@ ctypedef struct Sum:
     Size planes, height, width
     Size step  # elements between neighbouring taps of a row: the number of channels
     Size rows_per_plane  # in the table
-
-cdef enum Store:
-    REALS, NEAREST_FLOATS, FLOATS, BYTES, WORDS
+    Store source  # what a COLUMN's rows hold. If not REALS, they are read no further than they are written.
 
 cdef enum Scaling:
     UNSCALED, MULTIPLIED, DIVIDED
@@ -50,18 +57,53 @@ ctypedef struct Output:
     Scaling scaling
     real scale
     Division division  # for integer lanes
+    # Memory is fetched while the sums run: each element stored asks for one of a later row of the input and the output.
+    const char* ahead
+    Size ahead_size, ahead_stride, out_ahead
+
+# The constants of a loop over tiles.
+ctypedef struct Grid:
+    int rows, vectors
+    Size width
+    bint fuses
+    Store source
+
+ctypedef struct Call:
+    const Sum* sum
+    const real** rows
+    const Output* output
+    char** outs
+    int count
+    Size stop
+
+ctypedef void (*Summer)(const Call* call) noexcept nogil
 
 
 cdef inline Output scratch_output() noexcept nogil:
-    return Output(REALS, sizeof(real), True, UNSCALED, 1, Division(0, 0, 0, 0, 0))
+    return Output(REALS, sizeof(real), True, UNSCALED, 1, Division(0, 0, 0, 0, 0), NULL, 0, 0, 0)
 
 
-cdef inline void emit(const Output* output, vec* sums, int vectors, char* out, Size start, Size stop) noexcept nogil:
+cdef inline void fetch_ahead(const Output* output, const char* out, int row, Size start, int vectors) noexcept nogil:
+    cdef const char* source = output.ahead + row * output.ahead_stride + start * output.ahead_size
+    cdef int line
+    for line in range(divide_up(vectors * sizeof(vec), 64)):
+        if 64 * line < vectors * LANES * output.ahead_size:
+            prefetch(source + 64 * line)
+        if 64 * line < vectors * LANES * output.size:
+            prefetch(out + output.out_ahead + start * output.size + 64 * line)
+
+
+cdef inline void emit(
+    const Output* output, vec* sums, int vectors, char** outs, int row, Size start, Size stop,
+) noexcept nogil:
+    cdef char* out = outs[row]
     cdef vec staged[BLOCK_VECTORS]
     cdef bint is_partial = stop - start < vectors * LANES and not output.has_slack
     cdef char* target = <char*>staged if is_partial else out + start * output.size
     cdef Division division = output.division
     cdef int index
+    if output.ahead:
+        fetch_ahead(output, out, row, start, vectors)
     if output.scaling != UNSCALED:
         if sizeof(real) == 2:
             for index in range(vectors):
@@ -104,7 +146,7 @@ cdef inline void add_terms(vec* sums, const Sum* sum, const real** rows, Size st
     cdef const real* right
     cdef vec weight, value
     cdef int index
-    if form != LISTED:
+    if form != LISTED or (fuses and sum.count):
         left, weight = rows[term.row] + term.offset + start, splat(term.weight)
         for index in range(vectors):
             sums[index] = product(weight, load(left + index * LANES), fuses)
@@ -154,8 +196,8 @@ cdef inline void add_long_row(vec* sums, const real* elements, const real* weigh
 
 
 cdef inline void sum_block(
-    const Sum* sum, const real** rows, const Output* output, char* out, Size start, Size stop, int vectors, Form form,
-    bint fuses,
+    const Sum* sum, const real** rows, const Output* output, char** outs, int index_of_row, Size start, Size stop,
+    int vectors, Form form, bint fuses,
 ) noexcept nogil:
     cdef vec sums[BLOCK_VECTORS]
     cdef Size plane, row
@@ -173,98 +215,140 @@ cdef inline void sum_block(
                 )
     else:
         add_terms(sums, sum, rows, start, vectors, form, fuses)
-    emit(output, sums, vectors, out, start, stop)
+    emit(output, sums, vectors, outs, index_of_row, start, stop)
 
 
-cdef inline void sum_blocks(
-    const Sum* sum, const real** rows, const Output* output, char** outs, int count, Size stop, Form form, bint fuses,
-) noexcept nogil:
+cdef inline void sum_blocks(const Call* call, Form form, bint fuses) noexcept nogil:
     """The rows take turns, so that the input which they share is still in the first-level cache."""
-    cdef Size start = 0
-    cdef int row
+    cdef Sum sum = call.sum[0]
+    cdef Output output = call.output[0]
+    cdef Size start = 0, stop = call.stop
+    cdef const real** rows = call.rows
+    cdef char** outs = call.outs
+    cdef int row, count = call.count
     while start + (0 if form == SPACED else BLOCK_ELEMENTS // 2) < stop:
         for row in range(count):
-            sum_block(sum, rows + row, output, outs[row], start, stop, BLOCK_VECTORS, form, fuses)
+            sum_block(&sum, rows + row, &output, outs, row, start, stop, BLOCK_VECTORS, form, fuses)
         start += BLOCK_ELEMENTS
     for row in range(count if form != SPACED and start < stop else 0):
-        sum_block(sum, rows + row, output, outs[row], start, stop, BLOCK_VECTORS // 2, form, fuses)
+        sum_block(&sum, rows + row, &output, outs, row, start, stop, BLOCK_VECTORS // 2, form, fuses)
+
+
+cdef inline vec load_as(Store source, const real* row, Size index) noexcept nogil:
+    if source == REALS:
+        return load(row + index)
+    return load_bytes(<const uint8_t*>row + index) if source == BYTES else load_words(<const uint16_t*>row + index)
 
 
 cdef inline void add_row(
-    vec* sums, const real* elements, const real* weights, Size width, Size step, int first, int last, bint fuses,
+    vec* sums, const real* elements, Size start, const real* weights, Size step, int first, int last, Grid grid,
 ) noexcept nogil:
     """Add one input row to the output rows `first` to `last`, both constants. `weights` is the row for `first`."""
-    cdef vec loaded[TILE_VECTORS]
+    cdef vec loaded[GRID_VECTORS]
     cdef vec weight
     cdef Size tap
     cdef int row, column
-    for tap in range(width):
-        for column in range(TILE_VECTORS):
-            loaded[column] = load(elements + tap * step + column * LANES)
+    for tap in range(grid.width):
+        for column in range(grid.vectors):
+            loaded[column] = rounded(load_as(grid.source, elements, start + tap * step + column * LANES))
         for row in range(first, last + 1):
-            weight = splat(weights[tap - (row - first) * width])
-            for column in range(TILE_VECTORS):
-                sums[row * TILE_VECTORS + column] += product(weight, loaded[column], fuses)
+            weight = splat(weights[tap - (row - first) * grid.width])
+            for column in range(grid.vectors):
+                sums[row * grid.vectors + column] += product(weight, loaded[column], grid.fuses)
+                if sizeof(real) == 2:
+                    # Or the compiler would reorder sums of integers, until they spill from the registers.
+                    sums[row * grid.vectors + column] = rounded(sums[row * grid.vectors + column])
 
 
-cdef inline void sum_tiles(
-    const Sum* sum, const real** rows, const Output* output, char** outs, int count, Size stop, Size width, bint fuses,
-) noexcept nogil:
-    cdef vec sums[GROUP * TILE_VECTORS]
-    cdef Size height = sum.height, step = sum.step, start = 0, plane, row
-    cdef const real** table
-    cdef const real* weights
-    cdef int index
+cdef inline void sum_tile(const Sum* sum, const real** rows, vec* sums, Size start, Grid grid) noexcept nogil:
+    cdef Size height = sum.height, step = sum.step, width = grid.width, row, _plane
+    cdef const real* weights = sum.weights
+    cdef int index, last = grid.rows - 1
+    for index in range(grid.rows * grid.vectors):
+        sums[index] = splat(0)
+    for _plane in range(sum.planes if grid.rows < GROUP or grid.vectors == GRID_VECTORS else 1):
+        # The first and last rows reach fewer outputs. Padding the kernel with zeros instead would spread NaN.
+        for index in range(last):
+            add_row(sums, rows[index], start, weights + index * width, step, 0, index, grid)
+        for row in range(last, height):
+            add_row(sums, rows[row], start, weights + row * width, step, 0, last, grid)
+        weights += height * width
+        for index in range(1, grid.rows):
+            add_row(sums, rows[height + index - 1], start, weights - width, step, index, last, grid)
+        rows += sum.rows_per_plane
+
+
+cdef inline void sum_tiles(const Call* call, Grid grid) noexcept nogil:
+    cdef vec sums[GRID_ROWS * GRID_VECTORS]
+    cdef Sum sum = call.sum[0]
+    cdef Output output = call.output[0]
+    cdef Size start = 0, stop = call.stop
+    cdef int first, index, count = call.count
     while start < stop:
-        for index in range(GROUP * TILE_VECTORS):
-            sums[index] = splat(0)
-        for plane in range(sum.planes):
-            table = rows + plane * sum.rows_per_plane
-            weights = sum.weights + plane * height * width
-            # The first and last rows reach fewer outputs. Padding the kernel with zeros instead would spread NaN.
-            add_row(sums, table[0] + start, weights, width, step, 0, 0, fuses)
-            add_row(sums, table[1] + start, weights + width, width, step, 0, 1, fuses)
-            add_row(sums, table[2] + start, weights + 2 * width, width, step, 0, 2, fuses)
-            for row in range(3, height):
-                add_row(sums, table[row] + start, weights + row * width, width, step, 0, 3, fuses)
-            weights += (height - 1) * width
-            add_row(sums, table[height] + start, weights, width, step, 1, 3, fuses)
-            add_row(sums, table[height + 1] + start, weights, width, step, 2, 3, fuses)
-            add_row(sums, table[height + 2] + start, weights, width, step, 3, 3, fuses)
-        for index in range(GROUP):
-            if index < count:
-                emit(output, sums + index * TILE_VECTORS, TILE_VECTORS, outs[index], start, stop)
-        start += TILE_ELEMENTS
+        first = 0
+        if grid.source != REALS:
+            start, output = min(start, stop - grid.vectors * LANES), scratch_output()
+        while first < (1 if grid.rows == GROUP else count):
+            sum_tile(&sum, call.rows + first, sums, start, grid)
+            for index in range(grid.rows):
+                if first + index < count:
+                    emit(&output, sums + index * grid.vectors, grid.vectors, call.outs, first + index, start, stop)
+            first += grid.rows
+        start += grid.vectors * LANES
 
 
-cdef inline void sum_rows_as(
-    const Sum* sum, const real** rows, const Output* output, char** outs, int count, Size stop, bint fuses,
-) noexcept nogil:
-    if sum.form == LISTED:
-        sum_blocks(sum, rows, output, outs, count, stop, LISTED, fuses)
-    elif sum.form == EVEN:
-        sum_blocks(sum, rows, output, outs, count, stop, EVEN, fuses)
-    elif sum.form == ODD:
-        sum_blocks(sum, rows, output, outs, count, stop, ODD, fuses)
-    elif sum.form == SPACED and fuses:
-        sum_blocks(sum, rows, output, outs, count, stop, SPACED, True)
-    # Loops of one or three rounds would cost as much as their sums.
-    elif sum.width == 1:
-        sum_tiles(sum, rows, output, outs, count, stop, 1, fuses)
-    elif sum.width == 3:
-        sum_tiles(sum, rows, output, outs, count, stop, 3, fuses)
+# One function for each form keeps its loops in registers. Only float64 has sums that must not fuse.
+cdef void sum_listed(const Call* call) noexcept nogil:
+    if call.sum.fuses or sizeof(real) < 8:
+        sum_blocks(call, LISTED, True)
     else:
-        sum_tiles(sum, rows, output, outs, count, stop, sum.width, fuses)
+        sum_blocks(call, LISTED, False)
 
 
-cdef void sum_rows(
+cdef void sum_even(const Call* call) noexcept nogil:
+    sum_blocks(call, EVEN, False)
+
+
+cdef void sum_odd(const Call* call) noexcept nogil:
+    sum_blocks(call, ODD, False)
+
+
+cdef void sum_spaced(const Call* call) noexcept nogil:
+    sum_blocks(call, SPACED, True)
+
+
+cdef inline void sum_grid_of(const Call* call, Size width) noexcept nogil:
+    if call.sum.fuses or sizeof(real) < 8:
+        sum_tiles(call, Grid(GRID_ROWS, GRID_VECTORS, width, True, REALS))
+    else:
+        sum_tiles(call, Grid(GRID_ROWS, GRID_VECTORS, width, False, REALS))
+
+
+cdef void sum_grid(const Call* call) noexcept nogil:
+    sum_grid_of(call, call.sum.width)
+
+
+cdef void sum_narrow_grid(const Call* call) noexcept nogil:
+    """A loop of three rounds would cost as much as its sums."""
+    sum_grid_of(call, 3)
+
+
+cdef void sum_column(const Call* call) noexcept nogil:
+    if sizeof(real) < 8 and call.sum.source == BYTES:
+        sum_tiles(call, Grid(GROUP, TILE_VECTORS, 1, True, BYTES))
+    elif sizeof(real) == 4 and call.sum.source == WORDS:
+        sum_tiles(call, Grid(GROUP, TILE_VECTORS, 1, True, WORDS))
+    else:
+        sum_tiles(call, Grid(GROUP, TILE_VECTORS, 1, True, REALS))
+
+
+cdef Summer SUMMERS[8]
+SUMMERS[:] = [NULL, sum_listed, sum_even, sum_odd, sum_grid, sum_narrow_grid, sum_column, sum_spaced]  # by `Form`
+
+
+cdef inline void sum_rows(
     const Sum* sum, const real** rows, const Output* output, char** outs, int count, Size stop,
 ) noexcept nogil:
     """Write `stop` elements of up to GROUP rows. Each reads the table from one entry further on than the last."""
-    # Copies, which no store can seem to change.
-    cdef Sum own_sum = sum[0]
-    cdef Output own_output = output[0]
-    if sum.fuses or sizeof(real) < 8:
-        sum_rows_as(&own_sum, rows, &own_output, outs, count, stop, True)
-    else:
-        sum_rows_as(&own_sum, rows, &own_output, outs, count, stop, False)
+    cdef Call call = Call(sum, rows, output, outs, count, stop)
+    SUMMERS[<int>sum.form](&call)

@@ -23,6 +23,7 @@ ctypedef struct Job:
     Rounding rounding
     bint rounds_each_pass
     Writing writing
+    Store raw_source  # what `down` could read where it lies, and its border be added afterwards; else REALS
     bint reads_in_place, writes_in_place
     int group  # output rows made at a time
     Size strip, band, strips, bands, ring_rows
@@ -33,6 +34,7 @@ ctypedef struct Segment:
     const Job* job
     Feed feed
     char* out
+    Output output
     Size elements  # in a row of the output
     Size widest  # elements in a row that `down` reads
     real* ring
@@ -66,7 +68,7 @@ cdef size_t lay_out(const Job* job, Segment* segment, size_t address) noexcept n
 cdef inline void add_up(
     const Term* terms, Size count, const real** rows, const Output* output, char* out, Size elements,
 ) noexcept nogil:
-    cdef Sum sum = Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0)
+    cdef Sum sum = Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0, REALS)
     sum_rows(&sum, rows, output, &out, 1, elements)
 
 
@@ -156,33 +158,54 @@ cdef void sum_levels_down(const Segment* segment, Size top, Size done, const Out
     add_up(terms, job.down.count, rows, output, out, segment.widest)
 
 
-cdef void filter_group(const Segment* segment, Size top, Size done, int count, char** outs) noexcept nogil:
-    cdef const Job* job = segment.job
+cdef inline void sum_raw_rows(const Segment* segment, real** middles, int count) noexcept nogil:
     cdef const Feed* feed = &segment.feed
+    cdef Size channels = feed.source.channels.size
+    cdef Sum down = segment.job.down
+    cdef char* insides[GROUP]
+    cdef int row
+    down.source = segment.job.raw_source
+    for row in range(count):
+        insides[row] = <char*>(middles[row] + feed.inside_start * channels)
+    sum_rows(
+        &down, segment.table, &segment.job.middle, insides, count, (feed.inside_stop - feed.inside_start) * channels
+    )
+    for row in range(count):
+        read_border(feed, NULL, middles[row], 0, feed.inside_start)
+        read_border(feed, NULL, middles[row], feed.inside_stop, feed.span)
+
+
+cdef void filter_group(Segment* segment, Size top, Size done, int count, char** outs) noexcept nogil:
+    cdef const Job* job = segment.job
     cdef bint ends_across = job.across.form != ABSENT and not job.is_across_first
-    cdef const Output* output = &job.middle if ends_across else &job.output
-    cdef Size channels = job.source.channels.size
-    cdef char* firsts[GROUP]
-    cdef real* middle
+    cdef const Output* output = &job.middle if ends_across else &segment.output
+    cdef real* middles[GROUP]
     cdef int row
     for row in range(count):
-        firsts[row] = <char*>(segment.middles + row * job.source.row_step) if ends_across else outs[row]
+        middles[row] = segment.middles + row * job.source.row_step if ends_across else <real*>outs[row]
     if job.down_levels.count:
-        sum_levels_down(segment, top, done, output, firsts[0])
+        sum_levels_down(segment, top, done, output, <char*>middles[0])
     else:
         slide_table(segment, top, done, count)
-        if job.down.form != ABSENT:
-            sum_rows(&job.down, segment.table, output, firsts, count, segment.widest)
-    for row in range(count if ends_across else 0):
-        middle = <real*>firsts[row]
+        if segment.feed.is_raw:
+            sum_raw_rows(segment, middles, count)
+        elif job.down.form != ABSENT:
+            sum_rows(&job.down, segment.table, output, <char**>middles, count, segment.widest)
+    if not ends_across:
+        return
+    for row in range(count):
         if job.down.form == ABSENT:
-            middle = <real*>segment.table[row]
-        else:
-            if job.rounds_each_pass:
-                round_row(middle, segment.widest, job.rounding)
-            if job.source.columns.border == ZEROS:
-                fill_border(feed, middle)
-        sum_across(segment, middle, &job.output, outs[row])
+            middles[row] = <real*>segment.table[row]
+            continue
+        if job.rounds_each_pass:
+            round_row(middles[row], segment.widest, job.rounding)
+        if job.source.columns.border == ZEROS:
+            fill_border(&segment.feed, middles[row])
+    if not job.across_levels.count:
+        sum_rows(&job.across, <const real**>middles, &segment.output, outs, count, segment.elements)
+    for row in range(count if job.across_levels.count else 0):
+        sum_across(segment, middles[row], &segment.output, outs[row])
+        segment.output.ahead += segment.output.ahead_stride if segment.output.ahead else 0
 
 
 cdef inline void fill_border(const Feed* feed, real* row) noexcept nogil:
@@ -225,11 +248,17 @@ cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint
         return
     open_columns(&segment.feed, first, stop, job.reads_in_place)
     segment.feed.is_in_place = is_in_place
+    segment.feed.is_raw = job.raw_source != REALS and job.down.form == COLUMN and holds_its_border(&segment.feed) and (
+        (segment.feed.inside_stop - segment.feed.inside_start) * source.channels.size >= TILE_ELEMENTS
+    )
     segment.widest = segment.elements = (stop - first) * source.channels.size
     if job.across.form != ABSENT and not job.is_across_first:
         segment.widest = segment.feed.span * source.channels.size
+    segment.output = job.output
     while done < height:
         count = min(job.group, height - done)
+        if job.output.ahead_size:
+            segment.output.ahead = row_address(&segment.feed, top + done + source.rows.length - 1 + GROUP)
         corner = segment.out + (top + done) * source.rows.out_stride + first * source.columns.out_stride
         for row in range(count):
             outs[row] = corner + row * source.rows.out_stride

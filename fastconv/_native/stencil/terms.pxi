@@ -89,7 +89,8 @@ cdef void order_as_line(Sum* sum, const Taps* taps, Term* terms, Form form) noex
 
 cdef void share_loads(Sum* sum, const Taps* taps, real* weights, bint has_group) noexcept nogil:
     """Give a sum of every weight a quicker form, if its axes lie in the order of the memory's."""
-    cdef Size index, sizes[3]
+    cdef Size sizes[3]
+    cdef Size index
     cdef int axis, place, previous = -1
     sizes[0] = sizes[1] = sizes[2] = sum.step = 1
     for axis in range(3):
@@ -102,8 +103,10 @@ cdef void share_loads(Sum* sum, const Taps* taps, real* weights, bint has_group)
                 sum.step = taps.offset_step[axis]
             elif place == 0:
                 sum.rows_per_plane = taps.row_step[axis]
-    if has_group and sizes[1] >= GROUP - 1:
-        sum.form = GRID
+    if has_group and sum.fuses and sizes[1] >= GROUP - 1 and sizes[0] == sizes[2] == 1:
+        sum.form = COLUMN
+    elif has_group and sizes[1] >= max(GRID_ROWS - 1, 2) and sizes[2] > 1:
+        sum.form = NARROW_GRID if sizes[2] == 3 else GRID
     elif sum.fuses and sum.step == 1 and sizes[2] > LANES and sizeof(real) > 2:
         sum.form = SPACED
     else:
