@@ -195,6 +195,11 @@ cdef int correlate_tile(const Job* job, Size index, char* scratch, int threads) 
     return 0
 
 
+cdef void finish_kernel_task(const void* shared, Size index, Worker* worker) noexcept nogil:
+    count_task(shared, index, worker)
+    rescale_task(shared, index, worker)
+
+
 cdef int transform_kernel(const Job* job, Size index, char* scratch, int threads) except -1 nogil:
     cdef const Tiling* tiling = job.tiling
     cdef const Array* kernels = &job.kernels
@@ -207,10 +212,10 @@ cdef int transform_kernel(const Job* job, Size index, char* scratch, int threads
     tile.needed[0], tile.needed[1], tile.needed[2] = tiling.taps[0], tiling.taps[1], tiling.taps[2]
     tile.surveys, tile.inputs = <Survey*>scratch, job.spectra + index * tiling.step
     load_tile(&tile, largest_finite(), job.surveys + index, threads)
-    count_elements(&tile, job.surveys + index, threads)
     tile.factors[0], tile.factors[1] = 1.0 / tiling.transform.n, 1
-    tile.smallest = ldexp(job.surveys[index].largest, -64)
-    run_each(rescale_task, &tile, chunk_count(tiling), threads)
+    tile.smallest, tile.large = ldexp(job.surveys[index].largest, -64), job.surveys[index].largest / OUTLIER_RATIO
+    run_each(finish_kernel_task, &tile, chunk_count(tiling), threads)
+    job.surveys[index] = whole_survey(&tile)
     return correlate_channels(Product(&tiling.transform, tile.inputs, NULL, 1, 0, 0, NULL, 0, False), threads)
 
 
@@ -235,6 +240,7 @@ cdef int run_tiles(const Job* job, TileWork work, Size count, Size tiles, int th
 
 
 cdef Array describe(array, int flags) except *:
+    """An axis of size 1 broadcasts."""
     cdef Py_buffer view
     cdef Array found
     PyObject_GetBuffer(array, &view, flags)
@@ -243,7 +249,7 @@ cdef Array describe(array, int flags) except *:
         if view.ndim != 6 or not view.len or found.format.kind == UNKNOWN:
             raise ValueError("expected six axes of common numbers")
         found.shape[:] = [view.shape[axis] for axis in range(6)]
-        found.strides[:] = [view.strides[axis] for axis in range(6)]
+        found.strides[:] = [view.strides[axis] * (view.shape[axis] > 1) for axis in range(6)]
     finally:
         PyBuffer_Release(&view)
     return found

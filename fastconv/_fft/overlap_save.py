@@ -74,15 +74,15 @@ def _in_even_units(weight: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
 
 
 class Spectra:
-    """The transformed weights of a problem. They can correlate only if `is_finite`."""
+    """The transformed weights of a problem. They can correlate only if `is_finite`, and read the input times `unit`."""
 
-    def __init__(self, problem: Problem, weight: np.ndarray, guard: Guard, threads: int = 0) -> None:
+    def __init__(self, problem: Problem, weight: np.ndarray, guard: Guard, threads: int = 0, unit: float = 1) -> None:
         self.problem, self.tile, self.guard, self.scale = problem, best_tile(problem), guard, 1.0
         self.module, self.threads = kernels(problem.dtype, "_fft_kernels"), threads or threads_for(self.tile.cycles / 8)
         roots = tables(self.tile.size, problem.dtype, self.module.lanes)
         self.tiles = self.module.Tiles(roots, self.tile.extent, problem.taps, self.tile.outputs)
         self.given = self.weight = _six_axes(weight)
-        self.units = None
+        self.units = None if unit == 1 else np.full(problem.groups * problem.channels, unit, problem.dtype)
         if guard == Guard.STRICT and problem.channels > 1:
             self.weight, self.units = _in_even_units(self.weight, problem.dtype)
         self.values, (self.largest, self.is_finite, self.near_largest) = self._transformed(self.weight)

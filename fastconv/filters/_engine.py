@@ -164,7 +164,7 @@ def _correlate_real(
 ) -> bool:
     """Take the cheapest way that the method allows. Returns False if compiled code has none."""
     if not is_common(weights.dtype) or not weights.dtype.isnative or not weights.flags.aligned:
-        weights = weights.astype(np.float64)
+        weights = weights.astype(weights.dtype.name if is_common(weights.dtype) else np.float64)
     found = Factors(weights, 1.0, None, (), None)
     if (input.dtype.kind != "f" and weights.size < 1 << 18) or (window.method == FASTEST and may_have_lines(weights)):
         found = factors(weights, working, window.method != FASTEST)
@@ -173,6 +173,8 @@ def _correlate_real(
     rules, module = rules._replace(divisor=rules.divisor * found.divisor), stencil(working)
     if found.divisor == 1:
         module = exact_stencil(module, bound, rules)
+    else:
+        weights = found.weights
     division = found.division if bound and input.itemsize == 1 and input.dtype.kind != "i" else None
     if division and out.dtype == np.uint8 and rules == Rules(0.0, SATURATE, divisor=found.divisor):
         module = stencil(_UINT16)
@@ -181,7 +183,7 @@ def _correlate_real(
     passes = _as_passes(found.lines, window, rules) if is_exact or window.method == FASTEST else ()
     taps = sum(map(_effective_taps, found.lines)) if passes else weights.size
     cycles = direct_cycles(module, out.size, taps) if module else direct_cycles(stencil(FLOAT64), out.size, taps)
-    if correlate_if_faster(input, _with_all_axes(found.weights, window, out.ndim), out, window, rules, cycles):
+    if correlate_if_faster(input, _with_all_axes(weights, window, out.ndim), out, window, rules, cycles):
         return True
     if module and passes and run_passes(module, input, passes, out, rules, DIRECT, False, division):
         return True

@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport run_tasks
 from fastconv._core.replay cimport BoundKernel
-from fastconv._native.base.simd cimport LANES, lane_sum, larger_magnitude, largest_lane, real
+from fastconv._native.base.simd cimport LANES, lane, lane_sum, larger_magnitude, largest_lane, real
 from fastconv._native.base.tensor cimport Border, Size
 
 include "../_native/base/convert.pxi"
@@ -25,7 +25,7 @@ cdef enum:
     SCIPY = 0  # the method of filters/_window.py that fixes the order of a sum
     MOST_AXES = 64
     MOST_PLAIN_BOX_ROWS = 9  # above which a moving sum is quicker
-    MEASURED_ELEMENTS = 512
+    MEASURED_ELEMENTS = 2048
 
 lanes = LANES
 
@@ -40,7 +40,7 @@ ctypedef struct Weights:
     bint skips_zeros, skips_border
 
 ctypedef struct Measure:
-    double largest, total, squares
+    double largest, total, squares, smallest
     bint is_whole
 
 
@@ -332,7 +332,7 @@ cdef void measure_axes(
     cdef real row[MEASURED_ELEMENTS + LANES]
     cdef Run run = Run(NULL, strides[0] if rank else 0, &row[0], 1, 0)
     cdef Size index, done = 0, count = shape[0] if rank else 1
-    cdef vec value, largest, total, squares, fractions
+    cdef vec value, largest, total, squares, smallest, fractions
     for index in range(count if rank > 1 else 0):
         measure_axes(format, rank - 1, shape + 1, strides + 1, elements + index * strides[0], found)
     while rank <= 1 and done < count and found.is_whole:
@@ -340,11 +340,16 @@ cdef void measure_axes(
         read_run(format, &run)
         store(row + run.count, splat(0))
         largest = total = squares = fractions = splat(0)
+        smallest = splat(<real>found.smallest)
         for index in range(divide_up(run.count, LANES)):
             value = absolute(load(row + index * LANES))
             largest, total, squares = larger_magnitude(largest, value), total + value, squares + value * value
-            fractions += absolute(value - nearest_whole(value))
+            smallest = minimum(smallest, if_equal(value, splat(0), splat(INFINITY), value))
+            if format.kind >= FLOAT32:
+                fractions += absolute(value - nearest_whole(value))
         found.largest = max(found.largest, largest_lane(largest))
+        for index in range(LANES):
+            found.smallest = min(found.smallest, lane(smallest, index))
         found.total += lane_sum(total)
         found.squares += lane_sum(squares)
         found.is_whole = lane_sum(fractions) == 0
@@ -352,9 +357,9 @@ cdef void measure_axes(
 
 
 def measure(array):
-    """The largest magnitude, the sum of magnitudes and the sum of squares, if all elements are whole, or else None."""
+    """The fields of `Whole` in _numbers.py, if all elements are whole numbers, or else None."""
     cdef Py_buffer view
-    cdef Measure found = Measure(0, 0, 0, True)
+    cdef Measure found = Measure(0, 0, 0, INFINITY, True)
     cdef Format format
     PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
     format = format_of(&view)
@@ -362,4 +367,4 @@ def measure(array):
     with nogil:
         measure_axes(format, view.ndim, view.shape, view.strides, <char*>view.buf, &found)
     PyBuffer_Release(&view)
-    return (found.largest, found.total, found.squares) if found.is_whole else None
+    return (found.largest, found.total, found.squares, found.smallest) if found.is_whole else None

@@ -24,6 +24,7 @@ class Whole(NamedTuple):
     largest: float
     total: float  # of the magnitudes
     squares: float
+    smallest: float  # magnitude above zero
 
 
 def stencil(dtype: np.dtype) -> Any:
@@ -47,13 +48,15 @@ def working_dtype(source: np.dtype, target: np.dtype, rounding: int, method: int
     return FLOAT32 if method >= DIRECT and is_narrow and target.itemsize <= widest_target else FLOAT64
 
 
-def measure(array: np.ndarray) -> Whole | None:
-    """None unless all elements are whole numbers. That is soon found for ordinary data."""
+def measure(array: np.ndarray, is_rough: bool = False) -> Whole | None:
+    """None unless all elements are whole numbers, which is soon found for other data. If rough, the sums may round."""
     if array.dtype.kind not in "biuf":
         return None
     if not is_common(array.dtype):
         array = array.astype(np.float64)
-    found = stencil(FLOAT64).measure(array.ravel("K") if array.flags.forc else array)
+    found = stencil(FLOAT32 if is_rough and array.itemsize <= 2 else FLOAT64).measure(
+        array.ravel("K") if array.flags.forc else array
+    )
     return Whole(*found) if found else None
 
 

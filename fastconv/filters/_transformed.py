@@ -2,16 +2,20 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from fastconv import _fft
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, Padding
+from fastconv._core.geometry import Shape
+from fastconv._core.runtime import per_instruction_set
 from fastconv._fft import Guard, Output, Problem, Spectra
 from fastconv.filters._numbers import (
+    EXACT_IN_FLOAT32,
     EXACT_IN_FLOAT64,
     DoesNotFitError,
     Whole,
@@ -29,57 +33,71 @@ _SAMPLED_WEIGHTS = 256
 _FEWEST_CYCLES_PER_OUTPUT = 2
 
 
+class _Plan(NamedTuple):
+    order: Shape  # the axes as ``(*looped, samples, groups, parts, *filtered)``, after three more were added at the end
+    looped: Shape  # the sizes of those axes
+    problem: Problem
+    cycles: float
+
+
+@per_instruction_set
+def _plan(shapes: tuple[Shape, ...], parts: Shape, window: Window, has_zero_fill: bool, dtype: np.dtype) -> _Plan:
+    """`shapes` are those of the input, the weights and the output. `parts` counts those of the first and the last."""
+    input, weights, out = ((*shape, 1, 1) for shape in shapes)
+    rank = len(shapes[0])
+    others = sorted(set(range(rank)) - set(window.axes), key=out.__getitem__)
+    # The longest axis that shares a kernel counts the samples, and the longest that does not the groups.
+    samples = [rank, *(axis for axis in others if weights[axis] == 1)][-1]
+    groups = [rank + 1, *(axis for axis in others if weights[axis] > 1)][-1]
+    looped = [axis for axis in (*others, rank, rank + 1) if axis not in (samples, groups)]
+    size, taps, out_size = (tuple(shape[axis] for axis in window.axes) for shape in shapes)
+    padding = Padding(window.before, BORDERS[window.border], not has_zero_fill)
+    input, weights = (out[samples], out[groups], parts[0], *size), (out[groups], parts[1], parts[0], *taps)
+    problem, counts = _fft.problem_for(input, weights, out_size, padding, dtype), tuple(out[axis] for axis in looped)
+    order = *looped, samples, groups, rank + 2, *window.axes
+    return _Plan(order, counts, problem, _fft.best_tile(problem).cycles * math.prod(counts))
+
+
 class Transformed:
     """A correlation with weights of the input's rank. Along the axes that are not filtered, either may have size 1."""
 
     def __init__(self, input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, fill: float) -> None:
         self.input, self.weights, self.out, self.window = input, weights, out, window
         self.padding = Padding(window.before, BORDERS[window.border], fill)
-        others = sorted(set(range(out.ndim)) - set(window.axes), key=out.shape.__getitem__)
-        # The longest axis that shares a kernel counts the samples, and the longest that does not the groups.
-        self.samples = [axis for axis in others if weights.shape[axis] == 1][-1:]
-        self.groups = [axis for axis in others if weights.shape[axis] > 1][-1:]
-        self.looped = [axis for axis in others if axis not in self.samples + self.groups]
-        self.taps = math.prod(weights.shape[axis] for axis in window.axes)
-        self.channels = 2 if input.dtype.kind == "c" else 1
-        self.out_channels = 2 if out.dtype.kind == "c" else 1
+        self.parts = 1 + (input.dtype.kind == "c"), 1 + (out.dtype.kind == "c")
 
-    def problem(self, dtype: np.dtype) -> Problem:
-        batch, groups = (math.prod(self.out.shape[axis] for axis in axes) for axes in (self.samples, self.groups))
-        size, taps, out_size = (
-            tuple(array.shape[axis] for axis in self.window.axes) for array in (self.input, self.weights, self.out)
-        )
-        weight_shape = groups, self.out_channels, self.channels, *taps
-        return _fft.problem_for((batch, groups, self.channels, *size), weight_shape, out_size, self.padding, dtype)
+    def plan(self, dtype: np.dtype) -> _Plan:
+        shapes = self.input.shape, self.weights.shape, self.out.shape
+        return _plan(shapes, self.parts, self.window, not self.padding.fill, dtype)
 
     def cycles(self, dtype: np.dtype) -> float:
-        return _fft.best_tile(self.problem(dtype)).cycles * math.prod(self.out.shape[axis] for axis in self.looped)
+        return self.plan(dtype).cycles
 
-    def _arranged(self, array: np.ndarray) -> np.ndarray:
-        """A view as ``(*looped, samples, groups, parts, *size)``. The parts are the real and the imaginary one."""
-        shape, strides, is_complex = [], [], array.dtype.kind == "c"
-        for axes in (*([axis] for axis in self.looped), self.samples, self.groups):
-            shape.append(self.out.shape[axes[0]] if axes else 1)
-            strides.append(array.strides[axes[0]] if axes and array.shape[axes[0]] > 1 else 0)
-        shape += [1 + is_complex, *(array.shape[axis] for axis in self.window.axes)]
-        strides += [array.itemsize // 2 * is_complex, *(array.strides[axis] for axis in self.window.axes)]
-        return as_strided(array.real, shape, strides)
+    @property
+    def taps(self) -> int:
+        return math.prod(self.weights.shape[axis] for axis in self.window.axes)
 
-    def _parts(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        inputs, kernels, outs = map(self._arranged, (self.input, self.weights, self.out))
-        for index in itertools.product(*map(range, outs.shape[: len(self.looped)])):
-            weight = kernels[index][0][:, :, None]
-            if self.channels == 2:
+    def _pieces(self, plan: _Plan) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Views for the FFT, to which the real and the imaginary part are two channels."""
+        arrays = [
+            array[..., None, None, None].view(array.real.dtype).transpose(plan.order)
+            for array in (self.input, self.weights, self.out)
+        ]
+        for index in itertools.product(*map(range, plan.looped)):
+            input, weight, out = (array[tuple(map(operator.mod, index, array.shape))] for array in arrays)
+            weight = weight[0, :, :, None]
+            if self.parts[0] == 2:
                 real, imaginary = weight[:, :1], weight[:, 1:]
                 weight = np.concatenate([weight, np.concatenate([-imaginary, real], axis=1)], axis=2)
-            yield inputs[index], weight, outs[index]
+            yield input, weight, out
 
-    def run(self, dtype: np.dtype, guard: Guard, output: Output) -> bool:
+    def run(self, dtype: np.dtype, guard: Guard, output: Output, unit: float = 1) -> bool:
         """Complex inputs need complex weights. Returns False for weights that are not finite and meet a border."""
-        problem, may_swap = self.problem(dtype), self.window.skips_border and output == Output()
-        for input, weight, out in self._parts():
-            spectra = Spectra(problem, weight, guard)
-            ceiling = self._ceiling(spectra, weight) if may_swap and guard else math.inf
+        plan, may_swap = self.plan(dtype), self.window.skips_border and guard and output == Output()
+        problem = plan.problem
+        for input, weight, out in self._pieces(plan):
+            spectra = Spectra(problem, weight, guard, unit=unit)
+            ceiling = self._ceiling(spectra, weight) if may_swap else math.inf
             if ceiling < math.inf:
                 self._run_in_two(problem, input, weight, out, ceiling)
                 continue
@@ -111,6 +129,7 @@ class Transformed:
         extremes = np.flip(np.where(is_extreme, weight, 0), axes).swapaxes(0, 1)
         sizes = zip(input.shape[3:], weight.shape[3:], self.padding.before, strict=True)
         padding = Padding([size - taps + before for size, taps, before in sizes])
+        input = np.broadcast_to(input, (*out.shape[:2], *input.shape[2:]))
         kernels = np.flip(np.nan_to_num(input, nan=0, posinf=1, neginf=-1), axes).swapaxes(0, 1)
         sums = np.empty(out.shape, problem.dtype)
         swapped = _fft.problem_for(extremes.shape, kernels.shape, out.shape[3:], padding, problem.dtype)
@@ -120,7 +139,7 @@ class Transformed:
 
     def _room(self, dtype: np.dtype, size: Whole) -> float:
         """The largest 2-norm of whole weights for which rounding gives the exact sums with an input of this size."""
-        problem = self.problem(dtype)
+        problem = self.plan(dtype).problem
         tile, fill = _fft.best_tile(problem).size, abs(self.padding.fill)
         norm = max(size.largest, fill) * math.sqrt(tile)
         if self.padding.mode == "constant" and not fill:
@@ -140,7 +159,7 @@ class Transformed:
         choices = []
         for count in range(1, int(size.largest).bit_length() + 2):
             largest = size.largest if count == 1 else 2.0 ** (_limb_bits(size, count) - 1)
-            limb = size if count == 1 else Whole(largest, math.inf, largest**2 * self.input.size)
+            limb = size if count == 1 else Whole(largest, math.inf, largest**2 * self.input.size, 1)
             room = self._room(FLOAT64, limb)
             bits = math.floor(math.log2(room / math.sqrt(self.taps))) + 1
             if self._kernel_norm(weights) < room:
@@ -154,7 +173,8 @@ class Transformed:
     def run_in_limbs(self, size: Whole, weights: Whole, bound: float, rules: Rules) -> None:
         """Exactly, for sums of at most `bound`. The fill value must be 0."""
         counts = self.limbs(size, weights)
-        is_direct = self.out.dtype == FLOAT64 and 8 * bound < EXACT_IN_FLOAT64
+        # Each term is exact in float64, so a sum of two is rounded only once.
+        is_direct = self.out.dtype == FLOAT64 and (8 * bound < EXACT_IN_FLOAT64 or math.prod(counts) <= 2)
         sums = self.out if is_direct else np.empty(self.out.shape)
         total = None if is_direct else np.zeros(self.out.shape, np.int64 if bound < 2**62 else object)
         pairs = itertools.product(_limbs(self.input, size, counts[0]), _limbs(self.weights, weights, counts[1]))
@@ -200,12 +220,13 @@ def correlate_if_faster(
     if not is_writable(out.real) or job.cycles(working if input.dtype.kind in "fc" else FLOAT32) >= cycles:
         return False
     whole = measure(weights) if is_whole_fill(rules.fill) else None
-    size = measure(input) if whole else None
-    # Floats that happen to be whole get exact sums where those cost nothing, or are all that the method allows.
-    may_round = window.method == FASTEST and input.dtype.kind == "f"
-    if whole and size and not (may_round and job.exact_dtype(size, whole) not in (FLOAT32, working)):
-        return _correlate_whole(job, size, whole, rules, cycles, working)
-    if window.method != FASTEST or job.cycles(working) >= cycles:
+    size = measure(input, is_rough=True) if whole else None
+    is_float = input.dtype.kind in "fc"
+    # Other data that happens to be whole gets exact sums too, where they cost nothing.
+    must_be_exact = window.method != FASTEST or (whole is not None and not is_float and rules.divisor == 1)
+    if whole and size and _correlate_whole(job, size, whole, rules, cycles, working, must_be_exact):
+        return True
+    if must_be_exact or (not is_float and job.cycles(working) >= cycles):
         return False
     is_coarse = rules.rounding != KEEP and input.itemsize <= 2
     return job.run(
@@ -222,16 +243,18 @@ def may_transform(out: np.ndarray, window: Window, rules: Rules, cycles: float) 
 
 
 def _correlate_whole(
-    job: Transformed, size: Whole, whole: Whole, rules: Rules, cycles: float, working: np.dtype
+    job: Transformed, size: Whole, whole: Whole, rules: Rules, cycles: float, working: np.dtype, may_cost_more: bool
 ) -> bool:
     bound, out = max(size.largest, abs(rules.fill)) * min(whole.total, whole.largest * job.taps), job.out
     if out.dtype.kind == "f" and job.window.method != FASTEST and bound * np.finfo(working).eps > 2:
         return False  # direct sums would round
-    dtype = job.exact_dtype(size, whole)
-    if dtype is not None:
-        output = Output(True, 1 / rules.divisor, False, rules.rounding)
-        return job.cycles(dtype) < cycles and job.run(dtype, Guard.NONE, output)
-    if rules.fill or rules.divisor != 1 or bound > 2**200:
+    # A mask of 0 and 255 needs no more digits than one of 0 and 1.
+    level = size.largest if size.smallest == size.largest and not rules.fill and bound < EXACT_IN_FLOAT32 else 1
+    dtype = job.exact_dtype(size._replace(largest=size.largest / level, squares=size.squares / level**2), whole)
+    if dtype is not None and (may_cost_more or dtype <= working):
+        output = Output(True, level / rules.divisor, False, rules.rounding)
+        return job.cycles(dtype) < cycles and job.run(dtype, Guard.NONE, output, 1 / level)
+    if not may_cost_more or rules.fill or bound > 2**200:
         return False
     # Past float64's digits, direct sums are NumPy's, and far slower.
     slowness = 30 if rules.rounding and bound >= EXACT_IN_FLOAT64 else 1

@@ -6,14 +6,16 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
 from fastconv._native.base.simd cimport (
-    LANES, absolute, divide_up, if_equal, if_greater, lane_sum, larger_magnitude, largest_lane, load, real, splat,
-    store, vec,
+    LANES, absolute, divide_up, if_equal, if_greater, lane_sum, larger_magnitude, largest_lane, load, prefetch,
+    real, splat, store, vec,
 )
 from fastconv._native.base.tensor cimport Border, Size, ZEROS, source_index
 
 cdef enum:
     CHUNK = 4096  # elements of a tile in one task
     STORED_RUN = 512
+    SHORT_ROW_BYTES = 8192
+    ROWS_AHEAD = 2
 
 cdef enum Loading:
     VALUES  # those up to the ceiling, with zeros for the others
@@ -75,6 +77,13 @@ ctypedef struct Result:
     bint* fits
 
 
+cdef inline void fetch_ahead(const char* elements, const Array* array, Size count) noexcept nogil:
+    """A tile's rows are too short for the hardware to follow."""
+    cdef Size line, size = count * array.strides[5]
+    for line in range(size // 64 + 1 if array.strides[4] and size < SHORT_ROW_BYTES else 0):
+        prefetch(elements + ROWS_AHEAD * array.strides[4] + 64 * line)
+
+
 cdef void load_columns(const Tile* tile, char* line, real* row, Size column, Size stop) noexcept nogil:
     """`row` is where the tile's column 0 goes, and `line` is NULL in a constant border."""
     cdef Size size = tile.source.shape[5], stride = tile.source.strides[5], place
@@ -112,6 +121,7 @@ cdef void load_chunk(const Tile* tile, Size channel, Size start, Size stop) noex
             row = source_index(tile.start[1] + row, source.shape[4], tile.border)
             line = tile.elements + channel * source.strides[2] + plane * source.strides[3] + row * source.strides[4]
             needed = max(min(last, tile.needed[2]), first)
+            fetch_ahead(line + (tile.start[2] + first) * source.strides[5], source, needed - first)
             load_columns(tile, line if plane >= 0 and row >= 0 else NULL, target, first, needed)
         memset(target + needed, 0, (last - needed) * sizeof(real))
 
@@ -186,7 +196,7 @@ cdef void rescale_task(const void* shared, Size index, Worker* worker) noexcept 
     cdef Size start = index * CHUNK, count = min(2 * tile.tiling.transform.n - start, CHUNK), channel, place
     cdef vec first = splat(tile.factors[0]), second = splat(tile.factors[1]), smallest = splat(tile.smallest), value
     cdef real* elements
-    for channel in range(tile.channels):
+    for channel in range(tile.channels if tile.surveys[index].largest else 0):
         elements = tile.inputs + channel * tile.tiling.step + start
         for place in range(count // LANES):
             value = load(elements + place * LANES)
@@ -197,7 +207,7 @@ cdef void count_task(const void* shared, Size index, Worker* worker) noexcept no
     cdef const Tile* tile = <const Tile*>shared
     cdef Size start = index * CHUNK, count = min(2 * tile.tiling.transform.n - start, CHUNK), channel, place
     cdef vec nonzero = splat(0), large = splat(0), enough = splat(tile.large), size
-    for channel in range(tile.channels):
+    for channel in range(tile.channels if tile.surveys[index].largest else 0):
         for place in range(count // LANES):
             size = absolute(load(tile.inputs + channel * tile.tiling.step + start + place * LANES))
             nonzero += if_greater(size, splat(0), splat(1), splat(0))
@@ -273,6 +283,7 @@ cdef void store_task(const void* shared, Size index, Worker* worker) noexcept no
                 run.elements += number // extent[1] * strides[3] + number % extent[1] * strides[4]
                 run.row = <real*>sums + number * extent[2] + column
                 run.count = last - column if is_plain else min(last - column, STORED_RUN)
+                fetch_ahead(run.elements, result.target, run.count)
                 if is_plain:
                     write_run(result.target.format, &run)
                 else:

@@ -4,12 +4,14 @@
 # A stage splits each block, the remainder modulo x^m - c, into the remainders modulo x^(m / radix) - r for the roots
 # r of c. The bins come out in an order that only the inverse needs to know. _fft/tables.py makes the roots.
 
-from fastconv._native.base.simd cimport LANES, even_blocks, load, odd_blocks, real, splat, store, vec
+from fastconv._native.base.simd cimport LANES, even_blocks, load, odd_blocks, prefetch, real, splat, store, vec
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     MOST_STAGES = 24
     MOST_RADIX = 5
+    FAR_BYTES = 32 << 10
+    AHEAD_BYTES = 256
     LANE_LEVELS = (LANES > 1) + (LANES > 2) + (LANES > 4) + (LANES > 8)
 
 ctypedef struct Complex:
@@ -100,12 +102,17 @@ cdef inline void split_as(
     cdef Complex x[MOST_RADIX]
     cdef Complex factors[MOST_RADIX]
     cdef Size column, _block
+    cdef bint is_far = part * sizeof(real) >= FAR_BYTES
     cdef int index
     for _block in range(blocks):
         for index in range(1, radix):
             factors[index] = root_at(roots, index - 1)
         column = 0
         while column < width:
+            if is_far:
+                for index in range(radix):
+                    prefetch(place + index * part + column + AHEAD_BYTES // sizeof(real))
+                    prefetch(place + index * part + column + AHEAD_BYTES // sizeof(real) + n)
             for index in range(radix):
                 x[index] = get(place + index * part + column, n)
                 if index and not is_inverse:
