@@ -16,7 +16,7 @@ from fastconv._core.borders import BORDERS, Padding
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._core.runtime import kernels, threads_for
 from fastconv._fft.tables import tables
-from fastconv._fft.tiling import Problem, best_tile, three_axes
+from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, three_axes
 
 _SAFE_OCTAVES = 30  # from 1, within which no product of spectra overflows or underflows
 _MOST_COUNTED_IN_FLOAT32 = 1 << 19
@@ -78,7 +78,10 @@ class Spectra:
 
     def __init__(self, problem: Problem, weight: np.ndarray, guard: Guard, threads: int = 0, unit: float = 1) -> None:
         self.problem, self.tile, self.guard, self.scale = problem, best_tile(problem), guard, 1.0
-        self.module, self.threads = kernels(problem.dtype, "_fft_kernels"), threads or threads_for(self.tile.cycles / 8)
+        self.module, self.threads = (
+            kernels(problem.dtype, "_fft_kernels"),
+            threads or threads_for((self.tile.cycles - CYCLES_PER_CALL) / 4),
+        )
         roots = tables(self.tile.size, problem.dtype, self.module.lanes)
         self.tiles = self.module.Tiles(roots, self.tile.extent, problem.taps, self.tile.outputs)
         self.given = self.weight = _six_axes(weight)

@@ -23,7 +23,7 @@ _PER_VECTOR_MOVED = 4.0
 _PER_VECTOR_OF_PRODUCTS = 2.5
 _PER_ROW = 50
 _PER_TILE = 1000
-CYCLES_PER_CALL = 150_000
+CYCLES_PER_CALL = 450_000  # of Python, during which other threads wait too
 _PER_DOUBLING_PAST_CACHE = 0.08  # as a share
 
 

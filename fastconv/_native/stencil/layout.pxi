@@ -145,7 +145,8 @@ cdef Size cut_tasks(Job* job, int threads) noexcept:
     )
 
     cdef Size held = (job.ring_rows + TRANSPOSED_ROWS * source.is_transposed) * source.planes.length
-    cdef Size strip = max(min(RING_BYTES // (held + GROUP), <Size>STRIP_BYTES), <Size>SHORTEST_STRIP_BYTES) // (channels * <Size>sizeof(real))
+    cdef Size strip_bytes = max(min(RING_BYTES // (held + GROUP), <Size>STRIP_BYTES), <Size>SHORTEST_STRIP_BYTES)
+    cdef Size strip = strip_bytes // (channels * <Size>sizeof(real))
     cdef Size unit = BLOCK_ELEMENTS if channels <= MOST_CHANNELS else 1
     cdef Size band = max(256, 8 * height)
     job.strip = even_share(columns, max(strip, 0 if job.across.form == ABSENT else 2 * width), unit)
