@@ -16,6 +16,7 @@ from fastconv._core.slabs import all_channels, crop
 _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
 # A correlation by FFTs of up to 2**32 points errs by under so many roundings of the product of its operands' 2-norms.
 _MOST_ROUNDINGS = 256
+_CYCLES_PER_STRIDED_ELEMENT = 3
 _FAINT = 1e-4  # of the largest result: anything smaller might be only rounding error
 _LEAST_MASKED = 0.1  # the share of zeros from which whole numbers count as a mask
 _direct_route = cached_routes(compiled_route)
@@ -48,7 +49,11 @@ class FFTRoute(Route):
         weight_shape = (layer.groups, self.layer.outputs, *self.dilated_shape[1:])
         self.problem = _fft.problem_for(input_shape, weight_shape, size, self.padding, options.dtype)
         self.tile = _fft.best_tile(self.problem)
-        self.cycles = self.tile.cycles
+        # The choice must not depend on memory order, so it allows for the slower one.
+        strided = sum(
+            math.prod(shape) for shape in (input_shape, (batch, *weight_shape[:2], *size)) if max(shape[1:3]) > 1
+        )
+        self.cycles = self.tile.cycles + _CYCLES_PER_STRIDED_ELEMENT * strided
         if kind == "gradient":
             self.cycles = _fft.gradient_cycles(batch, weight_shape, size, options.dtype)
 

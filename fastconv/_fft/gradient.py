@@ -18,7 +18,7 @@ from fastconv._fft.tiling import best_tile, problem_for
 _OUTLIER_RATIO = 250
 _PIECE_ELEMENTS = 1 << 17  # threads queue for the GIL between NumPy's calls, so those should be long
 _CYCLES_PER_PIECE = 600_000  # of Python
-_CYCLES_PER_GUARDED_ELEMENT = 5
+_CYCLES_PER_GUARDED_ELEMENT = 10
 
 
 def _piece(batch: int, weight_shape: Shape, out_size: Shape) -> Shape:
