@@ -27,10 +27,7 @@ TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 TOO_LONG_FOR_WINOGRAD = {(257,), (400,), (513,), (1024,), (1500,), (4096,), (8192,), (47, 47), (63, 63)}
 TOO_DILATED_FOR_THE_FFT = {((3, 3), 256, 36), ((3,), 64, 65_536)}
 
-# NumPy does the FFT's work, alike on every instruction set, so costly tests run it on the best one only.
-KERNELS = [
-    (name, target) for name in ALGORITHMS for target in runtime.instruction_sets()[: 1 if name == "fft" else None]
-]
+KERNELS = [(name, target) for name in ALGORITHMS for target in runtime.instruction_sets()]
 every_kernel = pytest.mark.parametrize(("algorithm", "instruction_set"), KERNELS, indirect=["instruction_set"])
 
 # Costs that leave the planner one way to do a layer, wherever that way can.

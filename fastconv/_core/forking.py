@@ -27,7 +27,7 @@ def before_fork() -> None:
     # GNU OpenMP would wait in the child for workers that only the parent has.
     parallel.release_threads()
     # The child would wait for the lock of a half-imported module, or for those of tqdm and of the stream it writes to.
-    # Looking at stacks finds every lazy import, even one that NumPy makes when we touch `np.fft`. This comes last, as
+    # Looking at stacks finds every lazy import, even one that NumPy makes when we touch `np.ma`. This comes last, as
     # nothing after it lets other threads run.
     deadline = time.monotonic() + _MOST_WAITED_SECONDS
     while time.monotonic() < deadline and any(
