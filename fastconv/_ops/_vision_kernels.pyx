@@ -3,13 +3,12 @@
 from libc.math cimport fabs, floor, fmod, rint
 
 from fastconv._core.parallel cimport Worker, run_tasks
+from fastconv._core.shared cimport CONSTANT, EDGE, REFLECT, SYMMETRIC, Border, source_index
 from fastconv._native.base.simd cimport (
     LANES, divide_up, if_greater, lanes_at_least, load, load_part, maximum, minimum, real, splat, store_part, vec,
     whole_vectors,
 )
-from fastconv._native.base.tensor cimport (
-    AXES, REFLECT, REPLICATE, SYMMETRIC, ZEROS, Border, Size, Tensor, as_tensor, offset_of, source_index, volume,
-)
+from fastconv._native.base.tensor cimport AXES, Size, Tensor, as_tensor, offset_of, volume
 
 cdef enum:
     MOST_AXIS_TAPS = 4
@@ -114,7 +113,7 @@ def sample(
 ):
     """As ONNX's GridSample, on views of (batch, channels, depth, height, width). None of them may be empty."""
     cdef Border mirror = REFLECT if align_corners else SYMMETRIC
-    cdef Border border = ZEROS if padding == "zeros" else REPLICATE if padding == "border" else mirror
+    cdef Border border = CONSTANT if padding == "zeros" else EDGE if padding == "border" else mirror
     cdef Sampling job = Sampling(as_tensor(input), as_tensor(grid), as_tensor(output), taps, border, align_corners)
     with nogil:
         run_tasks(sample_task, &job, divide_up(volume(job.output.size), TASK_POINTS), 0, threads)
