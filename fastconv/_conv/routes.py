@@ -157,13 +157,6 @@ class Route:
             reason = f"{job}: no tile keeps the accuracy and memory bounds" if kernel else "a kernel of one tap"
             raise ValueError(f'algorithm="winograd" cannot do {reason}; use "auto"')
 
-    def resized(self, layer: LayerShape, choice: Choice) -> "Route":
-        """A route of one forward kernel, for a smaller layer. `choice` differs from its own only in the tasks."""
-        route = object.__new__(Route)
-        kernel = PlannedKernel(layer, choice, _compile(layer, choice, self.options), self.kernels[0].threads)
-        route.__dict__ = {**self.__dict__, "layer": layer, "kernels": [kernel]}
-        return route
-
     def describe(self) -> tuple[int, int, str]:
         """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
         sizes = [

@@ -16,7 +16,7 @@ from fastconv._core.caches import cached_property
 from fastconv._core.geometry import Shape, hashable, padding_pairs, windows
 from fastconv._core.pages import Arena
 from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype
-from fastconv.graph.routing import Effort, Router
+from fastconv.graph.routing import Router
 from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, same_layout, transpose
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ class Convolve(Step):
         self.activation = NO_ACTIVATION
         self.arena: Arena | None = None
         self.operation = "convolution" if channel_axis == 1 else "matrix product"
-        self.effort = Effort.FIXED
-        self._router = None if self.spec.transposed else Router(self.spec, weight.shape)
+        #: Similar sizes should share a format of the weights.
+        self.sizes_vary = False
         #: The packed formats that it is bound to, by identity.
         self._formats: dict[int, np.ndarray] = {}
 
@@ -85,8 +85,12 @@ class Convolve(Step):
             found = _packed[key] = PackedWeights(spec, weight, self.bias, scale=scale)
         return found
 
+    @cached_property
+    def _router(self) -> Router:
+        return Router(self.packed)
+
     def copy(self, inputs: list[Value | None]) -> Self:
-        self.packed  # noqa: B018 (found once, and shared by all copies)
+        self._router  # noqa: B018 (made once, and shared by all copies)
         step = super().copy(inputs)
         step._formats = {}
         vars(step).pop("route", None)
@@ -94,22 +98,14 @@ class Convolve(Step):
 
     def shape_for(self, *inputs: Any) -> Shape | None:
         input, residual = inputs
-        if self._router is None:
-            shape: Shape | None = self.packed.plan(input.shape, None, input.dtype).shape
-        else:
-            shape = self._router.output_shape(input.shape)
+        shape = self._router.output_shape(input.shape)
         if shape and self.channel_axis == 1:
             shape = (shape[0], shape[-1], *shape[1:-1])
         return shape if residual is None or residual.shape == shape else None
 
-    def _route(self, shape: Shape, strides: Shape | None) -> Route:
-        if self._router is None or 0 in shape:
-            return self.packed.plan(shape, strides, self.weight.dtype).route()
-        return self._router.route(self.packed, shape, strides, self.effort)
-
     @cached_property
     def route(self) -> Route:
-        return self._route(self.tensors[0].shape, None)
+        return self._router.route(self.tensors[0].shape, None, self.sizes_vary)
 
     def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "Bound":
         """A compiled call on five-axis views."""
@@ -125,13 +121,13 @@ class Convolve(Step):
         elif out.ndim < input.ndim:
             arrays = [array[:, *[None] * (input.ndim - out.ndim)] for array in arrays]
         arrays.insert(0, input)
-        is_product = self._router and self._router.is_matrix_product and input.size
+        is_product = self._router.is_matrix_product and input.size
         if is_product and all(array.flags.c_contiguous for array in arrays):
             # One long row can be cut more evenly among the threads than a few short ones.
             arrays = [array.reshape((1,) * (input.ndim - 2) + (-1, array.shape[-1])) for array in arrays]
         input, out, residual = arrays[0], arrays[1], None if residual is None else arrays[2]
         # The output's memory order matters more to the plan than the input's.
-        route = self._route(input.shape, None if out.flags.c_contiguous else input.strides)
+        route = self._router.route(input.shape, None if out.flags.c_contiguous else input.strides, self.sizes_vary)
         if not (route.kernels and route.writes_everything and _can_be_bound(*arrays)):
             return [functools.partial(self.packed.run, input, out, residual)]
         input, out, *extra = (five_axes(array, self.spec.rank) for array in arrays)

@@ -15,7 +15,6 @@ from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import bind_copy
 from fastconv.graph.fusion import count_readers
 from fastconv.graph.memory import Block, Layout, Placement
-from fastconv.graph.routing import Effort
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.templates import fused_stage
 from fastconv.graph.tensors import Tensor, release
@@ -29,7 +28,7 @@ _THREADED_FROM_BYTES = 1 << 18
 class Plan:
     """The fused steps that compute a stage's outputs from inputs of one shape, and where their tensors lie.
 
-    A plan that `is_quick` takes less time to make and a little more to run. Its results have the same bits.
+    A plan that `is_quick` has no chains, which take long to plan. Its results have the same bits.
     """
 
     def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray], is_quick: bool = False) -> None:
@@ -42,9 +41,8 @@ class Plan:
         }
         convolutions = [step for step in fused if isinstance(step, Convolve)]
         arena = Arena(min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES))
-        effort = Effort.FIXED if stage.has_one_size else Effort.QUICK if is_quick else Effort.FULL
         for convolution in convolutions:
-            convolution.arena, convolution.effort = arena, effort
+            convolution.arena, convolution.sizes_vary = arena, stage.sizes_vary
         self.steps = fused if is_quick else chained(fused, self.results)
         self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
         release(self.steps)

@@ -28,8 +28,8 @@ class Stage:
         #: The values that no later stage needs.
         self.finished: list[str] = []
         self.is_first = self.has_weights = False
-        #: Only the batch can change.
-        self.has_one_size = False
+        #: The model says that lengths other than the batch change from call to call.
+        self.sizes_vary = True
         #: Other threads may be reading this list, so it is replaced and never changed.
         self.templates: list[Any] = []
         #: Those of the inputs that were planned for last.
@@ -77,9 +77,8 @@ class Pipeline:
             used = {*stage.inputs, *(name for node in stage.eager for name in (*node.inputs, *node.outputs))}
             stage.finished = list(used.difference(wanted, graph.constants))
             wanted |= used
-        self.stages[0].has_one_size = all(
-            input.shape is not None and all(input.shape[1:]) and graph.free_axes.get(input.name, set()) <= {0}
-            for input in graph.inputs
+        self.stages[0].sizes_vary = any(
+            None in (input.shape or ())[1:] or any(graph.free_axes.get(input.name, ())) for input in graph.inputs
         )
         if len(self.stages) == 1:
             self.stages[0].outputs = self.results

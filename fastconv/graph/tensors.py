@@ -23,6 +23,7 @@ class Tensor:
 
     step: "Step | None" = None
     parent: "Tensor | None" = None
+    _ancestor: "Tensor | None" = None  # a short cut to the root, so `parent` is set at most once
     view: Callable[[np.ndarray], np.ndarray]
     #: The order of its parent's axes, if that is all that a view changes.
     transposition: Sequence[int] | None = None
@@ -53,9 +54,14 @@ class Tensor:
     @property
     def root(self) -> "Tensor":
         """The tensor whose memory this one uses."""
-        tensor = self
+        if self.parent is None:
+            return self
+        path, tensor = [], self
         while tensor.parent is not None:
-            tensor = tensor.parent
+            path.append(tensor)
+            tensor = tensor._ancestor or tensor.parent
+        for view in path:
+            view._ancestor = tensor
         return tensor
 
 

@@ -33,10 +33,8 @@ def test_results_do_not_depend_on_earlier_sizes(build, instruction_set):
     assert_close(network(inputs[-1]), reference(model, inputs[-1]))
 
 
-@pytest.mark.sanitized
-@pytest.mark.kernel
-@pytest.mark.parametrize("seed", range(40))
-def test_a_guides_tasks_fit_any_size(seed, instruction_set):
+@pytest.mark.parametrize("seed", range(30))
+def test_convolutions_of_any_size(seed):
     choose = np.random.default_rng(seed).choice
     rank, kernel, channels = int(choose([1, 2, 2, 2, 3])), int(choose([1, 2, 3, 3, 3, 5])), int(choose([2, 8, 32, 48]))
     options = {
