@@ -11,7 +11,7 @@ from fastconv.graph import Network, elementwise
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import shapes
 from fastconv.onnx.data import declared_shape, messages
-from fastconv.onnx.nodes import check_order
+from fastconv.onnx.nodes import check_order, without_input_rounding
 from fastconv.onnx.patterns import recognize
 from fastconv.onnx.translation import Scope, Translation, opsets_of
 
@@ -65,13 +65,13 @@ def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Model:
     """
     file = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     try:
-        return _translated(_checked(_parsed(file or path)), file, free_axes)
+        return _translated(_checked(parsed(file or path)), file, free_axes)
     except ValueError as error:
         kind = UnsupportedModelError if isinstance(error, UnsupportedModelError) else ValueError
         raise kind(f"cannot load {file or 'the ONNX model'}: {error}") from error
 
 
-def _parsed(source: Any) -> Any:
+def parsed(source: Any) -> Any:
     model = messages().ModelProto
     from google.protobuf.message import DecodeError
 
@@ -117,6 +117,7 @@ def _translated(model: Any, path: str | None, free_axes: Axes | Mapping[str, Axe
     outputs, constants = [value.name for value in source.output], translation.constants.maps[0]
     check_order(nodes, [*constants, *(input.name for input in inputs)], outputs)
     types = list(map(Input, outputs, translation.dtypes_of(outputs), map(declared_shape, source.output)))
+    nodes = without_input_rounding(nodes, inputs, outputs)
     for name, dtype, _ in dict.fromkeys(types):
         if dtype == np.float16:
             nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": dtype}))

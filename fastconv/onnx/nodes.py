@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32
-from fastconv.graph.structure import Node
+from fastconv.graph.structure import Input, Node
+from fastconv.onnx import shapes
 from fastconv.onnx.data import DTYPES
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -16,6 +17,7 @@ _RESULTS = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"], _BOOL),
     **dict.fromkeys(["ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size"], _INT64),
 }
+_ARITHMETIC = ("Add", "Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul", "Sub")
 
 
 def _reads(proto: Any) -> Iterator[str]:
@@ -67,6 +69,23 @@ def check_order(nodes: list[Node], given: list[str], outputs: list[str]) -> None
     for name in outputs:
         if not name or name not in known:
             raise ValueError(f"nothing computes the output {name!r}")
+
+
+def without_input_rounding(nodes: list[Node], inputs: Sequence[Input], outputs: Sequence[str]) -> list[Node]:
+    """Converters to float16 cast the inputs. Arithmetic runs in float32 here, so it may as well see them whole."""
+    floats = {input.name for input in inputs if input.dtype == FLOAT32}
+    casts = {
+        node.outputs[0]
+        for node in nodes
+        if node.kind == "Cast" and node.inputs[0] in floats and DTYPES[node.attributes["to"]] == np.float16
+    }
+    if not casts:
+        return nodes
+    casts.difference_update(outputs, *(node.inputs for node in nodes if node.kind not in _ARITHMETIC))
+    return [
+        node._replace(kind="Identity", function=shapes.identity, attributes={}) if node.outputs[0] in casts else node
+        for node in nodes
+    ]
 
 
 def output_dtypes(

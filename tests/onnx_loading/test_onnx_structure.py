@@ -153,6 +153,18 @@ def test_random_numbers():
     assert (first[0] != first[1]).any() and (first[0] != second[0]).any() and (first[2] == second[2]).all()
 
 
+@pytest.mark.parametrize(("reader", "expected"), [("Mul(half, one)", 2049), ("Identity(half)", 2048)])
+def test_an_input_cast_to_float16(reader, expected):
+    model = parsed(f"""model (float[1] x) => (float[1] y) {{
+        half = Cast <to = 10> (x)
+        unit = Constant <value = float {{1}}> ()
+        one = Cast <to = 10> (unit)
+        read = {reader}
+        y = Cast <to = 1> (read)
+    }}""")
+    assert load(model)([2049]).tolist() == [expected]
+
+
 def test_what_a_file_declares():
     model = parsed("model (float16[N, 3] x) => (float16[N, 3] y, int64[N, 1] best) { y = Relu(x) best = ArgMax(x) }")
     onnx.helper.set_model_props(model, {"names": "['chat', '猫']"})
