@@ -3,26 +3,30 @@
 Every loader stands alone, imports and all: `from_process_start` runs its source in a new interpreter.
 """
 
+import importlib
 import inspect
+import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-Model = Callable[[np.ndarray], Any]
+#: It takes an array for each input, and returns an array or a tuple of them.
+Model = Callable[..., Any]
 Loader = Callable[[str, int], Model]
 
 
-def load_fastconv(path: str, threads: int) -> Model:
+def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
     import fastconv
 
     fastconv.set_num_threads(threads)
     return fastconv.onnx.load(path)
 
 
-def load_onnxruntime(path: str, threads: int) -> Model:
+def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
+    import operator
     import os
 
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,12 +34,16 @@ def load_onnxruntime(path: str, threads: int) -> Model:
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda input: session.run(None, {"input": input})[0]
+    names = [input.name for input in session.get_inputs()]
+    pick = operator.itemgetter(*range(len(session.get_outputs())))
+    return lambda *inputs: pick(session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def load_openvino(path: str, threads: int) -> Model:
+def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
+    """It is faster when it is told the inputs' `shapes`."""
+    import operator
     import sys
 
     # Without its telemetry package, OpenVINO reports nothing.
@@ -43,8 +51,23 @@ def load_openvino(path: str, threads: int) -> Model:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda input: request.infer(input, share_inputs=True, share_outputs=True)[0]
+    core, model = openvino.Core(), path
+    if shapes:
+        read = model = core.read_model(path)
+        read.reshape({index: openvino.PartialShape(list(shape)) for index, shape in enumerate(shapes)})
+    compiled = core.compile_model(model, "CPU", settings)
+    request, pick = compiled.create_infer_request(), operator.itemgetter(*range(len(compiled.outputs)))
+    return lambda *inputs: pick(request.infer(inputs, share_inputs=True, share_outputs=True))
+
+
+ONNX_LOADERS = {"fastconv": load_fastconv, "onnxruntime": load_onnxruntime, "openvino": load_openvino}
+
+
+def import_engine(name: str) -> None:
+    """Import an engine as its loader does, so that a load can be timed apart."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    importlib.import_module("fastconv.onnx" if name == "fastconv" else name)
 
 
 def load_torch(path: str, threads: int) -> Model:

@@ -56,15 +56,15 @@ class Method:
         peers = libraries.usual_peers(case) if self.peers is None else self.peers
         return [OURS, *peers, *[ONE_THREAD] * self.scaling, *forced]
 
-    def environment(self, threads: int) -> dict[str, str]:
+    def environment(self, threads: int, keeps_pages: bool = True) -> dict[str, str]:
         """The environment variables of a worker."""
         variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            # Keep freed pages, or page faults are timed in place of kernels.
-            "MALLOC_MMAP_MAX_": "0",
-            "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
             **{f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")},
         }
+        if keeps_pages:
+            # Without the freed pages, page faults are timed in place of kernels.
+            variables.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 36))
         for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
             variables.pop(name, None)
         if self.instruction_set:
@@ -115,7 +115,7 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
     shares = []
     for ours, theirs in zip(expected, actual, strict=True):
         ours = ours.astype(np.result_type(ours, np.float32), copy=False)
-        shares.append(np.abs(ours - theirs.reshape(ours.shape)).max() / (np.abs(ours).max() or 1))
+        shares.append(np.abs(ours - theirs.reshape(ours.shape)).max(initial=0) / (np.abs(ours).max(initial=0) or 1))
     return float(np.max(shares))
 
 

@@ -49,7 +49,7 @@ def _heading(machine: Machine) -> str:
     )
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1e3:.0f}" if seconds >= 0.09995 else f"{seconds * 1e3:#.3g}"
 
 
@@ -58,10 +58,15 @@ def _table(results: list[Result]) -> list[str]:
     names = [name for name in names if any(name in result.seconds for result in results)]
     rows = [[*names, "ratio", "algorithm", "of limit", "case"]]
     for result in results:
-        times = [_milliseconds(result.seconds.get(name)) for name in names]
+        times = [milliseconds(result.seconds.get(name)) for name in names]
         ratio = "FAILED" if result.faults else f"{result.ratio:.2f}x" if result.ratio else "-"
         share = f"{result.share_of_limit:.0%} {result.limit:6}" if result.limit else "-"
         rows.append([*times, ratio, result.ways.get(OURS) or "-", share, result.case])
+    return aligned(rows)
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Columns to the right, but for the last."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     return ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
 

@@ -16,12 +16,15 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv import conv_kernels
-from fastconv.bench import libraries
+from fastconv.bench import engines, libraries, model_files
 from fastconv.bench.cases import Case, Ways
+from fastconv.bench.model_files import Shape
 
 PR_SET_PDEATHSIG = 1
 # Well past any cache.
 COPIED_BYTES = 256 << 20
+#: Seconds, and the outputs of a call.
+Timed = tuple[float, list[np.ndarray]]
 
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -48,6 +51,8 @@ class Server:
         self.library, self.threads, self.folder = library, threads, Path(folder)
         self.ways: Ways = {}
         self.best: dict[str, float] = {}
+        self.model: engines.Model
+        self.arrays: list[np.ndarray] = []
 
     def prepare(self, case: Case) -> list[list[np.ndarray]]:
         """Set a case up, and return the outputs of each way to compute it."""
@@ -62,6 +67,36 @@ class Server:
         fastest = min((median, name) for name, median in self.best.items())
         self.ways = {name: call for name, call in self.ways.items() if self.best[name] <= 2 * fastest[0]}
         return fastest
+
+    def load_model(self, path: str, arrays: list[np.ndarray], shapes: list[Shape], vary: bool) -> Timed:
+        """Load a file and call it once, on `arrays` fitted to `shapes`."""
+        engines.import_engine(self.library)
+        inputs = list(map(model_files.fitted, arrays, shapes))
+        self.arrays, start = arrays if vary else inputs, time.perf_counter()
+        self.model = engines.ONNX_LOADERS[self.library](path, self.threads, () if vary else shapes)
+        outputs = self.model(*inputs)
+        return time.perf_counter() - start, as_arrays(outputs)
+
+    def time_model(self, seconds: float) -> Timed:
+        """The median call on the loaded model's inputs."""
+        outputs = as_arrays(self.model(*self.arrays))
+        return median_seconds(lambda: self.model(*self.arrays), seconds), outputs
+
+    def time_sizes(self, sizes: list[list[Shape]]) -> Timed:
+        """The mean of one call with each of these shapes of the inputs."""
+        total = 0.0
+        for shapes in sizes:
+            inputs = list(map(model_files.fitted, self.arrays, shapes))
+            start = time.perf_counter()
+            outputs = self.model(*inputs)
+            total += time.perf_counter() - start
+        return total / len(sizes), as_arrays(outputs)
+
+    def resident_bytes(self) -> int:
+        """Zero where it is not known."""
+        if sys.platform != "linux":
+            return 0
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def version(self) -> str:
         return libraries.version(self.library)

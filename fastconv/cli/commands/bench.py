@@ -25,7 +25,11 @@ examples:
   fastconv bench --case "conv2d 8x24x57x57 out=80 kernel=5 stride=2"
                                                your own shape, or any row of a report
   fastconv bench --sweep 1                     random cases of every function, worst first
+  fastconv bench model.onnx                    your own file, or a folder of them, against the installed engines
+  fastconv bench model.onnx --shape 1x3x320:640:32x320:640:32
+                                               with a new size at every call
 """
+_NOT_FOR_MODELS = ("case", "backward", "through", "layout", "dtype", "algorithms", "scaling", "plot")
 
 
 def count(text: str) -> int:
@@ -37,7 +41,10 @@ def count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = EXAMPLES, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument_group("cases").add_argument
-    add("suites", nargs="*", type=str.lower, metavar="SUITE", help="see below")
+    add("suites", nargs="*", metavar="SUITE", help="see below; or ONNX files, or folders of them")
+    add(
+        "--shape", action="append", default=[], help="of an ONNX file's input, such as 1x3x224x224; once for each input"
+    )
     add("--case", action="append", default=[], help="a case of your own, written as reports print it; repeatable")
     add("--sweep", type=int, metavar="SEED", help="draw random cases of every function")
     add("--count", type=count, default=400, help="how many cases a sweep draws (default: %(default)s)")
@@ -69,7 +76,7 @@ def chosen_cases(arguments: argparse.Namespace) -> "list[Case]":
 
     changes = {name: value for name in ("backward", "through", "layout", "dtype") if (value := vars(arguments)[name])}
     names = arguments.suites or ([] if arguments.case or arguments.sweep is not None else ["overview"])
-    cases = [case for name in names for case in suites.suite(name, **changes)]
+    cases = [case for name in names for case in suites.suite(name.lower(), **changes)]
     cases += [Case.parse(text).changed(**changes) for text in arguments.case]
     if arguments.sweep is not None:
         cases += [case.changed(**changes) for case in sweep.random_cases(arguments.sweep, arguments.count)]
@@ -80,16 +87,55 @@ def chosen_cases(arguments: argparse.Namespace) -> "list[Case]":
     return cases
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from fastconv.bench import libraries, measure, report
+def _turns(arguments: argparse.Namespace) -> tuple[int, float]:
+    """How many each library gets, and their seconds."""
+    rounds, seconds = (3, 0.015) if arguments.sweep is not None else (3, 0.05) if arguments.quick else (5, 0.08)
+    return arguments.rounds or rounds, seconds
 
+
+def run_models(arguments: argparse.Namespace) -> None:
+    from fastconv.bench import libraries, measure, model_files, models
+
+    others = [name for name in arguments.suites if not model_files.is_path(name)]
+    others += [f"--{name}" for name in _NOT_FOR_MODELS if vars(arguments)[name]]
+    others += ["--sweep"] * (arguments.sweep is not None)
+    if others:
+        raise ValueError(f"ONNX files cannot be mixed with {', '.join(others)}")
+    paths, shapes = model_files.find(arguments.suites), list(map(model_files.parse_shape, arguments.shape))
+    paths = [path for path in paths if any(text.lower() in path.name.lower() for text in arguments.match or [""])]
+    if not paths:
+        raise ValueError(f"no file has {' or '.join(map(repr, arguments.match))} in its name; see --list")
+    if arguments.list:
+        print("\n".join(map(str, paths)))
+        return
+    peers = [name for name in libraries.named_peers(arguments.peers or "all") if name in models.PEERS]
+    if arguments.peers and not peers:
+        raise ValueError(f"ONNX files need one of the peers {', '.join(models.PEERS)}")
+    threads = arguments.threads or fastconv.get_num_threads()
+    method = measure.Method(threads, *_turns(arguments), peers, instruction_set=arguments.isa)
+    versions, results = models.measure(paths, shapes, method)
+    print(models.text(versions, method, results))
+    if arguments.json:
+        arguments.json.write_text(models.as_json(versions, method, results))
+    if failed := sum(bool(result.faults) for result in results):
+        raise ValueError(f"{failed} of {len(results)} models failed or gave values that differ")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fastconv.bench import libraries, measure, model_files, report, suites
+
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if any(name.lower() not in suites.SUITES and model_files.is_path(name) for name in arguments.suites):
+        run_models(arguments)
+        return
+    if arguments.shape:
+        raise ValueError("--shape is for ONNX files; a case has its shape in --case")
     cases = chosen_cases(arguments)
     if arguments.list:
         print("\n".join(case.name for case in cases))
         return
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
@@ -99,12 +145,12 @@ def run(arguments: argparse.Namespace) -> None:
         peers = libraries.named_peers(arguments.peers)
     elif not is_sweep and (arguments.algorithms or arguments.scaling):
         peers = []
-    elif not is_sweep and not arguments.case and arguments.suites in ([], ["overview"]):
+    elif not is_sweep and not arguments.case and [name.lower() for name in arguments.suites] in ([], ["overview"]):
         peers = libraries.named_peers("all")
-    rounds, seconds = (3, 0.015) if is_sweep else (3, 0.05) if arguments.quick else (5, 0.08)
+    rounds, seconds = _turns(arguments)
     method = measure.Method(
         threads=arguments.threads or fastconv.get_num_threads(),
-        rounds=arguments.rounds or rounds,
+        rounds=rounds,
         seconds=seconds,
         peers=peers,
         algorithms=arguments.algorithms or is_sweep,
