@@ -42,14 +42,16 @@ def widened(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype == np.float16 else dtype
 
 
-def read_tensor(tensor: Any, path: str | None) -> np.ndarray:
-    """The values of a TensorProto of the model that was read from `path`."""
+def read_tensor(tensor: Any, path: str | None, raw_data: np.ndarray | None = None) -> np.ndarray:
+    """The values of a TensorProto of the model that was read from `path`, whose `raw_data` may have been split off."""
     dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise ValueError(f"tensor {tensor.name!r} has shape {shape}")
     size = math.prod(shape) * dtype.itemsize
     if tensor.data_location == tensor.EXTERNAL:
-        content = _read_external(tensor, size, path)
+        content: Any = _read_external(tensor, size, path)
+    elif raw_data is not None:
+        content = raw_data
     elif tensor.HasField("raw_data"):
         content = tensor.raw_data
     else:

@@ -14,6 +14,7 @@ from fastconv.onnx.data import declared_shape, messages
 from fastconv.onnx.nodes import check_order, without_input_rounding
 from fastconv.onnx.patterns import recognize
 from fastconv.onnx.translation import Scope, Translation, opsets_of
+from fastconv.onnx.wire import DAMAGED, split_model
 
 OPSETS = range(6, 30)
 MOST_FILE_BYTES = (1 << 31) - 1
@@ -65,7 +66,8 @@ def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Model:
     """
     file = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     try:
-        return _translated(_checked(parsed(file or path)), file, free_axes)
+        message, contents = split_model(file or path, MOST_FILE_BYTES)
+        return _translated(_checked(parsed(message)), file, contents, free_axes)
     except ValueError as error:
         kind = UnsupportedModelError if isinstance(error, UnsupportedModelError) else ValueError
         raise kind(f"cannot load {file or 'the ONNX model'}: {error}") from error
@@ -87,7 +89,7 @@ def parsed(source: Any) -> Any:
     try:
         return model.FromString(source)
     except DecodeError as error:
-        raise ValueError("it is not an ONNX model, or it is cut short or damaged") from error
+        raise ValueError(DAMAGED) from error
 
 
 def _checked(model: Any) -> Any:
@@ -106,9 +108,11 @@ def _checked(model: Any) -> Any:
     return model
 
 
-def _translated(model: Any, path: str | None, free_axes: Axes | Mapping[str, Axes]) -> Model:
+def _translated(
+    model: Any, path: str | None, contents: Mapping[int, np.ndarray], free_axes: Axes | Mapping[str, Axes]
+) -> Model:
     source, translation, scope = model.graph, Translation(model, path), Scope(opsets_of(model))
-    translation.add_initializers(source, scope)
+    translation.add_initializers(source, scope, contents)
     inputs = [translation.input(value) for value in source.input if value.name not in translation.constants]
     optional = [translation.input(value) for value in source.input if value.name in translation.constants]
     nodes = translation.graph_nodes(source, scope)

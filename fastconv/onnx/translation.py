@@ -88,12 +88,12 @@ class Translation:
             self.unsupported.add(f"tensors of type {names.get(element_type, element_type)}")
         return DTYPES.get(element_type, FLOAT32)
 
-    def tensor(self, tensor: Any) -> np.ndarray:
+    def tensor(self, tensor: Any, raw_data: np.ndarray | None = None) -> np.ndarray:
         dtype = self.dtype(tensor.data_type)
-        return read_tensor(tensor, self.path) if tensor.data_type in DTYPES else np.empty(0, dtype)
+        return read_tensor(tensor, self.path, raw_data) if tensor.data_type in DTYPES else np.empty(0, dtype)
 
-    def add_constant(self, name: str, tensor: Any) -> None:
-        self.constants[name], self.dtypes[name] = self.tensor(tensor), self.dtype(tensor.data_type)
+    def add_constant(self, name: str, tensor: Any, raw_data: np.ndarray | None = None) -> None:
+        self.constants[name], self.dtypes[name] = self.tensor(tensor, raw_data), self.dtype(tensor.data_type)
 
     def input(self, value: Any) -> Input:
         if value.name in self.constants and not value.type.tensor_type.elem_type:
@@ -104,11 +104,11 @@ class Translation:
         dtype = self.dtypes[value.name] = self.dtype(value.type.tensor_type.elem_type)
         return Input(value.name, widened(dtype), declared_shape(value))
 
-    def add_initializers(self, graph: Any, scope: Scope) -> None:
+    def add_initializers(self, graph: Any, scope: Scope, contents: Mapping[int, np.ndarray]) -> None:
         if graph.sparse_initializer:
             self.unsupported.add("sparse initializers")
-        for tensor in graph.initializer:
-            self.add_constant(*scope.named([tensor.name]), tensor)
+        for index, tensor in enumerate(graph.initializer):
+            self.add_constant(scope.named([tensor.name])[0], tensor, contents.get(index))
 
     def graph_nodes(self, graph: Any, scope: Scope) -> list[Node]:
         nodes = self.nodes(graph.node, scope)
@@ -213,7 +213,7 @@ class Translation:
         own = scope.named([value.name for value in graph.input])
         inner.constants = self.constants.new_child()
         inner.dtypes = collections.ChainMap(dict(zip(own, dtypes, strict=True)), self.dtypes)  # type: ignore[assignment]
-        inner.add_initializers(graph, scope)
+        inner.add_initializers(graph, scope, {})
         nodes, outputs = inner.graph_nodes(graph, scope), scope.named([value.name for value in graph.output])
         made = {"", *own, *(name for node in nodes for name in node.outputs)}
         read = [

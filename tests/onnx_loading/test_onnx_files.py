@@ -4,6 +4,7 @@ import contextlib
 import pathlib
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -174,3 +175,21 @@ def test_the_manual_lists_the_operators():
     manual = (pathlib.Path(__file__).parents[2] / "docs/inference.md").read_text()
     rows = manual.partition("| Kind | Operators |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
     assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == {*OPERATORS, *control.OPERATORS}
+
+
+def test_large_initializers_are_read_once(tmp_path):
+    b = Builder()
+    model = b.model(b.conv(b.conv(b.conv(b.conv("x", 3, 4), 4, 256), 256, 48), 48, 2))
+    content, input = model.SerializeToString(), random(1, 3, 5, 5)
+    (tmp_path / "model.onnx").write_bytes(content)
+    expected = load(model)(input)
+    for source in (tmp_path / "model.onnx", content):
+        tracemalloc.start()
+        network = load(source)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.5 * len(content)
+        np.testing.assert_array_equal(network(input), expected)
+    for length in range(2000, len(content) - 2000, len(content) // 7):
+        with pytest.raises(ValueError, match="cut short"):
+            load(content[:length])
