@@ -17,9 +17,10 @@ from fastconv._core.arrays import as_array, empty
 from fastconv._core.borders import CONSTANT, SYMMETRIC, WRAP
 from fastconv._core.replay import note
 from fastconv._core.runtime import replayed
+from fastconv._core.shared import DIRECT, FASTEST
 from fastconv.filters import _engine
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
-from fastconv.filters._window import DIRECT, FASTEST, Rules, Window
+from fastconv.filters._window import Rules, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 

@@ -11,6 +11,7 @@ from fastconv._conv.routes import Activation, Options, Route, cached_routes, com
 from fastconv._core.arrays import FLOAT64
 from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
 from fastconv._core.geometry import LayerShape, stride_phases
+from fastconv._core.shared import NO_GUARD, STRICT
 from fastconv._core.slabs import all_channels, crop
 
 _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
@@ -91,7 +92,7 @@ class FFTRoute(Route):
             dtype = self._rounding_dtype(weight, input, layer.inputs * math.sqrt(layer.taps), divisor)
         else:
             dtype = None if self._spreads_mask(weight, input) else weight.dtype
-        grouped, guard = _fft.by_group(dilated, 0, layer.groups), _fft.Guard.NONE if divisor else _fft.Guard.STRICT
+        grouped, guard = _fft.by_group(dilated, 0, layer.groups), NO_GUARD if divisor else STRICT
         spectra = None if dtype is None else _fft.Spectra(self.problem._replace(dtype=dtype), grouped, guard)
         if spectra and spectra.is_finite:
             window = np.zeros(self.dilated_shape[2:], bool)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from fastconv._conv import conv_kernels
-from fastconv._conv.planner import Choice, Setting, choose, scatter
+from fastconv._conv.planner import Choice, choose, scatter
 from fastconv._core import runtime
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import LayerShape, stride_phases
-from fastconv._core.machine import current_machine
+from fastconv._core.machine import Setting, current_machine
 from fastconv._core.replay import BoundKernel
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
 from fastconv._core.shared import GROUP_VECTORS

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastconv._core import parallel, runtime
+from fastconv._core.geometry import divide_up
 
 #: The second-level cache that the costs were fitted on. What fixes the order of a sum assumes it on every CPU.
 FITTED_CACHE_BYTES = 1 << 20
@@ -90,3 +91,23 @@ def pretending(**changes: Any) -> Iterator[None]:
     finally:
         MACHINES[name] = machine
         runtime.forget_plans()
+
+
+class Setting(NamedTuple):
+    """Everything but the layer that a plan depends on."""
+
+    machine: Machine
+    itemsize: int
+    threads: int
+    channels_last: bool  # in memory
+    reused: bool = False  # the weights are prepared once for many calls
+    uncached: bool = False  # other work pushes them out of the caches between calls
+    finite: bool = False  # the weights are known to be
+    sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.itemsize
+
+    def vectors(self, channels: int) -> int:
+        return divide_up(channels, self.lanes)

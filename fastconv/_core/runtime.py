@@ -108,7 +108,6 @@ def _imported(name: str) -> Any:
         raise MemoryError(f"cannot load {name}: {error}") from error
 
 
-@per_instruction_set
 def kernels(dtype: np.dtype, module: str) -> Any:
     """A compiled module, as built for a dtype and the instruction set in use. Each has a typed accessor."""
     return _imported(f"fastconv._targets.{_instruction_set}_{np.dtype(dtype).name}.{module}")

@@ -30,6 +30,35 @@ ctypedef int PoolMethod
 cpdef enum:
     CHANNELS, ROWS, LARGE_WINDOWS
 
+ctypedef int Rounding  # what becomes of a filter's sum
+cpdef enum:
+    KEEP, TRUNCATE, SATURATE  # saturation also rounds to the nearest integer
+
+ctypedef int Reading
+cpdef enum:
+    PLAIN, NAN_AS_ZERO, PRESENCE  # presence is 0 for a NaN and otherwise 1
+
+ctypedef int Writing  # what a result does to the element that `out` holds
+cpdef enum:
+    REPLACE, ADD, DIVIDE
+
+cpdef enum:
+    DONE, OVERFLOWED, DECLINED
+
+# How a filter may sum. Any may take a shortcut that provably changes nothing, as on whole numbers.
+cpdef enum:
+    SCIPY  # in float64, in the order of `scipy.ndimage`
+    WIDE  # in float64, in any order that is the same for every window
+    DIRECT  # the same, in float32 where the input and the output have no more digits
+    FASTEST  # by any way, the FFT too
+
+# What keeps large elements' rounding errors in their windows, in an FFT. A NaN or an infinity always stays there.
+ctypedef int Guard
+cpdef enum:
+    NO_GUARD
+    OUTLIERS  # at a bounded cost
+    STRICT  # against any difference in size; it may leave tiles undone
+
 ctypedef int Border
 cpdef enum:
     CONSTANT, REFLECT, SYMMETRIC, EDGE, WRAP

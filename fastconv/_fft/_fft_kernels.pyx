@@ -8,8 +8,9 @@ from libc.stdint cimport uint8_t
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker, borrow_shared, return_shared, run_tasks
+from fastconv._core.shared cimport NO_GUARD, STRICT, Border, Guard
 from fastconv._native.base.simd cimport LANES, divide_up, real
-from fastconv._native.base.tensor cimport Border, Size, ZEROS
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 include "../_native/base/convert.pxi"
 include "../_native/fft/transform.pxi"
@@ -19,9 +20,6 @@ include "../_native/fft/guard.pxi"
 
 cpdef enum Status:  # of a tile
     DONE, WAITING, NEEDS_WINDOW, NEEDS_SIGNS, UNEVEN
-
-cdef enum Guard:  # as in _fft/overlap_save.py
-    NO_GUARD, OUTLIERS, STRICT
 
 cdef enum:
     FEWEST_SHARED_ELEMENTS = 1 << 15

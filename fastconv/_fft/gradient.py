@@ -12,7 +12,8 @@ from fastconv._core.borders import Padding, read_padded
 from fastconv._core.geometry import Shape, divide_up, even_split
 from fastconv._core.parallel import map_on_threads
 from fastconv._core.runtime import get_num_threads
-from fastconv._fft.overlap_save import Box, Guard, Spectra, by_group
+from fastconv._core.shared import NO_GUARD
+from fastconv._fft.overlap_save import Box, Spectra, by_group
 from fastconv._fft.tiling import best_tile, problem_for
 
 _OUTLIER_RATIO = 250
@@ -80,7 +81,7 @@ def weight_gradient(
         region, gradient = region.swapaxes(0, 2), np.moveaxis(gradient, 0, 2)
         sums = np.empty((*gradient.shape[:2], len(region), *taps), out.dtype)
         problem = problem_for(region.shape, gradient.shape, taps, valid, out.dtype)
-        Spectra(problem, gradient, Guard.NONE, threads_within).correlate(region, np.moveaxis(sums, 2, 0), valid)
+        Spectra(problem, gradient, NO_GUARD, threads_within).correlate(region, np.moveaxis(sums, 2, 0), valid)
         return sums
 
     total = np.zeros(grouped.shape)

@@ -4,7 +4,6 @@ Arrays are ``(batch, groups, channels, *size)`` and weights ``(groups, outputs, 
 common dtype. Output ``i`` sums the input from ``i - before`` on.
 """
 
-import enum
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,22 +13,15 @@ import numpy as np
 from fastconv._core.arrays import FLOAT32, FLOAT64, empty
 from fastconv._core.borders import BORDERS, Padding
 from fastconv._core.geometry import Shape, divide_up
-from fastconv._core.runtime import kernels, threads_for
+from fastconv._core.runtime import threads_for
+from fastconv._core.shared import STRICT
 from fastconv._fft.tables import tables
-from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, three_axes
+from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, fft_kernels, three_axes
 
 _SAFE_OCTAVES = 30  # from 1, within which no product of spectra overflows or underflows
 _MOST_COUNTED_IN_FLOAT32 = 1 << 19
 
 Box = tuple[slice, ...]
-
-
-class Guard(enum.IntEnum):
-    """What keeps large elements' rounding errors in their windows. A NaN or an infinity always stays there."""
-
-    NONE = 0
-    OUTLIERS = 1  # at a bounded cost
-    STRICT = 2  # against any difference in size; it may leave tiles undone
 
 
 class Output(NamedTuple):
@@ -38,7 +30,7 @@ class Output(NamedTuple):
     is_whole: bool = False  # they are rounded
     scale: float = 1.0
     adds: bool = False  # to what `out` holds
-    rounding: int = 0  # for an integer `out`, as in filters/_window.py
+    rounding: int = 0  # for an integer `out`, a `Rounding` of _core/shared.pxd
 
 
 class Outcome(NamedTuple):
@@ -76,17 +68,17 @@ def _in_even_units(weight: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
 class Spectra:
     """The transformed weights of a problem. They can correlate only if `is_finite`, and read the input times `unit`."""
 
-    def __init__(self, problem: Problem, weight: np.ndarray, guard: Guard, threads: int = 0, unit: float = 1) -> None:
+    def __init__(self, problem: Problem, weight: np.ndarray, guard: int, threads: int = 0, unit: float = 1) -> None:
         self.problem, self.tile, self.guard, self.scale = problem, best_tile(problem), guard, 1.0
         self.module, self.threads = (
-            kernels(problem.dtype, "_fft_kernels"),
+            fft_kernels(problem.dtype),
             threads or threads_for((self.tile.cycles - CYCLES_PER_CALL) / 4),
         )
         roots = tables(self.tile.size, problem.dtype, self.module.lanes)
         self.tiles = self.module.Tiles(roots, self.tile.extent, problem.taps, self.tile.outputs)
         self.given = self.weight = _six_axes(weight)
         self.units = None if unit == 1 else np.full(problem.groups * problem.channels, unit, problem.dtype)
-        if guard == Guard.STRICT and problem.channels > 1:
+        if guard == STRICT and problem.channels > 1:
             self.weight, self.units = _in_even_units(self.weight, problem.dtype)
         self.values, (self.largest, self.is_finite, self.near_largest) = self._transformed(self.weight)
         octave = math.frexp(self.largest)[1] - 1
@@ -133,11 +125,11 @@ class Spectra:
         if problem.dtype == FLOAT32 and problem.channels * math.prod(problem.taps) > _MOST_COUNTED_IN_FLOAT32:
             wider = Spectra(problem._replace(dtype=FLOAT64), self.given, self.guard)
             return wider.correlate(input, out, padding, support, window, output)
-        reaches = [self._transformed(_every_tap(support, problem.taps))[0]] * 2
+        nonzero = reached = self._transformed(_every_tap(support, problem.taps))[0]
         if has_holes and window is not support:
-            reaches[1] = self._transformed(_every_tap(window, problem.taps))[0]
+            reached = self._transformed(_every_tap(window, problem.taps))[0]
         signs = self._transformed(np.sign(self.weight * 1.0))[0] if module.Status.NEEDS_SIGNS in status else None
-        fits &= self.tiles.correlate(*arguments, *reaches, signs, status, self.threads)
+        fits &= self.tiles.correlate(*arguments, nonzero, reached, signs, status, self.threads)
         undone = status.reshape(problem.groups, -1).any(axis=0)
         return Outcome(fits, [(sample, box[-rank:]) for sample, box in self._boxes(np.flatnonzero(undone))])
 

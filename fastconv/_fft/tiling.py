@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from fastconv._core.borders import Padding
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._core.runtime import kernels, per_instruction_set
 from fastconv._fft.tables import ODD_RADICES
+
+if TYPE_CHECKING:
+    from fastconv._fft._fft_kernels import Module
 
 _SIZES = sorted(factor << power for factor in ODD_RADICES for power in range(7, 40))
 _TILE_BYTES = 2 << 20  # of all channels; a kernel that is large for these gets more
@@ -25,6 +28,11 @@ _PER_ROW = 50
 _PER_TILE = 1000
 CYCLES_PER_CALL = 450_000  # of Python, during which other threads wait too
 _PER_DOUBLING_PAST_CACHE = 0.08  # as a share
+
+
+@per_instruction_set
+def fft_kernels(dtype: np.dtype) -> "Module":
+    return kernels(dtype, "_fft_kernels")
 
 
 class Problem(NamedTuple):
@@ -100,7 +108,7 @@ def _tile(problem: Problem, size: int, lanes: int) -> Tile | None:
 @per_instruction_set
 def best_tile(problem: Problem) -> Tile:
     """The cheapest tile whose memory is a few MB, or a multiple of the kernel's."""
-    lanes, volume = kernels(problem.dtype, "_fft_kernels").lanes, math.prod(problem.taps)
+    lanes, volume = fft_kernels(problem.dtype).lanes, math.prod(problem.taps)
     room = _TILE_BYTES // (problem.dtype.itemsize * (problem.channels + problem.out_channels))
     largest = max(room, _MOST_KERNELS_PER_TILE * volume // max(problem.channels, problem.out_channels), 4 * volume)
     best = None

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._conv.planner.model import Setting
 from fastconv._core.geometry import Axis, divide_up, even_split, fit_box
-from fastconv._core.machine import FITTED_CACHE_BYTES
+from fastconv._core.machine import FITTED_CACHE_BYTES, Setting
 from fastconv._core.shared import CHANNELS, LARGE_WINDOWS, ROWS
 
 # What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastconv._conv.planner import Setting
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, is_native, working_dtype
 from fastconv._core.frame import Frame, check_gradient_shape, delivered
@@ -27,7 +26,7 @@ from fastconv._core.geometry import (
     windows,
     with_unit_axes,
 )
-from fastconv._core.machine import current_machine
+from fastconv._core.machine import Setting, current_machine
 from fastconv._core.replay import BoundKernel, note, note_data
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels

@@ -7,9 +7,10 @@ import numpy as np
 
 from fastconv._core.replay import BoundKernel, note
 from fastconv._core.runtime import threads_for
+from fastconv._core.shared import DECLINED, DONE, OVERFLOWED, SCIPY
 from fastconv.filters._factors import Division
 from fastconv.filters._numbers import DoesNotFitError
-from fastconv.filters._window import DECLINED, DONE, OVERFLOWED, SCIPY, Pass, Rules, Window
+from fastconv.filters._window import Pass, Rules, Window
 
 _TAPS_PER_ELEMENT_MOVED = 12  # reading and writing an element costs as much as this many taps
 

@@ -11,6 +11,7 @@ from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, CONSTANT, read_padded
 from fastconv._core.replay import note
 from fastconv._core.runtime import per_instruction_set
+from fastconv._core.shared import ADD, DIRECT, FASTEST, PLAIN, REPLACE, SATURATE, SCIPY
 from fastconv.filters._direct import direct_cycles, run_dense, run_passes
 from fastconv.filters._factors import Factors, factors, may_have_lines
 from fastconv.filters._numbers import (
@@ -25,7 +26,7 @@ from fastconv.filters._numbers import (
     working_dtype,
 )
 from fastconv.filters._transformed import Transformed, correlate_if_faster, may_transform
-from fastconv.filters._window import ADD, DIRECT, FASTEST, PLAIN, REPLACE, SATURATE, SCIPY, Pass, Rules, Window, blocks
+from fastconv.filters._window import Pass, Rules, Window, blocks
 
 _SMALL_KERNEL = 30  # on floats, nothing beats direct sums up to here
 _SMALL_JOB_CYCLES = 200_000  # looking for a better way would cost as much as it saves

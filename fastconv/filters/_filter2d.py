@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real, empty, is_dask_array
 from fastconv._core.borders import BORDERS
 from fastconv._core.runtime import replayed
+from fastconv._core.shared import KEEP, SATURATE
 from fastconv.filters._linear import Dense, apply, as_input, omits_nan
-from fastconv.filters._window import KEEP, SATURATE, Rules, Window
+from fastconv.filters._window import Rules, Window
 
 
 def _constant(rows: list[list[int]], divisor: int = 1) -> np.ndarray:

@@ -8,8 +8,13 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport run_tasks
 from fastconv._core.replay cimport BoundKernel
-from fastconv._native.base.simd cimport LANES, lane, lane_sum, larger_magnitude, largest_lane, real
-from fastconv._native.base.tensor cimport Border, Size
+from fastconv._core.shared cimport DECLINED, DONE, KEEP, OVERFLOWED, SCIPY, Border
+from fastconv._native.base.narrow cimport Division
+from fastconv._native.base.simd cimport (
+    LANES, absolute, divide_up, if_equal, lane, lane_sum, larger_magnitude, largest_lane, load, minimum, real, splat,
+    store, vec,
+)
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 include "../_native/base/convert.pxi"
 include "../_native/stencil/rows.pxi"
@@ -18,11 +23,7 @@ include "../_native/stencil/terms.pxi"
 include "../_native/stencil/tasks.pxi"
 include "../_native/stencil/layout.pxi"
 
-cdef enum Outcome:  # as in filters/_window.py
-    DONE, OVERFLOWED, DECLINED
-
 cdef enum:
-    SCIPY = 0  # the method of filters/_window.py that fixes the order of a sum
     MOST_AXES = 64
     MOST_PLAIN_BOX_ROWS = 9  # above which a moving sum is quicker
     MEASURED_ELEMENTS = 2048
@@ -46,7 +47,7 @@ ctypedef struct Measure:
 
 @cython.final
 cdef class Stencil(BoundKernel):
-    """A job on an input, an output and perhaps dense weights. It returns an `Outcome`."""
+    """A job on an input, an output and perhaps dense weights. It returns DONE, OVERFLOWED or DECLINED."""
 
     cdef Job job
     cdef int rank

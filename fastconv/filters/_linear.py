@@ -9,6 +9,7 @@ import numpy as np
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import WRAP
 from fastconv._core.replay import note
+from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
 from fastconv.filters import _engine
 from fastconv.filters._direct import run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
@@ -24,21 +25,7 @@ from fastconv.filters._numbers import (
     store,
     value_range,
 )
-from fastconv.filters._window import (
-    ADD,
-    DIRECT,
-    DIVIDE,
-    KEEP,
-    NAN_AS_ZERO,
-    PLAIN,
-    PRESENCE,
-    SATURATE,
-    SCIPY,
-    Pass,
-    Rules,
-    Window,
-    blocks,
-)
+from fastconv.filters._window import Pass, Rules, Window, blocks
 
 _LARGE_BLOCKS = 8  # times the usual size, where the work on a block is compiled and its halo is what costs
 

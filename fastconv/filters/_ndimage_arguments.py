@@ -13,9 +13,10 @@ from fastconv._core.arrays import FLOAT64, as_array, empty, is_dask_array
 from fastconv._core.borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
 from fastconv._core.caches import capped_cache
 from fastconv._core.runtime import planned
+from fastconv._core.shared import SCIPY, WIDE
 from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
-from fastconv.filters._window import SCIPY, WIDE, Pass, Rules, Window
+from fastconv.filters._window import Pass, Rules, Window
 
 _BORDERS = {
     "reflect": SYMMETRIC,

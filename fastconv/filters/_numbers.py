@@ -1,13 +1,17 @@
 """The precision that sums are made in, and how they become elements of the output's dtype."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64
-from fastconv.filters._window import ADD, DIRECT, DONE, KEEP, REPLACE, SATURATE, TRUNCATE, Rules, Window
+from fastconv._core.shared import ADD, DIRECT, DONE, KEEP, REPLACE, SATURATE, TRUNCATE
+from fastconv.filters._window import Rules, Window
+
+if TYPE_CHECKING:
+    from fastconv.filters._filter_kernels import Module
 
 EXACT_IN_FLOAT32 = 2**24
 EXACT_IN_FLOAT64 = 2**53
@@ -27,7 +31,8 @@ class Whole(NamedTuple):
     smallest: float  # magnitude above zero
 
 
-def stencil(dtype: np.dtype) -> Any:
+@runtime.per_instruction_set
+def stencil(dtype: np.dtype) -> "Module":
     return runtime.kernels(dtype, "_filter_kernels")
 
 
@@ -77,7 +82,7 @@ def integer_bound(input: np.ndarray, gain: float | None, fill: Any) -> float | N
         return None
     largest = float(max(map(abs, value_range(input.dtype))))
     if gain * largest >= EXACT_IN_FLOAT64:
-        largest = stencil(FLOAT64).measure(input)[0]
+        largest = stencil(FLOAT64).measure(input)[0]  # type: ignore[index]
     return max(gain, 1) * max(largest, abs(fill), 1)
 
 
@@ -97,7 +102,8 @@ def store(values: np.ndarray, out: np.ndarray, rules: Rules) -> None:
     else:
         values = values if is_common(values.dtype) else values.astype(np.float64)
         target = out if is_writable(out) else np.empty(out.shape, out.dtype.name)
-        if stencil(FLOAT64).bind(values, _ONE, target, Window((), ()), Rules(0.0, rules.rounding), 1)() != DONE:
+        step = stencil(FLOAT64).bind(values, _ONE, target, Window((), ()), Rules(0.0, rules.rounding), 1)
+        if step() != DONE:  # type: ignore[misc]
             raise DoesNotFitError
         if target is not out:
             out[...] = target
@@ -110,7 +116,7 @@ def rounding_for(dtype: np.dtype) -> int:
 def roomy_dtype(input: np.ndarray, gain: float, fill: float, dtype: np.dtype) -> str:
     """The narrowest dtype that is sure to hold a result which did not fit `dtype`."""
     if input.dtype.kind in "biu" and math.isfinite(gain + fill):
-        bound = gain * max(stencil(FLOAT64).measure(input)[0], abs(fill))
+        bound = gain * max(stencil(FLOAT64).measure(input)[0], abs(fill))  # type: ignore[index]
         for name in ("int16", "int32", "int64"):
             if bound < np.iinfo(name).max and name != dtype.name:
                 return name

@@ -13,7 +13,8 @@ from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, Padding
 from fastconv._core.geometry import Shape
 from fastconv._core.runtime import per_instruction_set
-from fastconv._fft import Guard, Output, Problem, Spectra
+from fastconv._core.shared import FASTEST, KEEP, NO_GUARD, OUTLIERS, PLAIN, REPLACE, WIDE
+from fastconv._fft import Output, Problem, Spectra
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT32,
     EXACT_IN_FLOAT64,
@@ -26,7 +27,7 @@ from fastconv.filters._numbers import (
     store,
     working_dtype,
 )
-from fastconv.filters._window import FASTEST, KEEP, PLAIN, REPLACE, WIDE, Rules, Window
+from fastconv.filters._window import Rules, Window
 
 _OUTLIER_RATIO = 250
 _SAMPLED_WEIGHTS = 256
@@ -91,7 +92,7 @@ class Transformed:
                 weight = np.concatenate([weight, np.concatenate([-imaginary, real], axis=1)], axis=2)
             yield input, weight, out
 
-    def run(self, dtype: np.dtype, guard: Guard, output: Output, unit: float = 1) -> bool:
+    def run(self, dtype: np.dtype, guard: int, output: Output, unit: float = 1) -> bool:
         """Complex inputs need complex weights. Returns False for weights that are not finite and meet a border."""
         plan, may_swap = self.plan(dtype), self.window.skips_border and guard and output == Output()
         problem = plan.problem
@@ -125,7 +126,7 @@ class Transformed:
         is_extreme, axes = ~(np.abs(weight) <= ceiling), tuple(range(3, input.ndim))
         # A sign, where a zero would make NaN of an infinite input.
         tame = np.where(is_extreme, np.where(np.isinf(weight), np.sign(weight), 0), weight)
-        Spectra(problem, tame, Guard.OUTLIERS).correlate(input, out, self.padding)
+        Spectra(problem, tame, OUTLIERS).correlate(input, out, self.padding)
         extremes = np.flip(np.where(is_extreme, weight, 0), axes).swapaxes(0, 1)
         sizes = zip(input.shape[3:], weight.shape[3:], self.padding.before, strict=True)
         padding = Padding([size - taps + before for size, taps, before in sizes])
@@ -133,7 +134,7 @@ class Transformed:
         kernels = np.flip(np.nan_to_num(input, nan=0, posinf=1, neginf=-1), axes).swapaxes(0, 1)
         sums = np.empty(out.shape, problem.dtype)
         swapped = _fft.problem_for(extremes.shape, kernels.shape, out.shape[3:], padding, problem.dtype)
-        Spectra(swapped, kernels, Guard.OUTLIERS).correlate(extremes, sums.transpose(2, 1, 0, *axes), padding)
+        Spectra(swapped, kernels, OUTLIERS).correlate(extremes, sums.transpose(2, 1, 0, *axes), padding)
         with np.errstate(all="ignore"):
             out += sums
 
@@ -180,7 +181,7 @@ class Transformed:
         pairs = itertools.product(_limbs(self.input, size, counts[0]), _limbs(self.weights, weights, counts[1]))
         for index, ((input, shift), (kernel, kernel_shift)) in enumerate(pairs):
             output = Output(True, 2.0 ** (shift + kernel_shift), index > 0, KEEP) if is_direct else Output(True)
-            Transformed(input, kernel, sums, self.window, 0).run(FLOAT64, Guard.NONE, output)
+            Transformed(input, kernel, sums, self.window, 0).run(FLOAT64, NO_GUARD, output)
             if total is not None:
                 # In int64 a term may wrap around, and the total is still right.
                 total += sums.astype(np.int64).astype(total.dtype, copy=False) << (shift + kernel_shift)
@@ -230,7 +231,7 @@ def correlate_if_faster(
         return False
     is_coarse = rules.rounding != KEEP and input.itemsize <= 2
     return job.run(
-        working, Guard.NONE if is_coarse else Guard.OUTLIERS, Output(False, 1 / rules.divisor, False, rules.rounding)
+        working, NO_GUARD if is_coarse else OUTLIERS, Output(False, 1 / rules.divisor, False, rules.rounding)
     )
 
 
@@ -253,7 +254,7 @@ def _correlate_whole(
     dtype = job.exact_dtype(size._replace(largest=size.largest / level, squares=size.squares / level**2), whole)
     if dtype is not None and (may_cost_more or dtype <= working):
         output = Output(True, level / rules.divisor, False, rules.rounding)
-        return job.cycles(dtype) < cycles and job.run(dtype, Guard.NONE, output, 1 / level)
+        return job.cycles(dtype) < cycles and job.run(dtype, NO_GUARD, output, 1 / level)
     if not may_cost_more or rules.fill or bound > 2**200:
         return False
     # Past float64's digits, direct sums are NumPy's, and far slower.

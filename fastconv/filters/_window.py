@@ -8,17 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._core.borders import CONSTANT
-
-KEEP, TRUNCATE, SATURATE = range(3)  # what becomes of a sum; saturation also rounds to the nearest integer
-PLAIN, NAN_AS_ZERO, PRESENCE = range(3)  # how the input is read; presence is 0 for a NaN and otherwise 1
-REPLACE, ADD, DIVIDE = range(3)  # what a result does to the element that `out` holds
-DONE, OVERFLOWED, DECLINED = range(3)
-
-# How a filter may sum. Any may take a shortcut that provably changes nothing, as on whole numbers.
-SCIPY = 0  # in float64, in the order of `scipy.ndimage`
-WIDE = 1  # in float64, in any order that is the same for every window
-DIRECT = 2  # the same, in float32 where the input and the output have no more digits
-FASTEST = 3  # by any way, the FFT too
+from fastconv._core.shared import (
+    FASTEST,
+    KEEP,
+    PLAIN,
+    REPLACE,
+)
 
 BLOCK_ELEMENTS = 1 << 18
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.geometry import Axis, Shape, padding_pairs, per_axis
+from fastconv._core.geometry import Axis, Padding, Shape, padding_pairs, per_axis
 
 _SPATIAL_AXES = ("", ", length", ", height, width", ", depth, height, width")
 
@@ -23,7 +23,7 @@ def sizes(value: object, name: str, rank: int, smallest: int = 1) -> Shape:
     return tuple(per_axis(value, name, rank, smallest))
 
 
-def checked_padding(padding: object, rank: int) -> Any:
+def checked_padding(padding: Padding, rank: int) -> Any:
     pairs = padding_pairs(padding, [Axis()] * rank)
     if isinstance(padding, str):
         return padding

@@ -8,9 +8,9 @@ from harness import VARIANTS, Layer, arrange_all
 
 import fastconv as fc
 from fastconv._conv import conv_kernels
-from fastconv._conv.planner import Setting, choose
+from fastconv._conv.planner import choose
 from fastconv._core.geometry import Axis, LayerShape, with_unit_axes
-from fastconv._core.machine import current_machine, pretending
+from fastconv._core.machine import Setting, current_machine, pretending
 
 KILOBYTES = (1024, 256, 32)
 LAYERS = [

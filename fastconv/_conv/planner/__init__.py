@@ -5,9 +5,9 @@ order and the size of the cache only change how the outputs are cut into tasks.
 """
 
 from fastconv._conv.planner import scatter
-from fastconv._conv.planner.model import Choice, Setting
+from fastconv._conv.planner.model import Choice
 from fastconv._conv.planner.search import choose
 
-__all__ = ["ALGORITHMS", "Choice", "Setting", "choose", "scatter"]
+__all__ = ["ALGORITHMS", "Choice", "choose", "scatter"]
 
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", "fft")

@@ -3,29 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastconv._core.geometry import divide_up
-from fastconv._core.machine import Machine
 from fastconv._core.shared import WINOGRAD
-
-
-class Setting(NamedTuple):
-    """Everything but the layer that a plan depends on."""
-
-    machine: Machine
-    itemsize: int
-    threads: int
-    channels_last: bool  # in memory
-    reused: bool = False  # the weights are prepared once for many calls
-    uncached: bool = False  # other work pushes them out of the caches between calls
-    finite: bool = False  # the weights are known to be
-    sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
-
-    @property
-    def lanes(self) -> int:
-        return self.machine.vector_bytes // self.itemsize
-
-    def vectors(self, channels: int) -> int:
-        return divide_up(channels, self.lanes)
 
 
 class Choice(NamedTuple):

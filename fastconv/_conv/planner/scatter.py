@@ -2,10 +2,10 @@
 
 import math
 
-from fastconv._conv.planner.model import Choice, Setting
+from fastconv._conv.planner.model import Choice
 from fastconv._conv.planner.search import product_cycles
 from fastconv._core.geometry import LayerShape, divide_up, even_split, fit_box
-from fastconv._core.machine import FITTED_CACHE_BYTES
+from fastconv._core.machine import FITTED_CACHE_BYTES, Setting
 from fastconv._core.shared import PACKED, RAW, SCATTER
 
 _MOST_TERMS = 1024  # that are added to one output in a row

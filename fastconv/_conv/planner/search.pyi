@@ -1,6 +1,6 @@
-from fastconv._conv.planner.model import Choice, Setting
+from fastconv._conv.planner.model import Choice
 from fastconv._core.geometry import LayerShape
-from fastconv._core.machine import Machine
+from fastconv._core.machine import Machine, Setting
 
 def choose(layer: LayerShape, setting: Setting, algorithm: str, gradient: bool) -> Choice: ...
 def product_cycles(machine: Machine, rows: int, vectors: int, depth: int) -> float: ...

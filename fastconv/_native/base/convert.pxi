@@ -3,6 +3,7 @@
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
+from fastconv._core.shared cimport KEEP, SATURATE, TRUNCATE, Rounding
 from fastconv._native.base.narrow cimport load_bytes, load_floats, load_words, store_floats
 from fastconv._native.base.simd cimport (
     LANES, absolute, divide_up, if_equal, if_greater, keep_first, lanes_at_least, load, maximum, minimum, real, splat,
@@ -18,9 +19,6 @@ cdef extern from * nogil:
 
 cdef enum Kind:
     UNKNOWN, BOOL, UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FLOAT32, FLOAT64
-
-cdef enum Rounding:  # as in filters/_window.py
-    KEEP, TRUNCATE, SATURATE
 
 cdef enum:
     STAGED_ELEMENTS = 256

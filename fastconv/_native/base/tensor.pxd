@@ -1,7 +1,7 @@
 # Arrays and window geometry as the kernels see them. Every array has a batch axis and three spatial ones, and the
 # batch is simply the first of these four AXES, with a window of one.
 
-from fastconv._core.shared cimport CONSTANT, Border, source_index
+from fastconv._core.shared cimport CONSTANT
 from fastconv._native.base.simd cimport divide_up, real
 
 ctypedef Py_ssize_t Size

@@ -1,12 +1,12 @@
 # Finds the tiles whose large elements would drown other windows in rounding errors, and the ceilings that part them.
-# Takes tiles from tiles.pxi.
+# Builds on base/convert.pxi and tiles.pxi.
 
 from libc.math cimport INFINITY, fabs, ldexp
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from fastconv._native.base.simd cimport LANES, absolute, lanes_at_least, load, real, splat
-from fastconv._native.base.tensor cimport Size, ZEROS
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 cdef enum:
     OUTLIER_RATIO = 250

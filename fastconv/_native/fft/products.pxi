@@ -1,8 +1,8 @@
 # Correlates channels with kernels: transforms, products of spectra and inverse transforms, a cached block at a time.
-# Takes the stages from transform.pxi.
+# Builds on transform.pxi.
 
 from fastconv._core.parallel cimport Task, Worker, run_tasks
-from fastconv._native.base.simd cimport LANES, divide_up, real, splat
+from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:

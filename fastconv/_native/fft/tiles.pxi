@@ -1,15 +1,17 @@
 # Moves tiles between arrays and transforms. A tile of any rank lies flat in C order, and so does the kernel: a window
-# that would run into the next row belongs to no output. Takes conversions from convert.pxi.
+# that would run into the next row belongs to no output.
+# Builds on base/convert.pxi and transform.pxi.
 
 from libc.math cimport INFINITY, NAN
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport KEEP, SATURATE, Border, Rounding, source_index
 from fastconv._native.base.simd cimport (
-    LANES, absolute, divide_up, if_equal, if_greater, lane_sum, larger_magnitude, largest_lane, load, prefetch,
-    real, splat, store, vec,
+    LANES, absolute, divide_up, if_equal, if_greater, lane_sum, lanes_at_least, larger_magnitude, largest_lane, load,
+    prefetch, real, splat, store, vec,
 )
-from fastconv._native.base.tensor cimport Border, Size, ZEROS, source_index
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 cdef enum:
     CHUNK = 4096  # elements of a tile in one task

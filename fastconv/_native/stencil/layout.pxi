@@ -1,7 +1,9 @@
 # Gives an array's axes their roles in a `Job` of tasks.pxi, and cuts the job into tasks.
+# Builds on base/convert.pxi, rows.pxi, sums.pxi and tasks.pxi.
 
+from fastconv._core.shared cimport ADD, KEEP, PLAIN, REPLACE, SATURATE
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
-from fastconv._native.base.tensor cimport Size, ZEROS
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 cdef enum:
     RING_BYTES = 128 << 10  # stays in the second-level cache

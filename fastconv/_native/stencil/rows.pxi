@@ -1,13 +1,11 @@
 # What feeds a stencil: rows of `real` with their borders, from an array of any dtype and strides.
-# Takes conversions from convert.pxi.
+# Builds on base/convert.pxi.
 
+from fastconv._core.shared cimport PLAIN, PRESENCE, Border, Reading, source_index
 from fastconv._native.base.simd cimport (
-    LANES, divide_up, even_blocks, if_equal, load, odd_blocks, prefetch, real, splat, store, vec,
+    LANES, divide_up, exchange_blocks, if_equal, load, prefetch, real, splat, store, vec,
 )
-from fastconv._native.base.tensor cimport Border, Size, ZEROS, source_index
-
-cdef enum Reading:  # as in filters/_window.py
-    PLAIN, NAN_AS_ZERO, PRESENCE
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 cdef enum:
     TRANSPOSED_ROWS = 32
@@ -127,18 +125,6 @@ cdef bint holds_its_border(const Feed* feed) noexcept nogil:
     return True
 
 
-cdef inline void transpose_lanes(vec* square) noexcept nogil:
-    cdef vec upper
-    cdef int level, row, size
-    for level in range(4):
-        size = 8 >> level
-        for row in range(LANES if size < LANES else 0):
-            if not row & size:
-                upper = square[row]
-                square[row] = even_blocks(upper, square[row + size], size)
-                square[row + size] = odd_blocks(upper, square[row + size], size)
-
-
 cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target) noexcept nogil:
     """Read the inside of up to TRANSPOSED_ROWS rows, along the columns in which they lie together."""
     cdef const Source* source = feed.source
@@ -160,7 +146,8 @@ cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target
         for first in range(divide_up(rows, LANES)):
             for index in range(LANES):
                 square[index] = load(columns + index * TRANSPOSED_ROWS + first * LANES)
-            transpose_lanes(square)
+            for index in range(4):
+                exchange_blocks(square, 8 >> index)
             for index in range(LANES):
                 store(target + (first * LANES + index) * source.row_step + element * LANES, square[index])
 

@@ -1,4 +1,5 @@
 # Weighted sums over rows of `real`. They read whole blocks, past a row's end, but write only what was asked for.
+# Builds on base/convert.pxi.
 
 from libc.stdint cimport uint8_t, uint16_t
 from libc.string cimport memcpy

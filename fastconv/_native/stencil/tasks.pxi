@@ -1,12 +1,10 @@
 # One task filters a band of rows by a strip of columns, from a sliding table of pointers to input rows.
-# Takes its rows from rows.pxi, and its arithmetic from sums.pxi and terms.pxi.
+# Builds on base/convert.pxi, rows.pxi, sums.pxi and terms.pxi.
 
 from fastconv._core.parallel cimport Worker
+from fastconv._core.shared cimport ADD, PLAIN, PRESENCE, REPLACE, Rounding, Writing
 from fastconv._native.base.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
-from fastconv._native.base.tensor cimport Size, ZEROS
-
-cdef enum Writing:  # as in filters/_window.py
-    REPLACE, ADD, DIVIDE
+from fastconv._native.base.tensor cimport ZEROS, Size
 
 ctypedef struct Job:
     Source source

@@ -1,4 +1,5 @@
 # Turns weights into a `Sum` of sums.pxi: which terms, in which order, and the quickest form that keeps that order.
+# Builds on sums.pxi.
 
 from libc.float cimport DBL_EPSILON
 from libc.math cimport fabs

@@ -13,6 +13,7 @@ import numpy as np
 import fastconv
 
 if TYPE_CHECKING:
+    from fastconv.graph import Network
     from fastconv.models._timm import Config
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         picture_format(plot)
         if plot.exists() and plot.samefile(arguments.picture):
             raise ValueError(f"--plot {plot} would replace the picture itself")
+    network: Network
     if arguments.model.lower().endswith(".onnx"):
         network, stages, config = fastconv.onnx.load(arguments.model), None, None
         format = _declared_format(network)._replace(mean=arguments.mean or (), std=arguments.std or ())
