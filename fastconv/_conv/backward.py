@@ -43,21 +43,11 @@ def convolve_backward(
     dtype = working_dtype(weight=weight.dtype, input=input.dtype, grad_output=grad_output.dtype)
     plan = plan_convolution(spec, input.shape, input.strides, dtype, weight.shape, dtype)
     check_gradient_shape(grad_output, plan.shape)
-    frame, layer, options = plan.frame, plan.layer, plan.options
-    source, gradient = frame.view(input), frame.view(grad_output)
+    frame, gradient = plan.frame, plan.frame.view(grad_output)
     input_gradient = weight_gradient = bias_gradient = None
     if "weight" in needs:
         weight_gradient = empty(weight.shape, dtype)
-        route = plan.route("gradient")
-        pair = (source, gradient) if plan.kind == "forward" else (gradient, source)
-        if not (is_native(source, dtype) and is_native(gradient, dtype)):
-            _converted_weight_gradient(layer, options, *pair, weight_gradient[plan.weight_index])
-            note(None)
-        else:
-            if "bias" in needs and plan.kind == "forward" and route.sums_gradient:
-                bias_gradient = np.empty(plan.channels, dtype)
-            bound = route.weight_gradient(*pair, weight_gradient[plan.weight_index], bias_gradient)
-            note(bound, route.longest_cycles)
+        bias_gradient = write_weight_gradient(plan, frame.view(input), gradient, weight_gradient, "bias" in needs)
     if "bias" in needs and bias_gradient is None:
         bias_gradient = channel_sums(gradient, dtype)
     if "input" in needs:
@@ -82,16 +72,26 @@ def write_input_gradient(plan: ConvPlan, gradient: np.ndarray, weight: np.ndarra
     note(None)
 
 
-def _converted_weight_gradient(
-    layer: LayerShape, options: Options, input: np.ndarray, gradient: np.ndarray, result: np.ndarray
-) -> None:
+def write_weight_gradient(
+    plan: ConvPlan, input: np.ndarray, gradient: np.ndarray, result: np.ndarray, with_bias: bool = False
+) -> np.ndarray | None:
+    """From five-axis views. Returns the bias's gradient, if it is wanted and found on the way."""
+    route, result, dtype = plan.route("gradient"), result[plan.weight_index], plan.dtype
+    if plan.kind == "transposed":
+        input, gradient, with_bias = gradient, input, False
+    if is_native(input, dtype) and is_native(gradient, dtype):
+        sums = np.empty(plan.channels, dtype) if with_bias and route.sums_gradient else None
+        note(route.weight_gradient(input, gradient, result, sums), route.longest_cycles)
+        return sums
     total = np.zeros(result.shape)
     with np.errstate(all="ignore"):
-        for part_layer, part, index in converted_slabs(layer, "gradient", input, options.dtype):
-            terms = as_native(gradient[index], options.dtype)
-            route_for(part_layer, "gradient", options).weight_gradient(part, terms, result)
+        for layer, part, index in converted_slabs(plan.layer, "gradient", input, dtype):
+            terms = as_native(gradient[index], dtype)
+            route_for(layer, "gradient", plan.gradient_options).weight_gradient(part, terms, result)
             total += result
         result[...] = total
+    note(None)
+    return None
 
 
 def _folded_input_gradient(

@@ -155,9 +155,8 @@ class FFTRoute(Route):
             return False
         magnitudes = np.abs(gradient).ravel()
         suspects = np.flatnonzero((magnitudes <= _FAINT * magnitudes.max()) & (magnitudes > 0))
-        return direct.kernels[0].compiled.any_sums_only_zeros(
-            input, grad_output, np.append(suspects, magnitudes.argmax())
-        )
+        suspects = np.append(suspects, magnitudes.argmax())
+        return direct.kernels[0].compiled.any_sums_only_zeros(input, grad_output, suspects)
 
 
 def _largest(array: np.ndarray) -> float:

@@ -50,31 +50,17 @@ class Options(NamedTuple):
     sizes_vary: bool = False
 
 
-class PlannedKernel(NamedTuple):
+class PlannedKernel:
     """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
 
-    layer: LayerShape
-    choice: Choice
-    compiled: "Kernel"
-    threads: int
-
-    @property
-    def weight_format(self) -> tuple[object, ...]:
-        """Kernels for which this is equal can share prepared weights."""
-        choice = self.choice
-        taps = [
-            (*placement[:3], axis.kernel)
-            for placement, axis in zip(self.layer.placements, self.layer.axes, strict=True)
-        ]
-        return (
-            type(self.compiled),
-            *choice[1:3],
-            choice.panel,
-            choice.chunk,
-            choice.tile_outputs,
-            choice.tile_taps,
-            *taps,
-        )
+    def __init__(self, layer: LayerShape, choice: Choice, options: Options, threads: int) -> None:
+        self.layer, self.choice, self.compiled = layer, choice, _compile(layer, choice, options)
+        self.threads = threads if choice.cycles >= FEWEST_SHARED_CYCLES else 1
+        pairs = zip(layer.placements, layer.axes, strict=True)
+        taps = [(place.phases, place.first_tap, place.tap_step, axis.kernel) for place, axis in pairs]
+        blocks = choice.panel, choice.chunk, choice.tile_outputs, choice.tile_taps
+        #: Kernels for which this is equal can share packed weights.
+        self.weight_format = (type(self.compiled), choice.method, choice.stage, *blocks, *taps)
 
 
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "Kernel":
@@ -135,15 +121,7 @@ class Route:
         elif self.writes_everything:
             chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
         self.cycles = _total_cycles(chosen)
-        self.kernels = [
-            PlannedKernel(
-                part,
-                choice,
-                _compile(part, choice, options),
-                threads if choice.cycles >= FEWEST_SHARED_CYCLES else 1,
-            )
-            for part, choice in chosen
-        ]
+        self.kernels = [PlannedKernel(part, choice, options, threads) for part, choice in chosen]
         self.threads = threads
         self.longest_cycles = max([choice.cycles for _, choice in chosen], default=0)
         self.is_small = self.longest_cycles < FEWEST_SHARED_CYCLES  # for any thread to be woken
@@ -159,9 +137,8 @@ class Route:
 
     def describe(self) -> tuple[int, int, str]:
         """The number of tasks, each thread's bytes of scratch memory, and the form of the algorithm."""
-        sizes = [
-            planned.compiled.measure(self.options.channels_last, self.kind == "gradient") for planned in self.kernels
-        ]
+        form = self.options.channels_last, self.kind == "gradient"
+        sizes = [planned.compiled.measure(*form) for planned in self.kernels]
         detail = " + ".join(dict.fromkeys(planned.choice.detail for planned in self.kernels))
         return sum(tasks for tasks, _ in sizes), max((size for _, size in sizes), default=0), detail
 

@@ -21,15 +21,13 @@ def _result_shape(input_shape: Sequence[int], weight_shape: Sequence[int], spec:
     return plan_convolution(spec, shape, None, FLOAT32, weight, FLOAT32).shape
 
 
+# One argument a line would bury the wrappers in their signatures.
+# fmt: off
+
+
 def conv_output_shape(
-    input_shape: Sequence[int],
-    weight_shape: Sequence[int],
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-    *,
-    data_format: str = "channels_first",
+    input_shape: Sequence[int], weight_shape: Sequence[int], stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, *, data_format: str = "channels_first",
 ) -> Shape:
     """The shape that `conv1d`, `conv2d` or `conv3d` gives. Raises what that call would.
 
@@ -43,15 +41,8 @@ def conv_output_shape(
 
 
 def conv_transpose_output_shape(
-    input_shape: Sequence[int],
-    weight_shape: Sequence[int],
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-    *,
-    data_format: str = "channels_first",
+    input_shape: Sequence[int], weight_shape: Sequence[int], stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
 ) -> Shape:
     """The shape that `conv_transpose1d`, `conv_transpose2d` or `conv_transpose3d` gives."""
     spec = ConvSpec(0, stride, padding, dilation, groups, data_format, transposed=True, output_padding=output_padding)
@@ -59,14 +50,8 @@ def conv_transpose_output_shape(
 
 
 def pool_output_shape(
-    input_shape: Sequence[int],
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Padding = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    *,
-    data_format: str = "channels_first",
+    input_shape: Sequence[int], kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, *, data_format: str = "channels_first",
 ) -> Shape:
     """The shape that a max or average pool gives. If `kernel_size` is one int, the input must have a batch axis."""
     shape = checked_shape(input_shape, "input_shape")

@@ -12,6 +12,7 @@ from fastconv._core.geometry import Axis, LayerShape, boxes, divide_up, fit_box
 from fastconv._core.shared import border_indices, border_period
 
 Box = tuple[slice, ...]
+Slab = tuple[LayerShape, np.ndarray, Box]
 SLAB_BYTES = 4 << 20
 
 
@@ -61,9 +62,7 @@ def _bytes_per_position(layer: LayerShape, size: Sequence[int], dtype: np.dtype)
     return max(math.prod(layer.input_shape), math.prod(layer.output_shape)) / math.prod(size) * dtype.itemsize
 
 
-def transposed_slabs(
-    layer: LayerShape, gradient: np.ndarray, dtype: np.dtype
-) -> Iterator[tuple[LayerShape, np.ndarray, Box]]:
+def transposed_slabs(layer: LayerShape, gradient: np.ndarray, dtype: np.dtype) -> Iterator[Slab]:
     """Boxes of a layer's input, each as a layer of its own, with the part of `gradient` that reaches it as `dtype`."""
     size = [axis.input for axis in layer.axes]
     for box in slabs(size, _bytes_per_position(layer, size, dtype)) if 0 not in size else ():
@@ -79,9 +78,7 @@ def transposed_slabs(
         yield layer._replace(axes=tuple(axes)), as_native(gradient[all_channels(tuple(cuts))], dtype), box
 
 
-def converted_slabs(
-    layer: LayerShape, kind: str, source: np.ndarray, dtype: np.dtype
-) -> Iterator[tuple[LayerShape, np.ndarray, Box]]:
+def converted_slabs(layer: LayerShape, kind: str, source: np.ndarray, dtype: np.dtype) -> Iterator[Slab]:
     """Parts of a route's layer, each with what it reads of `source` as `dtype`, and the index of its results."""
     if kind == "transposed":
         yield from ((slab, part, all_channels(box)) for slab, part, box in transposed_slabs(layer, source, dtype))

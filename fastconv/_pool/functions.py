@@ -194,8 +194,7 @@ def adaptive_avg_pool1d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`adaptive_avg_pool2d` on (batch, channels, length)."""
-    spec = PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out)
+    return pool(PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size), input, out)
 
 
 @replayed
@@ -212,8 +211,7 @@ def adaptive_avg_pool2d(
     >>> fc.adaptive_avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 1)
     array([[[3.5]]])
     """
-    spec = PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out)
+    return pool(PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size), input, out)
 
 
 @replayed
@@ -221,8 +219,7 @@ def adaptive_avg_pool3d(
     input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
 ) -> np.ndarray:
     """`adaptive_avg_pool2d` on (batch, channels, depth, height, width)."""
-    spec = PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out)
+    return pool(PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size), input, out)
 
 
 @replayed
@@ -258,8 +255,7 @@ def adaptive_max_pool1d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`adaptive_max_pool2d` on (batch, channels, length)."""
-    spec = PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out, return_indices)
+    return pool(PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
 
 
 @replayed
@@ -268,8 +264,7 @@ def adaptive_max_pool2d(
     out: np.ndarray | None = None,
 ) -> Any:
     """Like `max_pool2d`, on the windows of `adaptive_avg_pool2d`."""
-    spec = PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out, return_indices)
+    return pool(PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
 
 
 @replayed
@@ -278,8 +273,7 @@ def adaptive_max_pool3d(
     out: np.ndarray | None = None,
 ) -> Any:
     """`adaptive_max_pool2d` on (batch, channels, depth, height, width)."""
-    spec = PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size)
-    return pool(spec, input, out, return_indices)
+    return pool(PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
 
 
 @replayed

@@ -6,26 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core import runtime
+from fastconv._core import geometry, runtime
 from fastconv._core.arrays import FLOAT64, as_array, as_native, is_native, working_dtype
 from fastconv._core.frame import Frame, check_gradient_shape, delivered
-from fastconv._core.geometry import (
-    LARGEST_ARGUMENT,
-    Axis,
-    Padding,
-    Shape,
-    Sizes,
-    divide_up,
-    each_axis,
-    fit_box,
-    padding_pairs,
-    per_axis,
-    pool_stride,
-    slide,
-    whole_number,
-    windows,
-    with_unit_axes,
-)
+from fastconv._core.geometry import LARGEST_ARGUMENT, Axis, Padding, Shape, Sizes, divide_up, whole_number
 from fastconv._core.machine import Setting, current_machine
 from fastconv._core.replay import BoundKernel, note, note_data
 from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
@@ -74,7 +58,7 @@ class PoolPlan:
         self.divisor = 0 if divisor is None else whole_number(divisor, "divisor_override", -LARGEST_ARGUMENT)
         if divisor == 0:
             raise ValueError("divisor_override must not be 0")
-        self.axes, self.padded_stop = with_unit_axes(batch, axes), [batch, *[1] * (3 - spec.rank), *stops]
+        self.axes, self.padded_stop = geometry.with_unit_axes(batch, axes), [batch, *[1] * (3 - spec.rank), *stops]
         covers = all(
             axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
             for axis in axes
@@ -93,13 +77,8 @@ class PoolPlan:
         self.shape = self.frame.outer_shape((batch, self.channels, *self.size[1:]))
         vectors = divide_up(self.channels, 64 // self.dtype.itemsize)
         self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
-        self.cycles += (
-            batch
-            * math.prod(size)
-            * self.channels
-            * self.dtype.itemsize
-            // (32 if self.frame.stored_channels_last else 12)
-        )
+        input_bytes = math.prod(self.frame.shape) * self.dtype.itemsize
+        self.cycles += input_bytes // (32 if self.frame.stored_channels_last else 12)
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def kernel(self, gradient: bool, channels_last: bool, rows: int = planner.NO_ROWS) -> "Kernel":
@@ -121,9 +100,7 @@ class PoolPlan:
         for axis in self.axes[1:]:
             extent = extent * axis.input + min(axis.reach, axis.input) - 1
         if extent >= 2 ** (8 * self.dtype.itemsize - 1):
-            raise ValueError(
-                f"a window spans {extent + 1} elements of the input; past 2**31 its indices need float64 data"
-            )
+            raise ValueError(f"a window spans {extent + 1} input elements; past 2**31 its indices need float64 data")
 
     def run(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None) -> None:
         if is_native(input, self.dtype):
@@ -184,7 +161,7 @@ def _exceeds_floats(integers: np.ndarray) -> bool:
 def _adaptive_axes(size: list[int], output_size: OutputSize) -> tuple[list[Axis], list[int]]:
     """Their kernel and stride are upper bounds, for the planner."""
     axes = []
-    for length, wanted in zip(size, each_axis(output_size, "output_size", len(size)), strict=True):
+    for length, wanted in zip(size, geometry.each_axis(output_size, "output_size", len(size)), strict=True):
         count = length if wanted is None else whole_number(wanted, "output_size", 1)
         stride = divide_up(length, count)
         axes.append(Axis(length, count, stride + (length % count > 0), stride))
@@ -192,10 +169,10 @@ def _adaptive_axes(size: list[int], output_size: OutputSize) -> tuple[list[Axis]
 
 
 def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int]]:
-    kernel = per_axis(spec.kernel_size, "kernel_size", len(size))
-    axes = windows(tuple(size), kernel, pool_stride(spec.stride, kernel), spec.dilation)
-    pairs = padding_pairs(spec.padding, axes)
-    axes = [slide(axis, *pair, bool(spec.ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
+    kernel = geometry.per_axis(spec.kernel_size, "kernel_size", len(size))
+    axes = geometry.windows(tuple(size), kernel, geometry.pool_stride(spec.stride, kernel), spec.dilation)
+    pairs = geometry.padding_pairs(spec.padding, axes)
+    axes = [geometry.slide(axis, *pair, bool(spec.ceil_mode)) for axis, pair in zip(axes, pairs, strict=True)]
     for axis, pair in zip(axes, pairs, strict=True):
         misses = axis.before >= axis.reach or (axis.output - 1) * axis.stride - axis.before >= axis.input
         if not misses and axis.dilation > axis.input:
@@ -296,7 +273,7 @@ def channel_sums(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         with np.errstate(all="ignore"):
             return array.sum((0, 2, 3, 4), FLOAT64).astype(dtype)
     size, sums, cycles = (len(array), *array.shape[2:]), np.empty(array.shape[1], dtype), array.size / 4
-    box = fit_box(size, max((1 << 16) / array.shape[1], 1024))
+    box = geometry.fit_box(size, max((1 << 16) / array.shape[1], 1024))
     partitions, threads = min(math.prod(map(divide_up, size, box)), 256), runtime.threads_for(cycles)
     _run(pool_kernels(dtype).BoundSums(array, sums, box, partitions, threads), cycles)
     return sums

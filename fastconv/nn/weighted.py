@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from fastconv._conv.backward import write_input_gradient
-from fastconv._conv.plan import ConvPlan, plan_convolution
+from fastconv._conv.backward import write_input_gradient, write_weight_gradient
+from fastconv._conv.plan import plan_convolution
 from fastconv._conv.routes import Activation
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.borders import PADDING_MODES
@@ -50,24 +50,20 @@ class Weighted(Layer):
             return output, None
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
+            view = plan.frame.view
             if learns(self.weight):
-                self.weight.accumulate(_weight_gradient(plan, x, gradient, weight).reshape(self.weight.shape))
+                result = allocate(weight.shape, dtype)
+                write_weight_gradient(plan, view(x), view(gradient), result)
+                self.weight.accumulate(result.reshape(self.weight.shape))
             if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(plan.frame.view(gradient), plan.dtype))
+                self.bias.accumulate(channel_sums(view(gradient), plan.dtype))
             if not needed:
                 return None
             result = allocate(x.shape, dtype)
-            write_input_gradient(plan, plan.frame.view(gradient), weight, plan.frame.view(result))
+            write_input_gradient(plan, view(gradient), weight, view(result))
             return result
 
         return output, backward
-
-
-def _weight_gradient(plan: ConvPlan, x: np.ndarray, gradient: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    result, source, sink = allocate(weight.shape, x.dtype), plan.frame.view(x), plan.frame.view(gradient)
-    route = plan.route("gradient")
-    route.weight_gradient(*((source, sink) if plan.kind == "forward" else (sink, source)), result[plan.weight_index])
-    return result
 
 
 class Conv(Weighted):

@@ -193,27 +193,20 @@ class Operator:
         input, last = tensors[0], tensors[convolves]
         if type(input) is not Tensor or type(last) not in _PLAIN_TYPES:
             return False
-        elements = input.numel()
+        size = input.numel()
         if convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
             return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
         if convolves and last.dim() > 2:
             shape = last.shape
             outputs, inputs = shape[0], shape[1] or 1
-            per_element = last.numel() // inputs
+            products = last.numel() // inputs
             # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
-            elements = (
-                elements * per_element // (_PRODUCTS_PER_ELEMENT * (min(inputs, 4) if per_element == outputs else 1))
-            )
-        elif (
-            elements >= FEWEST_ELEMENTS
-            and input.dim() == self.rank + 2
-            and _has_strides(input)
-            and input.stride(1) == 1
-        ):
-            elements //= min(input.size(1), _CHANNELS_PER_ELEMENT)
-        if elements >= FEWEST_ELEMENTS_WITH_GRADIENT:
+            size = size * products // (_PRODUCTS_PER_ELEMENT * (min(inputs, 4) if products == outputs else 1))
+        elif size >= FEWEST_ELEMENTS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
+            size //= min(input.size(1), _CHANNELS_PER_ELEMENT)
+        if size >= FEWEST_ELEMENTS_WITH_GRADIENT:
             return False
-        return elements < FEWEST_ELEMENTS or (last.requires_grad and torch.is_grad_enabled())
+        return size < FEWEST_ELEMENTS or (last.requires_grad and torch.is_grad_enabled())
 
     def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
         listed = [
