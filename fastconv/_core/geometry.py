@@ -99,7 +99,10 @@ class LayerShape(NamedTuple):
 
     @property
     def multiplications(self) -> int:
-        return math.prod(self.size) * self.taps * self.groups * self.inputs * self.columns
+        count = self.groups * self.inputs * self.outputs
+        for axis, placement in zip(self.axes, self.placements, strict=True):
+            count *= axis.output * axis.kernel * placement.phases
+        return count
 
 
 def divide_up(count: int, size: int) -> int:

@@ -11,7 +11,8 @@ from fastconv.graph.memory import Block
 from fastconv.graph.plans import Plan, allocations
 from fastconv.graph.stages import Stage
 
-_MOST_PLANS = 64  # of each stage
+_MOST_PLANS, _MOST_QUICK_PLANS = 64, 12  # of each stage
+_MOST_COUNTED_KEYS = 256
 
 
 class PlanCache:
@@ -25,6 +26,14 @@ class PlanCache:
         self._users = collections.Counter(allocations(exempt).keys())
         self._exempt = set(self._users)
         self._nbytes = 0
+        self._uses: dict[int, int] = {}
+
+    def count_use(self, key: Hashable) -> int:
+        """How often a key has come lately, whether or not its plan was kept."""
+        if len(self._uses) > _MOST_COUNTED_KEYS:
+            self._uses = {}
+        count = self._uses[hash(key)] = self._uses.get(hash(key), 0) + 1
+        return count
 
     def borrow(self, nbytes: int) -> Block:
         """A block that no other caller is using."""
@@ -70,6 +79,10 @@ class PlanCache:
             while blocks and sum(block.nbytes for block in blocks) + sum(plan.nbytes for plan in latest) > most_bytes:
                 del blocks[0], self._idle[:1]
             room -= sum(block.nbytes for block in blocks)
+            # Where every size is new, old plans would only take memory and the garbage collector's time.
+            for key, plan in [item for item in by_age if item[1].is_quick][: -_MOST_QUICK_PLANS * len(latest)]:
+                if plan not in latest:
+                    self._drop(key)
             for key, plan in by_age:
                 if self._nbytes <= room and len(self.plans) <= _MOST_PLANS * len(latest):
                     break

@@ -20,7 +20,7 @@ from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.structure import Graph, Input, Node, trace
 
 _MOST_PIPELINES = 16
-_MOST_QUICK_USES = 7  # of a plan, before its size gets a full one
+_MOST_QUICK_USES = 7  # of a size, before it gets a full plan
 _MADE_AGAIN = ("_overriding", "_pipelines", "_cache", "_plans")
 _clock = itertools.count()
 
@@ -187,14 +187,14 @@ class Network:
         )
         cache = self._cache
         plan = cache.plans.get(key)
-        if plan is None:
-            for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
-                _check_input(input, array)
-            is_new_size = stage.shapes not in (None, [array.shape for array in arrays])
-            plan = Plan(pipeline, stage, arrays, is_quick=is_new_size and timings is None)
-        elif plan.is_quick and (plan.uses >= _MOST_QUICK_USES or timings is not None):
-            plan = Plan(pipeline, stage, arrays)
-        plan.last_use, plan.uses = next(_clock), plan.uses + 1
+        if plan is None or plan.is_quick:
+            may_be_quick = cache.count_use(key) <= _MOST_QUICK_USES and timings is None
+            if plan is None or not may_be_quick:
+                for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
+                    _check_input(input, array)
+                is_new_size = stage.shapes not in (None, [array.shape for array in arrays])
+                plan = Plan(pipeline, stage, arrays, is_quick=may_be_quick and is_new_size)
+        plan.last_use = next(_clock)
         block = cache.borrow(plan.layout.nbytes)
         bound = plan.workspaces.get(block)
         workspace = bound or plan.workspaces.setdefault(block, Workspace(plan, block))

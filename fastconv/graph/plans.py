@@ -21,6 +21,7 @@ from fastconv.graph.tensors import Tensor, release
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 16384
+_FEWEST_COUNTED_BYTES = 2048  # smaller arrays are part of that
 _MOST_SPARE_BYTES = 32 << 20  # in a mapping for prepared weights
 _THREADED_FROM_BYTES = 1 << 18
 
@@ -57,7 +58,7 @@ class Plan:
         #: The `allocations` of its constants, tables and packed weights, which other plans may share.
         self.allocations: dict[int, int] = {}
         self.workspaces: weakref.WeakKeyDictionary[Block, Workspace] = weakref.WeakKeyDictionary()
-        self.last_use = self.uses = 0
+        self.last_use = 0
 
 
 def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
@@ -66,7 +67,8 @@ def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
     for array in arrays:
         while isinstance(array.base, np.ndarray):
             array = array.base
-        found[id(array)] = array.nbytes
+        if array.nbytes >= _FEWEST_COUNTED_BYTES:
+            found[id(array)] = array.nbytes
     return found
 
 

@@ -7,7 +7,6 @@ serves only as long as those stay the same. Its steps are then the ones that tra
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from fastconv.graph.fusion import fuse
 from fastconv.graph.sizes import Declaration
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.structure import Node, trace
-from fastconv.graph.tensors import Step, Tensor, Value, memory_order, release, transpose
+from fastconv.graph.tensors import Step, Tensor, Value, memory_order, release, transposed_tensor
 
 _MOST_TEMPLATES = 6  # of a stage
 
@@ -104,20 +103,25 @@ class Template:
     """Made from a stage's `values` and their fused `steps`, before those are chained or given places."""
 
     def __init__(self, stage: Stage, values: dict[str, Value], steps: Sequence[Step]) -> None:
-        self._inputs, self._outputs = stage.inputs, stage.outputs
+        self._inputs = stage.inputs
         self._constants: dict[Any, Any] = {**stage.constants, None: None}
         self._program: list[_Retrace | _Transpose | _Copy] = []
         keys: dict[Tensor, Hashable] = {}
+        read, traced = list(stage.outputs), set[str]()
         for node, sources in _Selection(stage, values, steps).program():
             if sources is not None:
                 (name,) = filter(None, node.outputs)
                 self._add_copy(values[name], name, collections.ChainMap(keys, sources))
+                read += sources.values()
                 continue
+            traced.update(node.outputs)
             if not (self._program and isinstance(self._program[-1], _Retrace)):
                 self._program.append(_Retrace([], []))
             run: Any = self._program[-1]
             run.nodes.append(node)
             run.forms.extend((name, _form(values[name])) for name in node.outputs if name and name in values)
+        #: The values that the nodes which are traced again hand on.
+        self._read = [name for name in dict.fromkeys(read) if name in traced]
         inputs = [values[name] for name in stage.inputs]
         self.forms = list(map(_form, inputs))
         #: It gives these very steps again. It may not, if a node looks at the step that computes its input.
@@ -167,7 +171,7 @@ class Template:
                     values[key].root.pinned = True
                 copies.append(step)
             elif type(entry) is _Transpose:
-                values[entry.target] = transpose(values[entry.source], entry.order)
+                values[entry.target] = transposed_tensor(values[entry.source], entry.order)
             elif type(entry) is _Retrace:
                 trace(entry.nodes, values)
                 if any(_form(values[name]) != expected for name, expected in entry.forms):
@@ -176,8 +180,7 @@ class Template:
 
     def fused(self, values: dict[str, Value], copies: list[Step]) -> list[Step]:
         """All the steps in order, given what `traced` returned."""
-        read = itertools.chain((values[name] for name in self._outputs), *(step.inputs for step in copies))
-        others = fuse([value for value in read if isinstance(value, Tensor) and value.root.step is not None])
+        others = fuse([values[name] for name in self._read if isinstance(values[name], Tensor)])
         for step in copies:
             step.output.step = step
         return sorted([*copies, *others], key=lambda step: step.number)

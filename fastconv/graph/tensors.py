@@ -56,6 +56,8 @@ class Tensor:
         """The tensor whose memory this one uses."""
         if self.parent is None:
             return self
+        if self.parent.parent is None:
+            return self.parent
         path, tensor = [], self
         while tensor.parent is not None:
             path.append(tensor)
@@ -147,8 +149,9 @@ class Function(Step):
 def broadcast_shape(values: Iterable[Value | None]) -> Shape:
     """The shape that these values broadcast to."""
     result: Shape = ()
-    for shape in {value.shape for value in values if value is not None}:
-        result = _broadcast_pair(result, shape) if result else shape
+    for value in values:
+        if value is not None and value.shape != result and value.shape:
+            result = _broadcast_pair(result, value.shape) if result else value.shape
     return result
 
 
@@ -182,6 +185,7 @@ def checked_axes(axes: Sequence[int], ndim: int) -> list[int]:
     return found
 
 
+@functools.cache
 def channels_last(ndim: int) -> Shape:
     """The order of axes that moves axis 1 to the end."""
     return (0, *range(2, ndim), 1)
@@ -189,8 +193,13 @@ def channels_last(ndim: int) -> Shape:
 
 def memory_order(value: Value) -> list[int]:
     """The axes from the outermost to the innermost. Where unit axes leave a choice, the channels go inside."""
-    keys = [(-abs(stride) or -math.inf, axis == 1) for axis, stride in enumerate(value.strides)]
-    return sorted(range(len(keys)), key=keys.__getitem__)
+    return list(_order_of(value.strides))
+
+
+@functools.lru_cache(maxsize=256)
+def _order_of(strides: Shape) -> Shape:
+    keys = [(-abs(stride) or -math.inf, axis == 1) for axis, stride in enumerate(strides)]
+    return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def common_order(values: Sequence[Value | None], ndim: int) -> list[int] | None:
@@ -202,6 +211,8 @@ def common_order(values: Sequence[Value | None], ndim: int) -> list[int] | None:
 def same_layout(first: Value, second: Value) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
+    if first.strides == second.strides:
+        return True
     return all(a == b or length == 1 for a, b, length in zip(first.strides, second.strides, first.shape, strict=True))
 
 
@@ -216,6 +227,11 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
         raise ValueError(f"{tuple(order)} is not an order of the axes of shape {value.shape}")
     if isinstance(value, np.ndarray):
         return value.transpose(order)
+    return transposed_tensor(value, order)
+
+
+def transposed_tensor(value: Tensor, order: Sequence[int]) -> Tensor:
+    """`transpose`, without its checks."""
     shape, strides = tuple([value.shape[axis] for axis in order]), tuple([value.strides[axis] for axis in order])
     result = view_of(value, operator.methodcaller("transpose", order), shape, strides)
     result.transposition = order
