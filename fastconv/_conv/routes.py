@@ -57,7 +57,11 @@ class PlannedKernel:
         self.layer, self.choice, self.compiled = layer, choice, _compile(layer, choice, options)
         self.threads = threads if choice.cycles >= FEWEST_SHARED_CYCLES else 1
         pairs = zip(layer.placements, layer.axes, strict=True)
-        taps = [(place.phases, place.first_tap, place.tap_step, axis.kernel) for place, axis in pairs]
+        taps = (
+            [(place.phases, place.first_tap, place.tap_step, axis.kernel) for place, axis in pairs]
+            if layer.transposed
+            else []
+        )
         blocks = choice.panel, choice.chunk, choice.tile_outputs, choice.tile_taps
         #: Kernels for which this is equal can share packed weights.
         self.weight_format = (type(self.compiled), choice.method, choice.stage, *blocks, *taps)
@@ -120,16 +124,18 @@ class Route:
             chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]
         elif self.writes_everything:
             chosen, self.writes_everything = _choose_transposed(layer, setting, options.algorithm)
-        self.cycles = _total_cycles(chosen)
-        self.kernels = [PlannedKernel(part, choice, options, threads) for part, choice in chosen]
-        self.threads = threads
-        self.longest_cycles = max([choice.cycles for _, choice in chosen], default=0)
+        self.threads, self.cycles, self.longest_cycles, self.algorithm = threads, 0.0, 0.0, "direct"
+        self.kernels: list[PlannedKernel] = []
+        self.weight_formats: list[tuple[object, ...]] = []
+        for part, choice in chosen:
+            self.kernels.append(PlannedKernel(part, choice, options, threads))
+            self.weight_formats.append(self.kernels[-1].weight_format)
+            self.cycles += choice.cycles + _KERNEL_CYCLES
+            self.longest_cycles = max(self.longest_cycles, choice.cycles)
+            # Some stride phases may be direct among those of another algorithm.
+            self.algorithm = choice.algorithm if self.algorithm == "direct" else self.algorithm
         self.is_small = self.longest_cycles < FEWEST_SHARED_CYCLES  # for any thread to be woken
-        self.weight_formats = [planned.weight_format for planned in self.kernels]
-        self.algorithm = max(chosen, key=lambda pair: pair[1].cycles)[1].algorithm if chosen else "direct"
-        if any(planned.choice.algorithm == "winograd" for planned in self.kernels):
-            self.algorithm = "winograd"
-        elif options.algorithm == "winograd" and self.kernels:
+        if options.algorithm == "winograd" != self.algorithm and self.kernels:
             kernel = tuple(axis.kernel for axis in layer.axes[1:] if axis.kernel > 1)
             job = f"kernel {kernel} on {layer.inputs} channels and {math.prod(layer.size)} positions"
             reason = f"{job}: no tile keeps the accuracy and memory bounds" if kernel else "a kernel of one tap"

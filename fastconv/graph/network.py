@@ -178,13 +178,11 @@ class Network:
     def _run_stage(
         self, pipeline: Pipeline, stage: Stage, arrays: list[np.ndarray], timings: list[Timing] | None
     ) -> list[np.ndarray]:
-        key = (
-            stage,
-            runtime.get_num_threads(),
-            runtime.instruction_set(),
+        size = (
             *[(array.shape, array.strides, array.dtype) for array in arrays],
             *[arrays[index].tobytes() for index in stage.static],
         )
+        key = (stage, runtime.get_num_threads(), runtime.instruction_set(), size)
         cache = self._cache
         plan = cache.plans.get(key)
         if plan is None or plan.is_quick:
@@ -192,8 +190,9 @@ class Network:
             if plan is None or not may_be_quick:
                 for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
                     _check_input(input, array)
-                is_new_size = stage.shapes not in (None, [array.shape for array in arrays])
+                is_new_size = stage.latest_size not in (None, hash(size))
                 plan = Plan(pipeline, stage, arrays, is_quick=may_be_quick and is_new_size)
+                stage.latest_size = hash(size)
         plan.last_use = next(_clock)
         block = cache.borrow(plan.layout.nbytes)
         bound = plan.workspaces.get(block)

@@ -35,7 +35,6 @@ class Plan:
     def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray], is_quick: bool = False) -> None:
         self.stage, self.is_quick = stage, is_quick
         inputs, self.results, fused = fused_stage(pipeline, stage, arrays)
-        stage.shapes = [array.shape for array in arrays]
         read = count_readers(fused, self.results)
         self.inputs = {
             index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value in read

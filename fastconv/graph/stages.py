@@ -32,8 +32,8 @@ class Stage:
         self.sizes_vary = True
         #: Other threads may be reading this list, so it is replaced and never changed.
         self.templates: list[Any] = []
-        #: Those of the inputs that were planned for last.
-        self.shapes: list[Shape] | None = None
+        #: A hash of the layouts and static values that were planned for last.
+        self.latest_size: int | None = None
 
     def connect(self, wanted: set[str], given: Sequence[str] | None) -> None:
         """Find the inputs, unless they are `given`, and the outputs, which are what is `wanted` later."""

@@ -34,7 +34,7 @@ def fused_stage(
     forms = list(map(_form, inputs))
     templates = [template for template in stage.templates if template.forms == forms]
     # A model that only ever sees one size is spared the making of a template.
-    is_reused = stage.shapes is not None and all(template.is_sound for template in templates)
+    is_reused = stage.latest_size is not None and all(template.is_sound for template in templates)
     is_reused &= not (declaration and declaration.batches)
     for template in templates if is_reused else ():
         try:
