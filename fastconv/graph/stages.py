@@ -11,6 +11,7 @@ from fastconv.graph.structure import Graph, Node, trace
 from fastconv.graph.tensors import Value
 
 _MOST_TAIL_BYTES = 4 << 20  # of the inputs of a stage that runs without a plan
+_MOST_TAIL_NODES = 128
 _FEWEST_WEIGHTS = 1024
 
 
@@ -52,7 +53,8 @@ class Stage:
 
     def is_tail(self, arrays: Sequence[np.ndarray]) -> bool:
         """Whether to run the nodes one by one. A plan for each new count of boxes would cost more than it saves."""
-        return not (self.is_first or self.has_weights) and sum(array.nbytes for array in arrays) <= _MOST_TAIL_BYTES
+        is_light = not (self.is_first or self.has_weights) and len(self.nodes) <= _MOST_TAIL_NODES
+        return is_light and sum(array.nbytes for array in arrays) <= _MOST_TAIL_BYTES
 
     def values(self, inputs: Sequence[Value]) -> dict[str, Value]:
         return {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
