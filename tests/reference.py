@@ -42,7 +42,7 @@ class Windows:
             self.overhang.append((0, max((count - 1) * step - room, 0)))
 
     def __iter__(self):
-        """Each tap, with the index that picks its cell of every window."""
+        """Each tap, with the index that picks its element of every window."""
         for tap in np.ndindex(*self.kernel):
             axes = zip(tap, self.dilation, self.stride, self.counts, strict=True)
             yield tap, (..., *(slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes))
@@ -58,7 +58,7 @@ class Windows:
 
 
 def _border_sources(size, pair, mode):
-    """For each cell of a padded axis, the input cell that it copies."""
+    """For each element of a padded axis, the input element that it copies."""
     return np.pad(np.arange(size), pair, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
 
 
@@ -75,9 +75,9 @@ def _fold(padded, windows, mode):
     if mode == "zeros":
         return windows.crop(padded)
     for axis, (size, pair) in enumerate(zip(windows.sizes, windows.pairs, strict=True), 2):
-        cells = np.moveaxis(padded, axis, 0)
-        folded = np.zeros((size, *cells.shape[1:]))
-        np.add.at(folded, _border_sources(size, pair, mode), cells)
+        elements = np.moveaxis(padded, axis, 0)
+        folded = np.zeros((size, *elements.shape[1:]))
+        np.add.at(folded, _border_sources(size, pair, mode), elements)
         padded = np.moveaxis(folded, 0, axis)
     return padded
 
@@ -93,7 +93,9 @@ def _tap_matrices(weight, tap, groups):
 
 
 def _gather(padded, weight, windows, groups):
-    total = sum(_tap_matrices(weight, tap, groups) @ _as_matrices(padded[cells], groups) for tap, cells in windows)
+    total = sum(
+        _tap_matrices(weight, tap, groups) @ _as_matrices(padded[elements], groups) for tap, elements in windows
+    )
     return total.reshape(len(padded), len(weight), *windows.counts)
 
 
@@ -102,16 +104,16 @@ def _scatter(values, weight, windows, groups):
     sizes = [size + sum(pair) for size, pair in zip(windows.sizes, windows.pairs, strict=True)]
     padded = np.zeros((len(values), weight.shape[1] * groups, *sizes))
     matrices = _as_matrices(values, groups)
-    for tap, cells in windows:
-        padded[cells] += (_tap_matrices(weight, tap, groups).mT @ matrices).reshape(padded[cells].shape)
+    for tap, elements in windows:
+        padded[elements] += (_tap_matrices(weight, tap, groups).mT @ matrices).reshape(padded[elements].shape)
     return padded
 
 
 def _weight_gradient(values, padded, weight_shape, windows, groups):
     gradient = np.zeros(weight_shape)
     matrices = _as_matrices(values, groups)
-    for tap, cells in windows:
-        gradient[(..., *tap)] = (matrices @ _as_matrices(padded[cells], groups).mT).sum(0).reshape(weight_shape[:2])
+    for tap, elements in windows:
+        gradient[(..., *tap)] = (matrices @ _as_matrices(padded[elements], groups).mT).sum(0).reshape(weight_shape[:2])
     return gradient
 
 
@@ -193,7 +195,7 @@ def max_pool(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=F
     """Maxima in the input's dtype, and their indices: -1 for a window of padding alone."""
     windows = Windows(input.shape[2:], kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     positions = windows.pad(_positions(input.shape[2:]), -1, -1)
-    return _largest(input, (positions[cells] for _, cells in windows), (*input.shape[:2], *windows.counts))
+    return _largest(input, (positions[elements] for _, elements in windows), (*input.shape[:2], *windows.counts))
 
 
 def max_pool_backward(grad_output, indices, input_shape):
@@ -206,20 +208,20 @@ def max_pool_backward(grad_output, indices, input_shape):
 def _averaging(sizes, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=0):
     windows = Windows(sizes, kernel_size, stride or kernel_size, padding, 1, ceil_mode)
     counted = windows.pad(np.ones(sizes), count_include_pad, 0)
-    return windows, divisor_override or sum(counted[cells] for _, cells in windows)
+    return windows, divisor_override or sum(counted[elements] for _, elements in windows)
 
 
 def avg_pool(input, *arguments, **options):
     windows, divisor = _averaging(input.shape[2:], *arguments, **options)
     padded = windows.pad(input.astype(np.float64), 0, 0)
-    return sum(padded[cells] for _, cells in windows) / divisor
+    return sum(padded[elements] for _, elements in windows) / divisor
 
 
 def avg_pool_backward(grad_output, input_shape, *arguments, **options):
     windows, divisor = _averaging(input_shape[2:], *arguments, **options)
     padded, share = windows.pad(np.zeros(input_shape), 0, 0), grad_output.astype(np.float64) / divisor
-    for _, cells in windows:
-        padded[cells] += share
+    for _, elements in windows:
+        padded[elements] += share
     return windows.crop(padded)
 
 
@@ -229,24 +231,24 @@ def _adaptive_shape(shape, output_size):
 
 
 def _adaptive_windows(sizes, counts):
-    """Each output cell, with the index of its window."""
-    for cell in np.ndindex(*counts):
-        axes = zip(cell, sizes, counts, strict=True)
+    """Each output element, with the index of its window."""
+    for element in np.ndindex(*counts):
+        axes = zip(element, sizes, counts, strict=True)
         window = (slice(at * size // count, -(-(at + 1) * size // count)) for at, size, count in axes)
-        yield (..., *cell), (..., *window)
+        yield (..., *element), (..., *window)
 
 
 def adaptive_avg_pool(input, output_size):
     output = np.zeros(_adaptive_shape(input.shape, output_size))
-    for cell, window in _adaptive_windows(input.shape[2:], output.shape[2:]):
-        output[cell] = _as_matrices(input[window], 1).mean(-1)[:, 0]
+    for element, window in _adaptive_windows(input.shape[2:], output.shape[2:]):
+        output[element] = _as_matrices(input[window], 1).mean(-1)[:, 0]
     return output
 
 
 def adaptive_avg_pool_backward(grad_output, input_shape):
     gradient = np.zeros(input_shape)
-    for cell, window in _adaptive_windows(input_shape[2:], grad_output.shape[2:]):
-        share = grad_output[cell].astype(np.float64) / math.prod(gradient[window].shape[2:])
+    for element, window in _adaptive_windows(input_shape[2:], grad_output.shape[2:]):
+        share = grad_output[element].astype(np.float64) / math.prod(gradient[window].shape[2:])
         gradient[window] += share.reshape(share.shape + (1,) * (gradient.ndim - 2))
     return gradient
 
@@ -254,6 +256,6 @@ def adaptive_avg_pool_backward(grad_output, input_shape):
 def adaptive_max_pool(input, output_size):
     shape = _adaptive_shape(input.shape, output_size)
     output, indices, positions = np.zeros(shape, input.dtype), np.zeros(shape, np.int64), _positions(input.shape[2:])
-    for cell, window in _adaptive_windows(input.shape[2:], shape[2:]):
-        output[cell], indices[cell] = _largest(input, positions[window].flat, shape[:2])
+    for element, window in _adaptive_windows(input.shape[2:], shape[2:]):
+        output[element], indices[element] = _largest(input, positions[window].flat, shape[:2])
     return output, indices

@@ -17,7 +17,7 @@ PADDING_MODES = {"zeros": CONSTANT, "reflect": REFLECT, "symmetric": SYMMETRIC, 
 
 
 class Padding(NamedTuple):
-    """Cells before each axis (negative crops), `np.pad`'s name for what they hold, and the constant."""
+    """Elements before each axis (negative crops), `np.pad`'s name for what they hold, and the constant."""
 
     before: Sequence[int]
     mode: str = "constant"
@@ -44,10 +44,10 @@ def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, m
                 target[..., *slab] = fill
                 continue
             start = starts[axis]
-            cells = border_indices(margin.start + start, margin.stop + start, sizes[axis], border) - start
-            if part.start <= cells.min() and cells.max() < part.stop:
+            sources = border_indices(margin.start + start, margin.stop + start, sizes[axis], border) - start
+            if part.start <= sources.min() and sources.max() < part.stop:
                 # They are in the target already, with the later axes padded, and one index array is quicker than many.
-                target[..., *slab] = target[..., *slab[:axis], cells, *slab[axis + 1 :]]
+                target[..., *slab] = target[..., *slab[:axis], sources, *slab[axis + 1 :]]
             else:
                 indices = [
                     border_indices(side.start + start, side.stop + start, size, border)

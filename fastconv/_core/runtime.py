@@ -21,7 +21,7 @@ from fastconv._core.replay import Replays
 from fastconv._core.shared import MOST_THREADS
 
 _Arguments = ParamSpec("_Arguments")
-_Plan = TypeVar("_Plan")
+_Result = TypeVar("_Result")
 
 FEWEST_SHARED_CYCLES = 50_000  # waking threads and waiting for them costs a good part of this
 _OPENMP_LIMIT_AT_IMPORT = parallel.openmp_limit()
@@ -72,18 +72,18 @@ def forget_plans() -> None:
         forget()
 
 
-def per_instruction_set(function: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
+def per_instruction_set(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Cache a function whose result holds compiled kernels. Results must be small: only their number is capped."""
     cached = functools.lru_cache(maxsize=1024, typed=True)(function)
     _forget_callbacks.append(cached.cache_clear)
     return cached  # type: ignore[return-value]
 
 
-def planned(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
+def planned(plan: Callable[..., _Result]) -> Callable[..., _Result]:
     """Like `per_instruction_set`, for users' arguments, which may be lists or arrays."""
     cached = per_instruction_set(lambda _types, *arguments: plan(*arguments))
 
-    def lookup(*arguments: Any) -> _Plan:
+    def lookup(*arguments: Any) -> _Result:
         try:
             return cached(parallel.nested_types(arguments), *arguments)
         except TypeError:
@@ -122,11 +122,11 @@ def _default_threads(processors: int) -> int:
         return min(_imported("loky").cpu_count(only_physical_cores=True), processors, MOST_THREADS)
 
 
-def replayed(function: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
+def replayed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Let a function repeat its calls without Python, if it passes all its work to `note`."""
 
     @functools.wraps(function)
-    def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Plan:
+    def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         return _replays.call(function, arguments, keywords)
 
     return wrapper

@@ -8,7 +8,7 @@ from fastconv._core.replay import BoundKernel
 from fastconv._pool.planner import PoolChoice
 from fastconv._pool.pooling import PoolPlan
 
-class Bound(BoundKernel):
+class BoundPool(BoundKernel):
     def as_work(self) -> Work: ...
 
 class Kernel:
@@ -20,7 +20,7 @@ class Kernel:
         indices: np.ndarray | None,
         corner: Sequence[int] | None = None,
         origin: Sequence[int] | None = None,
-    ) -> Bound: ...
+    ) -> BoundPool: ...
     def bind_gradient(self, output_gradient: np.ndarray, input: np.ndarray, gradient: np.ndarray) -> BoundKernel: ...
 
 class BoundSums(BoundKernel):

@@ -32,7 +32,7 @@ cdef inline bint is_in_place(const PoolJob* pool, const Tensor* tensor) noexcept
     return tensor.channel_step == 1 or pool.plan.channels == 1
 
 
-cdef class Bound(BoundKernel):
+cdef class BoundPool(BoundKernel):
     """A pool with its arrays: the input, the output, the input's gradient and the indices."""
 
     cdef PoolJob pool
@@ -60,8 +60,8 @@ cdef class Bound(BoundKernel):
         return work
 
 
-cdef Bound bound_pool(Task task, const PoolJob* pool, const Tensor* tensor, Size scratch, int threads):
-    cdef Bound bound = Bound.__new__(Bound)
+cdef BoundPool bound_pool(Task task, const PoolJob* pool, const Tensor* tensor, Size scratch, int threads):
+    cdef BoundPool bound = BoundPool.__new__(BoundPool)
     bound.pool, bound.task, bound.scratch_bytes, bound.threads = pool[0], task, scratch * sizeof(real), threads
     bound.tasks = box_count(tensor.size, pool.plan.box) * divide_up(tensor.channels, pool.plan.channels)
     bound.arrays[:] = [pool.input.data, pool.output.data, pool.gradient.data, pool.indices]

@@ -16,7 +16,7 @@ from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels
 
 if TYPE_CHECKING:
-    from fastconv._pool._pool_kernels import Bound, Kernel
+    from fastconv._pool._pool_kernels import BoundPool, Kernel
 
 OutputSize = int | Sequence[int | None] | None
 _MOST_FLOAT32_TERMS = 256  # in one element of a gradient
@@ -110,7 +110,9 @@ class PoolPlan:
             if indices is not None:
                 indices[index] = found
 
-    def bind(self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]) -> "Bound":
+    def bind(
+        self, input: np.ndarray, output: np.ndarray, indices: np.ndarray | None, *offsets: list[int]
+    ) -> "BoundPool":
         channels_last = input.strides[1] == input.itemsize or self.channels == 1
         row_step = input.itemsize * (self.channels if channels_last else 1)
         rows = planner.INPUT_ROWS if input.strides[4] == row_step else planner.NO_ROWS

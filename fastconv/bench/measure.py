@@ -74,7 +74,7 @@ class Method:
 
 
 @dataclasses.dataclass
-class Machine:
+class Hardware:
     """What the figures were measured on. `peaks` is FLOPs a second by precision, and `bandwidth` bytes a second."""
 
     config: dict[str, Any]
@@ -155,7 +155,7 @@ def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str
     return ready
 
 
-def measure_case(case: Case, method: Method, machine: Machine, workers: dict[str, Worker]) -> Result:
+def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[str, Worker]) -> Result:
     """Time one case in workers whose first is fastconv's."""
     result = Result(case.name)
     ready = _prepare(case, workers, result)
@@ -182,7 +182,7 @@ def measure_case(case: Case, method: Method, machine: Machine, workers: dict[str
     return result
 
 
-def measure(cases: list[Case], method: Method) -> tuple[Machine, list[Result]]:
+def measure(cases: list[Case], method: Method) -> tuple[Hardware, list[Result]]:
     """Measure the machine's limits, then every case."""
     workers: dict[tuple[str, bool], Worker] = {}
     with contextlib.ExitStack() as stack:
@@ -201,7 +201,7 @@ def measure(cases: list[Case], method: Method) -> tuple[Machine, list[Result]]:
         config = runtime.config() | {"threads": method.threads}
         config["instruction set"] = method.instruction_set or config["instruction set"]
         peaks = {dtype: worker(OURS).ask("peak", dtype) for dtype in sorted({case.precision for case in cases})}
-        machine = Machine(config, peaks, worker(OURS).ask("bandwidth"))
+        machine = Hardware(config, peaks, worker(OURS).ask("bandwidth"))
         results = []
         for case in tqdm(cases, unit="case", leave=False, disable=None):
             entrants = {name: worker(name, case.through == "torch") for name in method.contestants(case)}

@@ -25,7 +25,7 @@ The ratio is the fastest peer's call over fastconv's. The error is from the near
 
 
 @dataclasses.dataclass
-class Result:
+class FileResult:
     """One file's figures, by engine. `faults` are our errors and values that differ; `notes` are the peers'."""
 
     model: str
@@ -45,13 +45,13 @@ class Result:
 
 def measure(
     paths: Sequence[Path], shapes: Sequence[model_files.Lengths], method: Method
-) -> tuple[dict[str, str], list[Result]]:
+) -> tuple[dict[str, str], list[FileResult]]:
     """The engines' versions, and every file's figures."""
     versions: dict[str, str] = {}
     results = []
     environment = method.environment(method.threads, keeps_pages=False)
     for path in tqdm(paths, unit="model", leave=False, disable=None):
-        results.append(result := Result(path.name))
+        results.append(result := FileResult(path.name))
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fastconv-bench-"))
             workers = {
@@ -69,7 +69,7 @@ def measure(
 
 
 def _measure_file(
-    path: Path, inputs: model_files.Inputs, method: Method, workers: dict[str, Worker], result: Result
+    path: Path, inputs: model_files.Inputs, method: Method, workers: dict[str, Worker], result: FileResult
 ) -> None:
     ready, sizes = dict(workers), inputs.shapes()
 
@@ -109,7 +109,7 @@ def _measure_file(
     messages += [f"{name} differs from fastconv by {share:.1e} of the largest output" for name, share in wrong.items()]
 
 
-def summary(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
+def summary(results: Sequence[FileResult]) -> dict[str, dict[str, Any]]:
     """The geometric mean and the worst file of each comparison that ran. Above 1, fastconv is the better."""
     comparisons = [("a call against the fastest peer", "seconds", PEERS)] + [
         (f"{title} against {peer}", figure, [peer])
@@ -124,7 +124,7 @@ def summary(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
     return figures
 
 
-def text(versions: dict[str, str], method: Method, results: Sequence[Result]) -> str:
+def text(versions: dict[str, str], method: Method, results: Sequence[FileResult]) -> str:
     """The report for a terminal."""
     names = [name for name in engines.ONNX_LOADERS if name in versions]
     rows = [[*names, "ratio", "error", "start", "memory", "model"]]
@@ -145,7 +145,7 @@ def text(versions: dict[str, str], method: Method, results: Sequence[Result]) ->
     return "\n".join(lines)
 
 
-def as_json(versions: dict[str, str], method: Method, results: Sequence[Result]) -> str:
+def as_json(versions: dict[str, str], method: Method, results: Sequence[FileResult]) -> str:
     """Every figure, with times in seconds."""
     models = [dataclasses.asdict(result) | {"ratio": result.ratio()} for result in results]
     whole = {"versions": versions, "method": dataclasses.asdict(method), "summary": summary(results), "models": models}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.bench.libraries import PEERS
-from fastconv.bench.measure import ALGORITHMS, ONE_THREAD, OURS, Machine, Result
+from fastconv.bench.measure import ALGORITHMS, ONE_THREAD, OURS, Hardware, Result
 
 LEGEND = """\
 Times are in ms. The ratio is the fastest rival's time over fastconv's. The limit is the FMA peak or the memory
@@ -41,7 +41,7 @@ def summary(results: list[Result]) -> dict[str, dict[str, Any]]:
     return figures
 
 
-def _heading(machine: Machine) -> str:
+def _heading(machine: Hardware) -> str:
     peaks = ", ".join(f"{peak / 1e9:.0f} GFLOP/s in {dtype}" for dtype, peak in machine.peaks.items())
     return (
         f"{machine.config['instruction set']}, threads: {machine.config['threads']}; "
@@ -71,7 +71,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
     return ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
 
 
-def text(machine: Machine, results: list[Result]) -> str:
+def text(machine: Hardware, results: list[Result]) -> str:
     """The report for a terminal."""
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     lines = [versions, _heading(machine), LEGEND, "", *_table(results), ""]
@@ -85,14 +85,14 @@ def text(machine: Machine, results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def as_json(machine: Machine, method: dict[str, Any], results: list[Result]) -> str:
+def as_json(machine: Hardware, method: dict[str, Any], results: list[Result]) -> str:
     """Every figure, with times in seconds."""
     cases = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
     whole = {"machine": dataclasses.asdict(machine), "method": method, "summary": summary(results), "cases": cases}
     return json.dumps(whole, indent=2) + "\n"
 
 
-def plot(machine: Machine, results: list[Result], path: Path) -> None:
+def plot(machine: Hardware, results: list[Result], path: Path) -> None:
     """Draw a bar for each case, from 1x to its ratio."""
     from matplotlib.figure import Figure
 

@@ -11,7 +11,7 @@ from fastconv.nn.normalization import BatchNorm
 from fastconv.nn.pooling import MaxPool
 from fastconv.nn.weighted import Linear, Weighted
 
-Step = tuple[Layer, dict[str, Any]]
+FusedLayer = tuple[Layer, dict[str, Any]]
 
 
 def take(waiting: list[Layer], kind: type) -> Any:
@@ -24,7 +24,7 @@ def take(waiting: list[Layer], kind: type) -> Any:
     return waiting.pop()
 
 
-def next_steps(waiting: list[Layer], axes: int) -> Sequence[Step]:
+def next_steps(waiting: list[Layer], axes: int) -> Sequence[FusedLayer]:
     """Take the longest run of the form [Conv or Linear] [BatchNorm] [ReLU and MaxPool, in either order], or one layer.
 
     `axes` is the number of the input's.
@@ -35,7 +35,7 @@ def next_steps(waiting: list[Layer], axes: int) -> Sequence[Step]:
     rectifier = take(waiting, Rectifier)
     pool = pool or take(waiting, MaxPool)
     activation = rectifier.activation if rectifier else IDENTITY
-    steps: list[Step]
+    steps: list[FusedLayer]
     if norm:
         steps = [(weighted, {"sums_bias": False}), (norm, {"activation": activation, "pool": pool, "source": weighted})]
     elif weighted and rectifier:

@@ -19,7 +19,7 @@ from fastconv.nn._running import checked_batch, run
 if TYPE_CHECKING:
     from fastconv.nn.layer import Layer
 
-#: For each axis, how many of a layer's own input cells an output reaches over, and its stride. None if it mixes all.
+#: For each axis, how many of a layer's own input elements an output reaches over, and its stride. None if it mixes all.
 Reach = list[tuple[int, Fraction]] | None
 
 
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     shape: Shape  #: of the output
     parameters: int
     flops: int  #: two for each multiplication by a weight in a forward pass, as a direct sum does them
-    receptive_field: Shape | None  #: input cells that one output depends on; None for all of them, or if unknown
+    receptive_field: Shape | None  #: input elements that one output depends on; None for all of them, or if unknown
 
 
 class Summary(list[Row]):
@@ -78,7 +78,7 @@ def observe(model: Layer, x: ArrayLike) -> dict[str, Seen]:
 
 
 class _View(NamedTuple):
-    """Along one axis, in cells of the model's input: how many an output sees, and how far apart the outputs are."""
+    """Along one axis, in elements of the model's input: how many an output sees, and how far apart the outputs are."""
 
     span: Fraction
     step: Fraction

@@ -127,7 +127,7 @@ class Scripted:
 
 
 def measured(their_output):
-    log, machine = [], measure.Machine({}, {"float32": 1e6}, 1e9)
+    log, machine = [], measure.Hardware({}, {"float32": 1e6}, 1e9)
     pair = {"fastconv": Scripted(log, np.ones((2, 16, 9, 11)), 0.5), "torch": Scripted(log, their_output, 1.5)}
     return measure.measure_case(Case.parse(TINY), METHOD, machine, pair), log, list(pair.values())
 

@@ -57,7 +57,7 @@ def test_a_pool_gradient_of_many_terms():
     np.testing.assert_allclose(result.ravel(), gradient.sum((0, 2, 3), np.float64), rtol=1e-6)
 
 
-def test_an_average_over_more_cells_than_an_integer_counts():
+def test_an_average_over_more_elements_than_an_integer_counts():
     assert fc.avg_pool3d(ones(1, 1, 2, 2, 2), 2**22, 2**22, 2**21 - 1).item() == pytest.approx(
         8 / 2**66, rel=1e-6, abs=0
     )

@@ -29,12 +29,12 @@ def test_finite_differences(layer, algorithm):
     with layer.allowing_refusal(algorithm):
         gradients = layer.backward(grad_output, *arrays[:2], algorithm=algorithm)
         for array, gradient in zip(arrays, gradients, strict=True):
-            for cell in np.ndindex(array.shape):
+            for element in np.ndindex(array.shape):
                 before = layer.forward(*arrays)
-                array[cell] += 0.5  # The output is linear in each argument, so a long step is exact.
+                array[element] += 0.5  # The output is linear in each argument, so a long step is exact.
                 slope = np.vdot(layer.forward(*arrays) - before, grad_output) / 0.5
-                array[cell] -= 0.5
-                assert abs(gradient[cell] - slope) < 1e-11
+                array[element] -= 0.5
+                assert abs(gradient[element] - slope) < 1e-11
 
 
 @settings(max_examples=100)

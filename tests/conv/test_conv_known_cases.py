@@ -14,7 +14,7 @@ without_winograd = pytest.mark.parametrize("algorithm", ["auto", "direct", "im2c
 
 @without_winograd
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_same_padding_puts_the_odd_cell_last(algorithm, dtype):
+def test_same_padding_puts_the_odd_element_last(algorithm, dtype):
     input, weight = np.array([[[1, 2, 3, 4, 5]]], dtype), np.array([[[1, 10]]], dtype)
     output = fc.conv1d(input, weight, dilation=3, padding="same", algorithm=algorithm)
     assert_accurate(output, np.array([[[30, 41, 52, 3, 4]]]))

@@ -35,22 +35,22 @@ LAYERS = [
 ]
 
 
-def planted(arrays, which, cells, value):
+def planted(arrays, which, elements, value):
     arrays = [array.copy() for array in arrays]
-    arrays[which][cells] = value
+    arrays[which][elements] = value
     return arrays
 
 
-def check_locality(layer, which, cells, values, arrays=None, variants=VARIANTS[:3]):
-    """Results out of reach of `cells` stay as accurate as they were, and those in reach get what a direct sum gets."""
+def check_locality(layer, which, elements, values, arrays=None, variants=VARIANTS[:3]):
+    """Results out of reach of `elements` stay as accurate as they were, and the others are those of a direct sum."""
     arrays = arrays or layer.draw()
     clean = layer.expected_results(*arrays)
-    reach = [np.isnan(result) for result in layer.expected_results(*planted(arrays, which, cells, np.nan))]
+    reach = [np.isnan(result) for result in layer.expected_results(*planted(arrays, which, elements, np.nan))]
     # Whether zero padding times NaN is NaN is left open, so results that only such products reach may be either.
-    changed = layer.expected_results(*planted(arrays, which, cells, 1000))
+    changed = layer.expected_results(*planted(arrays, which, elements, 1000))
     unsure = [near & (before == after) for near, before, after in zip(reach, clean, changed, strict=True)]
     for value in values:
-        spoiled = planted(arrays, which, cells, value)
+        spoiled = planted(arrays, which, elements, value)
         expected = layer.expected_results(*spoiled)
         for dtype, order in variants:
             arranged = arrange_all(spoiled, order, dtype)
@@ -84,13 +84,13 @@ either_array = pytest.mark.parametrize("which", [INPUT, GRAD_OUTPUT], ids=["inpu
 
 @either_array
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_one_cell_inside(layer, which, instruction_set):
+def test_one_element_inside(layer, which, instruction_set):
     check_locality(layer, which, tuple(size // 2 for size in shape_of(layer, which)), OUTLIERS)
 
 
 @either_array
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
-def test_the_first_and_last_cells(layer, which, instruction_set):
+def test_the_first_and_last_elements(layer, which, instruction_set):
     """A corner reaches only some taps of the weight gradient, and lies beside other rows, channels and samples."""
     check_locality(layer, which, ([0, -1],) * len(layer.input_shape), [np.nan, 1e36])
 
@@ -128,10 +128,12 @@ def test_two_outliers_do_not_hide_each_other(layer, which, instruction_set):
 
 @settings(max_examples=100, report_multiple_bugs=False)
 @given(layer=any_layers, which=st.sampled_from([INPUT, GRAD_OUTPUT]), seed=st.integers(0, 99))
-def test_any_cells_of_any_layer(layer, which, seed):
+def test_any_elements_of_any_layer(layer, which, seed):
     random = np.random.default_rng(seed)
-    cells = tuple(random.choice([0, size - 1, random.integers(size)], 1 + seed % 3) for size in shape_of(layer, which))
-    check_locality(layer, which, cells, OUTLIERS, variants=[VARIANTS[seed % len(VARIANTS)]])
+    elements = tuple(
+        random.choice([0, size - 1, random.integers(size)], 1 + seed % 3) for size in shape_of(layer, which)
+    )
+    check_locality(layer, which, elements, OUTLIERS, variants=[VARIANTS[seed % len(VARIANTS)]])
 
 
 @pytest.mark.parametrize("share", [0.05, 0.8])
@@ -168,12 +170,12 @@ def test_an_activation_hides_nothing_from_the_guard(value, algorithm, instructio
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer.filters > 1], ids=str)
 def test_a_bad_weight_keeps_to_its_own_channels(layer):
     arrays = layer.draw()
-    cell = tuple(size // 2 for size in layer.weight_shape)
+    element = tuple(size // 2 for size in layer.weight_shape)
     clean = layer.expected_results(*arrays)
-    spoiled = planted(arrays, WEIGHT, cell, np.nan)
+    spoiled = planted(arrays, WEIGHT, element, np.nan)
     expected = layer.expected_results(*spoiled)
     # Where the weight meets only zero padding, its value changes nothing, and it may or may not be multiplied.
-    shifted = layer.expected_results(*planted(arrays, WEIGHT, cell, 1e6))
+    shifted = layer.expected_results(*planted(arrays, WEIGHT, element, 1e6))
     for dtype, order in VARIANTS:
         for algorithm in ALGORITHMS:
             with layer.allowing_refusal(algorithm):

@@ -34,8 +34,8 @@ def pytorch_results(torch, layer, input, weight, bias, grad_output):
         output = function(*leaves, output_padding=layer.output_padding, **options)
         output = output[(..., *(slice(before, -after or None) for before, after in pairs))]
     else:
-        cells = reference.pad(np.arange(1, input.size + 1).reshape(input.shape), pairs, layer.padding_mode)
-        padded = torch.nn.functional.pad(leaves[0].flatten(), (1, 0))[torch.tensor(cells)].contiguous()
+        elements = reference.pad(np.arange(1, input.size + 1).reshape(input.shape), pairs, layer.padding_mode)
+        padded = torch.nn.functional.pad(leaves[0].flatten(), (1, 0))[torch.tensor(elements)].contiguous()
         output = function(padded, *leaves[1:], **options)
     output.backward(torch.tensor(grad_output))
     return output.detach().numpy(), *(leaf.grad.numpy() for leaf in leaves)

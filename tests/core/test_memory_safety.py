@@ -136,7 +136,7 @@ def test_offsets_beyond_32_bits_along_every_axis():
 
 
 def sample_a_huge_array(rank):
-    """A long stride visits few cells of an array of more than 2**32 elements, the last ones among them."""
+    """A long stride visits few elements of an array of more than 2**32 elements, the last ones among them."""
     steps, stride = (43, 100_000_000) if rank == 1 else (22, 3000)
     size = steps * stride + 3
     input = sparse_zeros((1, 1) + (size,) * rank, np.float32)

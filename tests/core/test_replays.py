@@ -137,7 +137,7 @@ def test_new_and_changed_arrays_are_read_without_python(name, dtype, instruction
     assert described(earlier) == kept
 
 
-def with_cell(array, value):
+def with_element(array, value):
     changed = array.copy()
     changed.flat[array.size // 3] = value
     return changed
@@ -148,7 +148,7 @@ def outer_product(array):
 
 
 VALUES = [
-    *(partial(with_cell, value=value) for value in (0, np.nan, np.inf, 1e36)),
+    *(partial(with_element, value=value) for value in (0, np.nan, np.inf, 1e36)),
     lambda array: array * 1e-35,
     np.zeros_like,
     np.ones_like,
@@ -197,7 +197,7 @@ def varied(arrays, changes):
 def test_no_choice_that_depends_on_values_is_kept(name):
     function, *shapes = CALLS[name]
     arrays = draw(shapes, 0)
-    holed = [with_cell(arrays[0], np.nan), *varied(arrays, VALUES[:1])[-1][1:]]
+    holed = [with_element(arrays[0], np.nan), *varied(arrays, VALUES[:1])[-1][1:]]
     check_order_is_immaterial(function, [arrays, holed, *varied(arrays, VALUES)])
 
 
@@ -230,10 +230,10 @@ def test_bad_indices_are_refused_on_every_call():
     def backward(indices):
         return fc.max_pool2d_backward(gradient, input, 2, indices=indices)
 
-    check_order_is_immaterial(backward, [[good], [other], [None], [other.astype(np.int32)], [with_cell(good, -1)]])
+    check_order_is_immaterial(backward, [[good], [other], [None], [other.astype(np.int32)], [with_element(good, -1)]])
     backward(good)
     with replays_only(), pytest.raises(ValueError, match="indices must be from 0 to 71, got 72"):
-        backward(with_cell(good, 72))
+        backward(with_element(good, 72))
 
 
 @pytest.mark.parametrize(
@@ -447,7 +447,7 @@ def overwrite_freed_memory():
 @pytest.mark.parametrize("options", [{}, WINOGRAD, {"transposed": True, "stride": 2}], ids=str)
 def test_a_convolution_repeats_calls_on_its_own_weights(options, instruction_set):
     weight, bias, *inputs = draw([(16, 16, 3, 3), (16,), (16, 12, 12), (16, 12, 12)], 0)
-    inputs += [with_cell(inputs[0], np.inf), inputs[0].astype(np.float64), inputs[1].astype(np.float64)]
+    inputs += [with_element(inputs[0], np.inf), inputs[0].astype(np.float64), inputs[1].astype(np.float64)]
     expected = [outcome(fc.Convolution(weight, bias, **options), input) for input in inputs]
     convolution, other = fc.Convolution(weight, bias, **options), fc.Convolution(-weight, bias, **options)
     for input in (inputs[0], inputs[3]):

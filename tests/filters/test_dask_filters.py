@@ -79,7 +79,7 @@ def test_filter2d(border, kernel, dtype):
     np.testing.assert_allclose(actual, fc.filter2d(image, kernel, border=border, dtype=dtype), atol=1e-3, strict=True)
 
 
-def test_masked_cells_are_left_out_or_refused():
+def test_masked_elements_are_left_out_or_refused():
     masked = np.ma.masked_greater(IMAGE, 1)
     lazy = da.from_array(masked, THIN)
     expected = ndimage.gaussian_filter(masked, 1, nan_policy="omit")

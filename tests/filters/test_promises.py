@@ -125,7 +125,7 @@ def test_rare_dtypes():
 
 @pytest.mark.parametrize("name", FILTERS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_bad_cell_changes_only_its_windows(instruction_set, prefer_fft, name, dtype):
+def test_a_bad_element_changes_only_its_windows(instruction_set, prefer_fft, name, dtype):
     filter, side = FILTERS[name]
     image = IMAGE.astype(dtype)
     clean = filter(image)
@@ -229,7 +229,7 @@ def test_filter2d_names_and_rounding(instruction_set):
 
 
 @pytest.mark.parametrize("mode", ["symmetric", "wrap", "constant"])
-def test_omitted_cells_are_left_out_and_the_rest_rescaled(monkeypatch, mode):
+def test_omitted_elements_are_left_out_and_the_rest_rescaled(monkeypatch, mode):
     monkeypatch.setattr(_window, "BLOCK_ELEMENTS", 3000)
     missing, kernel = IMAGE > 1, np.abs(KERNEL[:3, :5])
     missing[20:40, 20:40] = True

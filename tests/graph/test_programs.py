@@ -175,7 +175,7 @@ def test_a_signal_ends_a_long_program(value):
     weight = b.named(np.eye(64, dtype=np.float32)[..., None, None] * np.full((3, 3), 1 / 9, np.float32))
     for _ in range(600):
         x = b.Conv(x, weight, pads=[1] * 4)
-    # The result is larger than what lies between the layers, so only the last layer writes its last cell.
+    # The result is larger than what lies between the layers, so only the last layer writes its last element.
     x = b.Conv(x, np.ones((256, 64, 1, 1), np.float32))
     network, input = load(b.model(x)), np.full((1, 64, 160, 160), value, np.float32)
     with fc.threads(2):

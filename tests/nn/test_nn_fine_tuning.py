@@ -271,8 +271,12 @@ def test_save_writes_no_file_that_would_not_load(tmp_path):
 
     grown, extended = Growing(), Gain()
     grown.seen, extended.offset = np.zeros(3), nn.Parameter(0.0)
-    twins = nn.Sequential(Gain(), type("Gain", (Gain,), {})())
-    for model, message in [(grown, r"seen has shape \(3,\)"), (extended, "do not make offset"), (twins, "named Gain")]:
+    namesakes = nn.Sequential(Gain(), type("Gain", (Gain,), {})())
+    for model, message in [
+        (grown, r"seen has shape \(3,\)"),
+        (extended, "do not make offset"),
+        (namesakes, "named Gain"),
+    ]:
         with pytest.raises(ValueError, match=f"cannot be saved.*{message}"):
             nn.save(model, tmp_path / "model")
     assert not list(tmp_path.iterdir())

@@ -71,13 +71,13 @@ def test_only_the_head_with_such_a_loss_skips_its_softmax():
 
 def test_a_gan_as_the_manual_has_it_matches_pytorch():
     torch = pytest.importorskip("torch")
-    from nn_twins import twin
+    from nn_pytorch import to_pytorch
 
     nn.manual_seed(0)
     generator, critic = nn.Linear(2, 3), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
-    twins = [twin(model, np.float32) for model in (generator, critic)]
+    modules = [to_pytorch(model, np.float32) for model in (generator, critic)]
     ours = [nn.SGD(model.parameters(), 0.5) for model in (generator, critic)]
-    theirs = [torch.optim.SGD(module.parameters(), 0.5) for module in twins]
+    theirs = [torch.optim.SGD(module.parameters(), 0.5) for module in modules]
     random, ones = np.random.default_rng(0), np.ones((8, 1), np.float32)
     for _ in range(3):
         noise, real = random.random((8, 2), np.float32), random.random((8, 3), np.float32)
@@ -85,13 +85,13 @@ def test_a_gan_as_the_manual_has_it_matches_pytorch():
         theirs[1].zero_grad()
         for batch, target in [(real, ones), (generator.predict(noise), 0 * ones)]:
             critic.backward(nn.binary_cross_entropy_with_logits(critic(batch), target)[1])
-            torch.nn.BCEWithLogitsLoss()(twins[1](torch.tensor(batch)), torch.tensor(target)).backward()
+            torch.nn.BCEWithLogitsLoss()(modules[1](torch.tensor(batch)), torch.tensor(target)).backward()
         ours[1].step()
         theirs[1].step()
         nn.train_step(nn.Sequential(generator, critic), ours[0], noise, ones, nn.binary_cross_entropy_with_logits)
         theirs[0].zero_grad()
-        torch.nn.BCEWithLogitsLoss()(twins[1](twins[0](torch.tensor(noise))), torch.tensor(ones)).backward()
+        torch.nn.BCEWithLogitsLoss()(modules[1](modules[0](torch.tensor(noise))), torch.tensor(ones)).backward()
         theirs[0].step()
-    for model, module in zip((generator, critic), twins, strict=True):
+    for model, module in zip((generator, critic), modules, strict=True):
         for key, values in model.state_dict().items():
             np.testing.assert_allclose(values, module.state_dict()[key], atol=1e-5)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from nn_cases import CASES, as_tuple, assert_close, build, random_like, small_classifier, stripes
-from nn_twins import torch, twin
+from nn_pytorch import to_pytorch, torch
 
 from fastconv import nn
 
@@ -13,7 +13,7 @@ F = torch.nn.functional
 
 
 def compare(model, x, tolerance):
-    module, source = twin(model).train(model.training), torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    module, source = to_pytorch(model).train(model.training), torch.tensor(x, dtype=torch.float64, requires_grad=True)
     output, expected = model(x), as_tuple(module(source))
     gradient = random_like(output)
     torch.autograd.backward(expected, [torch.tensor(part, dtype=torch.float64) for part in as_tuple(gradient)])
@@ -64,7 +64,7 @@ OPTIMIZERS = [
 @pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
 def test_twenty_steps(kind, options, dtype, tolerance, instruction_set):
     model, (x, y) = small_classifier(dropout=0).astype(dtype), stripes(320)
-    module = twin(model)
+    module = to_pytorch(model)
     ours = getattr(nn, kind)(model.parameters(), **{**options, "lr": nn.CosineDecay(options["lr"], 20)})
     theirs = getattr(torch.optim, kind)(module.parameters(), **options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(theirs, 20)
@@ -149,7 +149,7 @@ def test_other_losses(name):
 def test_upsampling_by_a_fraction(is_nearest, size, factor):
     mode = "nearest" if is_nearest else ("linear", "bilinear", "trilinear")[len(size) - 1]
     layer, x = nn.Upsample(scale_factor=factor, mode=mode), np.random.default_rng(0).random((1, 2, *size), np.float32)
-    expected = twin(layer)(torch.tensor(x)).numpy()
+    expected = to_pytorch(layer)(torch.tensor(x)).numpy()
     assert_close(layer.freeze()(x), expected, 2e-5)
     output = layer(x)
     assert_close(output, expected, 2e-5)

@@ -28,7 +28,7 @@ ROWS = [
     pool("avg", (1, 1, 4, 9000), (2, 4), stride=(1, 3), padding=(1, 2), ceil_mode=True),
     pool("avg", (2, 1, 70, 5), (3, 9), stride=1, padding=(1, 4), count_include_pad=False),
 ]
-# Their gradients span several boxes, with windows that overlap, touch, or leave cells out.
+# Their gradients span several boxes, with windows that overlap, touch, or leave elements out.
 CHANNELS = [
     pool("max", (1, 32, 41, 70), 3, stride=(2, 5), padding=1),
     pool("max", (1, 32, 40, 70), (2, 5)),

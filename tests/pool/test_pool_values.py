@@ -53,7 +53,7 @@ def test_finite_differences(case):
     input = random.permutation(np.prod(case.shape)).reshape(case.shape).astype(float)
     gradient = case.backward(grad_output, input)
     for _ in range(5):
-        step = random.uniform(-0.4, 0.4, case.shape)  # Too short to change which cell is the largest.
+        step = random.uniform(-0.4, 0.4, case.shape)  # Too short to change which element is the largest.
         change = np.vdot(case.forward(input + step) - case.forward(input), grad_output)
         assert np.vdot(gradient, step) == pytest.approx(change, abs=1e-8)
 
@@ -124,7 +124,7 @@ def test_maxima_keep_any_dtype_and_have_float_gradients(case, dtype):
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 1100, 1000), (1, 2, 1_200_000), (1, 2, 100, 110, 100)], ids=str)
-def test_the_average_of_a_million_cells_is_accurate(shape, instruction_set):
+def test_the_average_of_a_million_elements_is_accurate(shape, instruction_set):
     values = np.random.default_rng(0).random(shape) + 1
     expected = values.mean(tuple(range(2, len(shape))), keepdims=True)
     for dtype, order in VARIANTS:

@@ -96,10 +96,10 @@ def test_subclasses_are_left_alone_and_hooks_stay(images):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_accelerated_too(duplicate, images):
     model = accelerate(Network())
-    twin = duplicate(model)
-    assert type(twin.features[0]) is fastconv.torch.Conv2d
+    copied = duplicate(model)
+    assert type(copied.features[0]) is fastconv.torch.Conv2d
     with torch.inference_mode():
-        assert torch.equal(twin(images), model(images))
+        assert torch.equal(copied(images), model(images))
 
 
 def test_checkpoints_need_no_fastconv():

@@ -60,8 +60,10 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     depthwise.vectors = divide_up(plan.panel, groups_per_vector(plan) * plan.outputs)
     depthwise.groups = min(depthwise.vectors * groups_per_vector(plan), plan.groups)
     depthwise.blocks = divide_up(plan.groups, depthwise.groups)
-    plan_reader(reader, &job.input, plan.axes, plan.border, box, depthwise.groups * plan.inputs, INTERLEAVED)
-    plan_reader(&depthwise.gradient_reader, &job.output, NULL, ZEROS, box, depthwise.groups * plan.outputs, INTERLEAVED)
+    plan_reader(reader, &job.input, plan.axes, plan.border, box, depthwise.groups * plan.inputs, CHANNELS_LAST)
+    plan_reader(
+        &depthwise.gradient_reader, &job.output, NULL, ZEROS, box, depthwise.groups * plan.outputs, CHANNELS_LAST
+    )
     dense_steps(reader.slots, 1, depthwise.grid_step)
     output_steps(reader, depthwise.grid_step, depthwise.window_step)
     depthwise.slide = span.output_slots if span.pieces == 1 and span.tap_slots == plan.spacing else 0

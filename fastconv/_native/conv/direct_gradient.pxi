@@ -36,7 +36,7 @@ cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
         ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
     )
     plan_reader(
-        &direct.gradient_reader, &job.output, NULL, ZEROS, plan.box, plan.panel, ROWS if by_pixels else INTERLEAVED
+        &direct.gradient_reader, &job.output, NULL, ZEROS, plan.box, plan.panel, ROWS if by_pixels else CHANNELS_LAST
     )
     output_steps(&direct.reader, direct.reader.step, direct.window_step)
     direct.patch = reserve(&total, direct.reader.size, sizeof(real))

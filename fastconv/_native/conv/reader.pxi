@@ -8,7 +8,7 @@ from fastconv._native.base.tensor cimport (
 )
 
 cdef enum Arrangement:
-    INTERLEAVED  # a pixel's channels are adjacent
+    CHANNELS_LAST  # a pixel's channels are adjacent
     PLANAR  # a channel's pixels are adjacent
     ROWS  # planar, and so are the pixels that neighbouring outputs read through one tap
 
@@ -59,7 +59,7 @@ cdef inline Size tap_slot(const Span* span, Size tap) noexcept nogil:
 
 
 cdef inline Arrangement natural_arrangement(const Tensor* tensor) noexcept nogil:
-    return INTERLEAVED if tensor.channel_step == 1 else PLANAR
+    return CHANNELS_LAST if tensor.channel_step == 1 else PLANAR
 
 
 cdef void plan_reader(
@@ -75,7 +75,7 @@ cdef void plan_reader(
         reader.box[axis] = box[axis]
         reader.spans[axis] = cover(&reader.axes[axis], box[axis], unfold, arrangement == ROWS and axis == X)
         reader.slots[axis] = reader.spans[axis].count * reader.spans[axis].pieces
-    if arrangement == INTERLEAVED:
+    if arrangement == CHANNELS_LAST:
         pitch = channels if channels < LANES else whole_vectors(channels)
         if pitch * sizeof(real) % 512 == 0:
             pitch = off_power_of_two(pitch)

@@ -184,7 +184,7 @@ cdef inline void pool_rows(const PoolJob* pool, Size index, Worker* worker, bint
     cdef const Axis* along = &plan.axes[X]
     cdef Size first, channels, channel, x, most_rows = volume(plan.box) // plan.box[X]
     cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(plan, &box)
-    # Interleaved channels share a row; planar ones have a row each.
+    # Channels-last data has one row for all channels; planar data has a row for each.
     cdef Size pixel_size = pool.input.step[X]
     cdef Band band
     band.count, band.pitch = volume(box.count) // box.count[X], row_pitch(pool, plan.box[X])

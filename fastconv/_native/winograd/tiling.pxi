@@ -162,7 +162,7 @@ cdef void plan_source(
                 tiling.first_taps[tiling.segments - 1][axis] + (tiling.points[axis] - 1) * tiling.tap_spacing[axis] + 1
             )
     box[X] = tiling.run if tiling.output_spacing[X] > MOST_INTERLEAVED else tiling.run_outputs
-    plan_reader(&source.reader, tensor, axes, ZEROS if of_output else job.plan.border, box, channels, INTERLEAVED)
+    plan_reader(&source.reader, tensor, axes, ZEROS if of_output else job.plan.border, box, channels, CHANNELS_LAST)
     source.in_place = tensor.channel_step == 1
     source.patch = reserve(total, 0 if source.in_place else source.reader.size, sizeof(real))
 

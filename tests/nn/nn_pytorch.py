@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 
-class Twin(torch.nn.Module):
+class TorchContainer(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.kind, self.ours = type(layer).__name__, [layer]
@@ -34,14 +34,14 @@ class Twin(torch.nn.Module):
 def _architecture(layer):
     name = type(layer).__name__
     if layer.children() or not hasattr(torch.nn, name):
-        return Twin(layer)
+        return TorchContainer(layer)
     arguments = layer.arguments()
     if name == "AvgPool1d":
         del arguments["divisor_override"]
     return getattr(torch.nn, name)(**arguments)
 
 
-def twin(model, dtype=np.float64):
+def to_pytorch(model, dtype=np.float64):
     module = _architecture(model).to(getattr(torch, np.dtype(dtype).name))
     module.load_state_dict({key: torch.from_numpy(values) for key, values in model.state_dict().items()})
     return module
