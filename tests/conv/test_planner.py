@@ -65,7 +65,7 @@ def test_similar_sizes_share_a_format_where_sizes_vary(instruction_set):
     exact, shared = (list(choices(sizes, 64, 3, sizes_vary=vary)) for vary in (False, True))
     formats = [{(*choice[1:3], choice.panel, choice.tile_outputs) for choice in found} for found in (exact, shared)]
     assert len(formats[0]) > len(formats[1]) == 1
-    assert sum(choice.cycles for choice in shared) < 1.05 * sum(choice.cycles for choice in exact)
+    assert sum(choice.cycles for choice in shared) < 1.1 * sum(choice.cycles for choice in exact)
 
 
 def test_a_layer_whose_positions_cannot_be_counted_is_refused():

@@ -27,8 +27,8 @@ cdef double FEWEST_WINOGRAD_CYCLES = 30_000  # below this, what the model leaves
 cdef double WINOGRAD_MARGIN = 0.93  # direct sums are more accurate, so they win where it is close
 # With fewer, the guard of Winograd's weight gradient is so strict that it nearly always gives up.
 cdef Size FEWEST_GRADIENT_CHANNELS = 16
-# Where sizes vary, an axis counts as the nearest of 15, 60, 240 and so on, in ratio.
-cdef Size SHORTEST_TYPICAL_AXIS = 15, TYPICAL_RATIO = 4
+# Where sizes vary, an axis counts as the nearest of 14, 56, 224 and so on, in ratio.
+cdef Size SHORTEST_TYPICAL_AXIS = 14, TYPICAL_RATIO = 4
 
 cdef object latest_record = None
 cdef Machine latest_machine
