@@ -11,6 +11,7 @@ from fastconv._core.caches import cached_property
 from fastconv.graph import Network
 from fastconv.graph.structure import Graph, Input
 from fastconv.onnx.data import widened
+from fastconv.onnx.patterns import recognize
 from fastconv.onnx.registry import Dtypes, Ints
 
 Arrays = Sequence[np.ndarray]
@@ -25,7 +26,8 @@ class Body:
     @cached_property
     def network(self) -> Network:
         """Made on first use, since the constants of a branch that is never taken need not fit each other."""
-        return Network(self.graph())
+        recognize(graph := self.graph())
+        return Network(graph)
 
     def __call__(self, outer: dict[str, np.ndarray], *inputs: np.ndarray) -> Arrays:
         results = self.network(*inputs, *(outer[name] for name in self.captured))

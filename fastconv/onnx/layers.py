@@ -199,6 +199,15 @@ def group_normalization(
     return statistics.group_norm(input, scale, bias, groups=num_groups, epsilon=epsilon)
 
 
+@operator("GroupNormalization", since=18, refusals=below(1, "num_groups"))
+def group_normalization_by_group(
+    input: Value, scale: np.ndarray, bias: np.ndarray, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """Before opset 21, there is one scale and one bias for each group."""
+    scale, bias = (np.repeat(vector, input.shape[1] // num_groups) for vector in (scale, bias))
+    return group_normalization(input, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
 # fmt: on
 
 

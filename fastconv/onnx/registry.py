@@ -93,7 +93,8 @@ def below(least: int, *names: str) -> Callable[..., Iterable[str]]:
     """The `refusals` of attributes that must hold no number below `least`."""
 
     def refusals(**attributes: Any) -> Iterable[str]:
-        return [f"{name}={attributes[name]}" for name in names if np.any(np.less(attributes.get(name, least), least))]
+        given = (name for name in names if name in attributes)
+        return [f"{name}={attributes[name]}" for name in given if np.less(attributes[name], least).any()]
 
     return refusals
 

@@ -184,7 +184,9 @@ class Translation:
                 self.dtypes.update(zip(outputs, map(self.dtype, types), strict=True))
                 run = node.reference(self.dtypes_of(outputs))
                 inputs = list(filter(None, call.inputs))
-                return [Node(call.name, f"{call.kind} (onnx.reference)", run, inputs, outputs, {}, eager=True)]
+                kind = f"{call.kind} (onnx.reference)"
+                is_fixed = call.kind != "Multinomial" and all(name in self.constants for name in inputs)
+                return [Node(call.name, kind, run, inputs, outputs, {}, inputs * is_fixed, eager=not is_fixed)]
         self.unsupported.add(f"the operator {call.kind}")
         return []
 

@@ -17,9 +17,9 @@ _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 
 
 def _sample(taps: int, padding: str, align_corners: int, input: np.ndarray, grid: np.ndarray, out: np.ndarray) -> None:
-    views = [array[:, :, *[None] * (5 - array.ndim)] for array in (input, np.moveaxis(grid, -1, 1), out)]
+    source, points, target = (array[:, :, *[None] * (5 - out.ndim)] for array in (input, np.moveaxis(grid, -1, 1), out))
     threads = runtime.threads_for(out.size / out.shape[1] * taps ** (out.ndim - 2) * (10 + out.shape[1] / 4))
-    vision_kernels(out.dtype).sample(*views, taps, padding, bool(align_corners), threads)
+    vision_kernels(out.dtype).sample(source, points, target, taps, padding, bool(align_corners), threads)
 
 
 @operator("GridSample")

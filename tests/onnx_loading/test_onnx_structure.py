@@ -143,6 +143,24 @@ def test_the_profile_marks_the_reference():
     assert_close(pickle.loads(pickle.dumps(network))(input), reference(model, input))
 
 
+def test_the_reference_runs_once_on_constants():
+    b = Builder()
+    model, input = b.model(b.Conv("x", b.LpNormalization(b.normal(4, 3, 1, 1), axis=1))), random(1, 3, 2, 2)
+    network = load(model)
+    assert_close(network(input), reference(model, input))
+    assert [step.operation for step in network.profile(input, repeats=1)] == ["convolution"]
+
+
+def test_group_normalization_of_opset_18():
+    """It has a scale and a bias for each group."""
+    b, input = Builder(18), random(2, 6, 3, 3)
+    scale, bias = b.normal(2, 2)
+    rows = input.reshape(2, 2, -1)
+    expected = (rows - rows.mean(2, keepdims=True)) / rows.std(2, keepdims=True) * scale[:, None] + bias[:, None]
+    network = load(b.model(b.GroupNormalization("x", scale, bias, num_groups=2, epsilon=0.0)))
+    assert_close(network(input), [expected.reshape(input.shape)])
+
+
 def test_random_numbers():
     b = Builder()
     normal, again = (b.RandomNormalLike("x", mean=3.0, scale=2.0) for _ in range(2))
