@@ -3,6 +3,7 @@ from typing import Protocol
 import numpy as np
 
 from fastconv._conv.planner import Choice
+from fastconv._core.activation import Activation
 from fastconv._core.geometry import LayerShape
 from fastconv._core.program import Work
 from fastconv._core.replay import BoundKernel
@@ -13,7 +14,8 @@ class Kernel:
         layer: LayerShape,
         border: int,
         choice: Choice,
-        activation: dict[str, float],
+        activation: Activation,
+        slopes: np.ndarray | None,
         exact: bool,
         fallback: Kernel | None,
     ) -> None: ...
@@ -43,6 +45,8 @@ class Kernel:
 
 class Bound(BoundKernel):
     earlier: Bound | None
+    def add_last(self, addend: np.ndarray) -> None: ...
+    def map_input(self, factors: np.ndarray, terms: np.ndarray, clamp: Activation) -> bool: ...
     def scale_weights(self, scale: np.ndarray) -> None: ...
     @property
     def capsule(self) -> object: ...
@@ -56,6 +60,7 @@ class ConvolutionWork(Work):
 class Module(Protocol):
     lanes: int
     finest_divisor: int
+    def activate(self, output: np.ndarray, activation: Activation, slopes: np.ndarray | None) -> None: ...
     def fold_border(
         self, padded: np.ndarray, first: list[int], border: int, gradient: np.ndarray, threads: int
     ) -> None: ...

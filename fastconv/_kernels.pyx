@@ -2,24 +2,28 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.limits cimport INT_MAX
+from libc.math cimport INFINITY
 from libc.stdlib cimport free
 from libc.string cimport memset
 
 from fastconv._core.parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
 from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport GROUP_VECTORS, PACKED, RAW, SCATTER, TRANSFORMED, WINOGRAD, Border, Stage
+from fastconv._native.base.activation cimport CLAMP, Activation, activation_from, clamp_of, no_clamp
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_up, real
 from fastconv._native.base.tensor cimport (
     AXES, X, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Plan
+from fastconv._native.conv.plan cimport ConvJob, InputMap, Plan
 from fastconv.api cimport Runner
 
 include "_native/base/copy.pxi"
+include "_native/base/activate.pxi"
 include "_native/conv/reader.pxi"
 include "_native/conv/prefetch.pxi"
 include "_native/conv/tile.pxi"
 include "_native/conv/job.pxi"
+include "_native/conv/epilogue.pxi"
 include "_native/conv/exact.pxi"
 include "_native/conv/weights.pxi"
 include "_native/conv/padding.pxi"
@@ -162,16 +166,23 @@ cdef class Kernel:
     cdef ConvJob job
     cdef Stage stage
     cdef Kernel fallback
+    cdef const real[::1] slopes
 
-    def __init__(self, layer, int border, choice, Activation activation, bint exact, Kernel fallback):
+    def __init__(self, layer, int border, choice, activation, const real[::1] slopes, bint exact, Kernel fallback):
         cdef Tiling tiling
         cdef Plan plan = read_plan(layer, choice)
-        plan.border, plan.activation, plan.exact = <Border>border, activation, exact
+        cdef Activation epilogue = activation_from(activation)
+        plan.border, plan.clamp, plan.exact = <Border>border, no_clamp(), exact
+        if epilogue.kind == CLAMP:
+            plan.clamp = clamp_of(&epilogue)
+            epilogue.slope, epilogue.lower, epilogue.upper = 1, -INFINITY, INFINITY
         if plan.method == WINOGRAD and not (fallback is not None and plan_tiling(&tiling, &plan)):
             raise ValueError("these Winograd tiles do not fit the kernel's tables")
         memset(&self.job, 0, sizeof(ConvJob))
         start_job(&self.job, &plan)
-        self.stage, self.fallback = choice.stage, fallback
+        self.stage, self.fallback, self.slopes = choice.stage, fallback, slopes
+        self.job.epilogue, self.job.has_epilogue = epilogue, not activation.is_clamp
+        self.job.slopes = NULL if slopes is None else &slopes[0]
 
     cdef int start(self, ConvJob* job, const Tensor* input, const Tensor* output) except -1 nogil:
         cdef bint fits = input.channels == self.job.plan.groups * self.job.plan.inputs
@@ -204,7 +215,7 @@ cdef class Kernel:
             return 0
         self.fallback.start(&redo, &job.input, &job.output)
         redo.weight, redo.scale, redo.bias = job.weight, job.scale, job.bias
-        redo.residual, redo.redo = job.residual, job.redo
+        redo.residual, redo.addend, redo.has_epilogue, redo.redo = job.residual, job.addend, job.has_epilogue, job.redo
         return run_forward(&redo, self.fallback.stage, threads)
 
     def bind(
@@ -300,6 +311,7 @@ cdef class Bound(BoundKernel):
     cdef int threads
     cdef readonly Bound earlier
     cdef Runner runner
+    cdef object maps
     cdef const real[::1] prepared
 
     cdef int run(self, void** arrays) except -1 nogil:
@@ -318,6 +330,24 @@ cdef class Bound(BoundKernel):
         self.job.scale = &scale[0]
         if self.earlier is not None:
             self.earlier.scale_weights(scale)
+
+    def add_last(self, const real[:, :, :, :, :] addend):
+        """Add an array of the output's shape after the activation. The caller keeps it."""
+        self.job.addend, self.job.has_epilogue = as_tensor(addend), True
+        if self.earlier is not None:
+            self.earlier.add_last(addend)
+
+    def map_input(self, const real[:, :] factors, const real[:, :] terms, clamp):
+        """Read ``clamp(input * factors + terms)`` if it can. Both have a row for each image, or one for all."""
+        cdef Activation activation = activation_from(clamp)
+        cdef Size item = sizeof(real)
+        if self.earlier or not can_map_input(&self.job) or not factors.strides[1] == terms.strides[1] == item:
+            return False
+        self.maps, self.job.input_map = (factors, terms), InputMap(
+            &factors[0, 0], &terms[0, 0], factors.strides[0] // item if factors.shape[0] > 1 else 0,
+            terms.strides[0] // item if terms.shape[0] > 1 else 0, clamp_of(&activation),
+        )
+        return True
 
     @property
     def capsule(self):
@@ -347,6 +377,22 @@ cdef class BoundGradient(BoundKernel):
 
 
 include "_native/conv/program.pxi"
+
+
+def activate(real[:, :, :, :, :] output, activation, const real[::1] slopes):
+    """Apply an activation in place, to outputs that no kernel wrote."""
+    cdef Tensor tensor = as_tensor(output)
+    cdef Activation own = activation_from(activation)
+    cdef Stored stored = Stored(tensor.data, NULL, NULL)
+    cdef StoredAxis axes[AXES + 1]
+    cdef int axis
+    if slopes is not None:
+        stored.slopes = &slopes[0]
+    axes[AXES] = StoredAxis(tensor.channels, tensor.channel_step, 0, slopes is not None)
+    for axis in range(AXES):
+        axes[axis] = StoredAxis(tensor.size[axis], tensor.step[axis], 0, 0)
+    with nogil:
+        activate_block(&own, stored, axes)
 
 
 def fold_border(const real[:, :, :, :, :] padded, first, int border, real[:, :, :, :, :] gradient, int threads):

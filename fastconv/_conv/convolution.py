@@ -10,7 +10,8 @@ from fastconv._conv.forward import convolve
 from fastconv._conv.packed import PackedWeights
 from fastconv._conv.plan import ConvPlan, checked_bias, plan_convolution
 from fastconv._conv.routes import Route
-from fastconv._conv.spec import ActivationArgument, ConvSpec
+from fastconv._conv.spec import ConvSpec
+from fastconv._core.activation import ActivationArgument
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.geometry import LARGEST_ARGUMENT, Padding, Shape, Sizes, checked_shape, hashable, whole_number
 from fastconv._core.runtime import get_num_threads

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastconv import _fft
 from fastconv._conv import conv_kernels
-from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
+from fastconv._conv.routes import Options, Route, cached_routes, compiled_route
+from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64
 from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
 from fastconv._core.geometry import LayerShape, stride_phases
@@ -36,7 +37,7 @@ class FFTRoute(Route):
         if kind == "transposed":
             (flipped,), _ = stride_phases(layer, merged=True)
             self.layer = flipped._replace(transposed=False, placements=layer.placements)
-        self.direct_options = options._replace(algorithm="direct", activation=Activation(), reused=False)
+        self.direct_options = options._replace(algorithm="direct", activation=IDENTITY, reused=False)
         unused = next(
             (index for index, axis in enumerate(self.layer.axes[1:3]) if axis[:3] != (1, 1, 1) or axis.before), 2
         )

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 
 from fastconv._conv.backward import Gradients, convolve_backward
 from fastconv._conv.forward import convolve
-from fastconv._conv.spec import ActivationArgument, ConvSpec
+from fastconv._conv.spec import ConvSpec
+from fastconv._core.activation import ActivationArgument
 from fastconv._core.geometry import Padding, Sizes
 from fastconv._core.runtime import replayed
 
@@ -52,8 +53,10 @@ def conv2d(
         Each of so many groups of output channels sees only its own group of input channels.
     padding_mode : {"zeros", "reflect", "symmetric", "replicate", "circular"}
         What the padding holds. It may be wider than the input.
-    activation : {None, "relu", "relu6", "leaky_relu", ("leaky_relu", slope)}
-        Applied after the bias, at no extra pass. The default slope is 0.01.
+    activation : str or tuple, optional
+        Applied after the bias, with no extra pass: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh",
+        "hard_swish", "hard_sigmoid", "mish", "sigmoid" or "tanh". ``("leaky_relu", slope)`` replaces the slope of 0.01,
+        and ``("prelu", slopes)`` takes one for each output channel.
     data_format : {"channels_first", "channels_last"}
         "channels_last" takes and gives shapes (batch, height, width, channels).
     algorithm : {"auto", "direct", "im2col", "winograd", "fft"}

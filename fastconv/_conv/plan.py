@@ -1,22 +1,19 @@
 """A convolution or its transpose as planned for certain shapes, for every rank."""
 
-import math
-import numbers
 from collections.abc import Callable
 
 import numpy as np
 
 from fastconv._conv.planner import ALGORITHMS
-from fastconv._conv.routes import Activation, Options, Route, cached_routes, compiled_route
+from fastconv._conv.routes import Options, Route, cached_routes, compiled_route
 from fastconv._conv.spec import ConvSpec
 from fastconv._core import runtime
+from fastconv._core.activation import parse_activation
 from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
 from fastconv._core.frame import Frame, delivered
 from fastconv._core.geometry import LayerShape, Shape, one_of
 from fastconv._core.replay import note
 from fastconv._core.slabs import converted_slabs
-
-_ACTIVATIONS = {"relu": Activation(lower=0), "relu6": Activation(lower=0, upper=6), "leaky_relu": Activation(0.01)}
 
 
 @cached_routes
@@ -44,7 +41,7 @@ class ConvPlan:
         self.channels, self.shape = result[1], frame.outer_shape(result)
         self.weight_index = (slice(None), slice(None), *[None] * (3 - spec.rank))
         algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
-        activation = parse_activation(spec.activation)
+        activation = parse_activation(spec.activation, self.channels)
         weights = spec.reused, spec.uncached, spec.finite, spec.sizes_vary
         self.options = Options(self.dtype, algorithm, frame.stored_channels_last, activation, *weights)
         self.gradient_options = Options(self.dtype, algorithm, frame.stored_channels_last)
@@ -93,15 +90,6 @@ class ConvPlan:
 
 
 plan_convolution = runtime.planned(ConvPlan)
-
-
-def parse_activation(activation: object) -> Activation:
-    if activation is None or isinstance(activation, Activation):
-        return activation or Activation()
-    match activation:
-        case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
-            return Activation(float(slope))
-    return _ACTIVATIONS[one_of(activation, 'activation, if it is not ("leaky_relu", slope),', tuple(_ACTIVATIONS))]
 
 
 def checked_bias(bias: object, channels: int, dtype: np.dtype) -> np.ndarray:

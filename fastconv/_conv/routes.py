@@ -9,6 +9,7 @@ import numpy as np
 from fastconv._conv import conv_kernels
 from fastconv._conv.planner import Choice, choose, scatter
 from fastconv._core import runtime
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import LayerShape, stride_phases
 from fastconv._core.machine import Setting, current_machine
@@ -23,27 +24,13 @@ _MOST_SEPARATE_PHASES = 64
 _KERNEL_CYCLES = 6000
 
 
-class Activation(NamedTuple):
-    """Multiply negative values by `slope`, then clamp."""
-
-    slope: float = 1.0
-    lower: float = -math.inf
-    upper: float = math.inf
-
-    def apply(self, array: np.ndarray) -> None:
-        if self.slope != 1:
-            np.multiply(array, self.slope, out=array, where=array < 0)
-        if self[1:] != (-math.inf, math.inf):
-            np.clip(array, self.lower, self.upper, out=array)
-
-
 class Options(NamedTuple):
     """What a route depends on, besides the layer and the threads."""
 
     dtype: np.dtype
     algorithm: str
     channels_last: bool
-    activation: Activation = Activation()
+    activation: Activation = IDENTITY
     reused: bool = False
     uncached: bool = False
     finite: bool = False
@@ -68,15 +55,10 @@ class PlannedKernel:
 
 
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "Kernel":
-    slope, lower, upper = options.activation
-    activation = {
-        "leaks": slope != 1,
-        "clamps": (lower, upper) != (-math.inf, math.inf),
-        **options.activation._asdict(),
-    }
+    activation, slopes = options.activation, options.activation.channel_slopes(options.dtype)
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
     border, exact = PADDING_MODES[layer.border], options.algorithm == "auto"
-    return conv_kernels(options.dtype).Kernel(layer, border, choice, activation, exact, fallback)
+    return conv_kernels(options.dtype).Kernel(layer, border, choice, activation, slopes, exact, fallback)
 
 
 Chosen = list[tuple[LayerShape, Choice]]
@@ -193,7 +175,9 @@ class Route:
                 output += bias[:, None, None, None]
             if residual is not None:
                 output += residual
-            self.options.activation.apply(output)
+        activation = self.options.activation
+        if activation != IDENTITY and output.size:
+            conv_kernels(output.dtype).activate(output, activation, activation.channel_slopes(output.dtype))
 
     @property
     def sums_gradient(self) -> bool:

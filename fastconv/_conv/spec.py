@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from fastconv._conv.routes import Activation
 from fastconv._core import geometry
+from fastconv._core.activation import ActivationArgument
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import LayerShape, Padding, Shape, Sizes, one_of, per_axis, whole_number
-
-ActivationArgument = str | tuple[str, float] | Activation | None
 
 
 class ConvSpec(NamedTuple):

@@ -1,7 +1,8 @@
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+
+from fastconv._core.activation import Activation
 
 class Module(Protocol):
     def sweep(
@@ -11,7 +12,7 @@ class Module(Protocol):
         other: np.ndarray | None,
         out: np.ndarray | None,
         coefficients: np.ndarray | None,
-        activation: tuple[float, float, float],
+        activation: Activation,
         totals: np.ndarray | None,
         windows: tuple[np.ndarray, np.ndarray, np.ndarray] | None,
         channels: int,
@@ -19,18 +20,8 @@ class Module(Protocol):
         tasks: int,
         threads: int,
     ) -> None: ...
-    def move(self, source: np.ndarray, target: np.ndarray, box: Sequence[int], threads: int) -> None: ...
     def drop(
         self, values: np.ndarray, out: np.ndarray, seed: int, threshold: int, scale: float, threads: int
-    ) -> None: ...
-    def resample(
-        self,
-        values: np.ndarray,
-        out: np.ndarray,
-        starts: np.ndarray,
-        sources: np.ndarray,
-        weights: np.ndarray,
-        threads: int,
     ) -> None: ...
     def cross_entropy(
         self,

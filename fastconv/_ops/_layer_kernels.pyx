@@ -6,11 +6,10 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport run_tasks
 from fastconv._native.base.simd cimport divide_up, real
-from fastconv._native.base.tensor cimport Size, as_tensor, box_count
+from fastconv._native.base.tensor cimport Size
 
-include "../_native/base/copy.pxi"
 include "../_native/ops/entropy.pxi"
-include "../_native/ops/rearrange.pxi"
+include "../_native/ops/dropout.pxi"
 include "../_native/ops/sweep.pxi"
 include "../_native/ops/updates.pxi"
 
@@ -40,7 +39,7 @@ def sweep(
     memset(&job, 0, sizeof(Sweep))
     job.operation, job.values, job.count = <Operation>operation, &values[0], values.shape[0]
     job.channels, job.width, job.tasks = channels, width, tasks
-    job.slope, job.lower, job.upper = activation
+    job.slope, job.lower, job.upper = activation.slope, activation.lower, activation.upper
     job.other = NULL if other is None else &other[0]
     job.out = NULL if out is None else &out[0]
     job.totals = NULL if totals is None else &totals[0, 0, 0]
@@ -53,38 +52,11 @@ def sweep(
         run_tasks(sweep_task, &job, tasks, sweep_scratch(&job), threads)
 
 
-def move(const real[:, :, :, :, :] source, real[:, :, :, :, :] target, box, int threads):
-    """Copy between two (batch, channels, depth, height, width) views of any strides, a box to a task."""
-    cdef Move job
-    job.source, job.target = as_tensor(source), as_tensor(target)
-    job.box = box
-    with nogil:
-        run_tasks(move_task, &job, box_count(job.source.size, job.box), 0, threads)
-
-
 def drop(const real[::1] values, real[::1] out, uint64_t seed, uint32_t threshold, real scale, int threads):
     """Zero `threshold` in 2**32 of the values, and scale the others."""
     cdef Drop job = Drop(&values[0], &out[0], values.shape[0], seed, threshold, scale)
     with nogil:
-        run_tasks(drop_task, &job, divide_up(job.count, MOVED_IN_A_TASK), 0, threads)
-
-
-def resample(
-    const real[:, :, ::1] values,
-    real[:, :, ::1] out,
-    const Size[::1] starts,
-    const Size[::1] sources,
-    const real[::1] weights,
-    int threads,
-):
-    """Multiply the middle axis by a sparse matrix."""
-    cdef Size lines = out.shape[0] * out.shape[1]
-    cdef Resample job = Resample(
-        &values[0, 0, 0], &out[0, 0, 0], &starts[0], &sources[0], &weights[0], values.shape[1], out.shape[1],
-        out.shape[2], lines, min(lines, divide_up(lines * out.shape[2], MOVED_IN_A_TASK)),
-    )
-    with nogil:
-        run_tasks(resample_task, &job, job.tasks, 0, threads)
+        run_tasks(drop_task, &job, divide_up(job.count, DROPPED_IN_A_TASK), 0, threads)
 
 
 def cross_entropy(

@@ -144,7 +144,7 @@ def _offsets(array: np.ndarray, starts: Sequence[list[int]]) -> np.ndarray:
 def _is_link(step: Step | None) -> bool:
     if not isinstance(step, Convolve) or step.channel_axis != 1 or not step.weight.size:
         return False
-    if not 0 < step.output.nbytes <= _MOST_CUT_BYTES:
+    if not 0 < step.output.nbytes <= _MOST_CUT_BYTES or any(value is not None for value in step.inputs[2:]):
         return False
     input, route = step.inputs[0], step.route
     is_plain = route.kind == "forward" and route.layer.border == "zeros" and route.algorithm == "direct"

@@ -11,13 +11,15 @@ from fastconv._conv.packed import PackedWeights
 from fastconv._conv.plan import checked_bias, plan_convolution
 from fastconv._conv.routes import Route
 from fastconv._conv.spec import ConvSpec
+from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64, as_native
 from fastconv._core.caches import cached_property
 from fastconv._core.geometry import Shape, hashable, padding_pairs, windows
 from fastconv._core.pages import Arena
-from fastconv.graph.elementwise import NO_ACTIVATION, check_float, common_dtype
+from fastconv._ops.elementwise import Instruction, bind_pass
+from fastconv.graph.elementwise import check_float, common_dtype
 from fastconv.graph.routing import Router
-from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, same_layout, transpose
+from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, same_layout, transpose
 
 if TYPE_CHECKING:
     from fastconv._kernels import Bound
@@ -36,17 +38,20 @@ _packed: weakref.WeakValueDictionary[tuple[object, ...], PackedWeights] = weakre
 
 
 class Convolve(Step):
-    """``activation(convolution(input) * scale + bias + residual)``. The inputs are the input and the residual.
+    """``activation(convolution(input) * scale + bias + residual) + addend``.
+
+    The inputs are the input, the residual, the addend, and a factor and a term for each channel, with which a pointwise
+    layer reads ``input_clamp(input * factor + term)``. All but the first may be None, the last two only together.
 
     The input has its channels last; the output has them on `channel_axis`, and may lack axes of length one.
     """
 
     def __init__(self, input: Value, weight: np.ndarray, channel_axis: int, spec: ConvSpec | None = None) -> None:
-        super().__init__(input, None)
+        super().__init__(input, None, None, None, None)
         self.weight, self.channel_axis, self.spec = weight, channel_axis, spec or ConvSpec(weight.ndim - 2)
         self.scale: np.ndarray | None = None
         self.bias: np.ndarray | None = None
-        self.activation = NO_ACTIVATION
+        self.activation = self.input_clamp = IDENTITY
         self.arena: Arena | None = None
         self.operation = "convolution" if channel_axis == 1 else "matrix product"
         #: Similar sizes should share a format of the weights.
@@ -58,6 +63,10 @@ class Convolve(Step):
     def arrays(self) -> list[np.ndarray]:
         kept = [self.weight, self.scale, self.bias, *self._formats.copy().values()]
         return [*super().arrays, *(array for array in kept if array is not None)]
+
+    @property
+    def is_matrix_product(self) -> bool:
+        return self._router.is_matrix_product
 
     @property
     def has_whole_weights(self) -> bool:
@@ -97,11 +106,13 @@ class Convolve(Step):
         return step
 
     def shape_for(self, *inputs: Any) -> Shape | None:
-        input, residual = inputs
+        input, residual, addend, *maps = inputs
+        if maps[0] is not None and broadcast_shape([input, *maps]) != input.shape:
+            return None
         shape = self._router.output_shape(input.shape)
         if shape and self.channel_axis == 1:
             shape = (shape[0], shape[-1], *shape[1:-1])
-        return shape if residual is None or residual.shape == shape else None
+        return shape if all(term is None or term.shape == shape for term in (residual, addend)) else None
 
     @cached_property
     def route(self) -> Route:
@@ -113,25 +124,47 @@ class Convolve(Step):
         self._formats.update({id(array): array for array in formats})
         return self.packed.bind(route, input, out, residual, formats)
 
-    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        input, residual = inputs
-        arrays = [out] if residual is None else [out, residual]
+    def _like_input(self, array: np.ndarray, ndim: int) -> np.ndarray:
+        """View an array of the output's shape with its channels last, and with as many axes as the input."""
         if self.channel_axis == 1:
-            arrays = [array.transpose(channels_last(array.ndim)) for array in arrays]
-        elif out.ndim < input.ndim:
-            arrays = [array[:, *[None] * (input.ndim - out.ndim)] for array in arrays]
-        arrays.insert(0, input)
-        is_product = self._router.is_matrix_product and input.size
-        if is_product and all(array.flags.c_contiguous for array in arrays):
+            return array.transpose(channels_last(array.ndim))
+        return array[:, *[None] * (ndim - array.ndim)] if array.ndim < ndim else array
+
+    def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
+        input, residual, addend, factor, term = inputs
+        arrays = [
+            input,
+            *(None if array is None else self._like_input(array, input.ndim) for array in (out, residual, addend)),
+        ]
+        is_product = self.is_matrix_product and input.size and (factor is None or len(factor) == len(term) == 1)
+        if is_product and all(array is None or array.flags.c_contiguous for array in arrays):
             # One long row can be cut more evenly among the threads than a few short ones.
-            arrays = [array.reshape((1,) * (input.ndim - 2) + (-1, array.shape[-1])) for array in arrays]
-        input, out, residual = arrays[0], arrays[1], None if residual is None else arrays[2]
+            row = (1,) * (input.ndim - 2) + (-1,)
+            arrays = [None if array is None else array.reshape(*row, array.shape[-1]) for array in arrays]
+        calls = self._bind_arrays(arrays, [] if factor is None else [factor, term])
+        if calls:
+            return calls
+        mapped, instruction = np.empty_like(arrays[0]), Instruction("multiply_add", (0, 1, 2), self.input_clamp)
+        mapping, arrays[0] = bind_pass(mapped, [arrays[0], factor, term], [instruction]), mapped
+        return [mapping, *self._bind_arrays(arrays, [])]
+
+    def _bind_arrays(self, arrays: list[Any], maps: list[np.ndarray]) -> list[Call]:
+        """No calls if the kernels cannot apply the factor and the term that `maps` holds."""
+        input, out, residual, addend = arrays
         # The output's memory order matters more to the plan than the input's.
         route = self._router.route(input.shape, None if out.flags.c_contiguous else input.strides, self.sizes_vary)
-        if not (route.kernels and route.writes_everything and _can_be_bound(*arrays)):
-            return [functools.partial(self.packed.run, input, out, residual)]
-        input, out, *extra = (five_axes(array, self.spec.rank) for array in arrays)
-        parts = [self.bind_route(route, input, out, extra[0] if extra else None)]
+        rank = self.spec.rank
+        if not (route.kernels and route.writes_everything and _can_be_bound(input, out, residual)):
+            adding = [] if addend is None else [bind_pass(out, [out, addend], [Instruction("add", (0, 1))])]
+            return [] if maps else [functools.partial(self.packed.run, input, out, residual), *adding]
+        residual = None if residual is None else five_axes(residual, rank)
+        parts = [self.bind_route(route, five_axes(input, rank), five_axes(out, rank), residual)]
+        if maps:
+            factors, terms = (array.reshape(len(array), -1) for array in maps)
+            if not parts[0].map_input(factors, terms, self.input_clamp):
+                return []
+        if addend is not None:
+            parts[0].add_last(five_axes(addend, rank))
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
         threads, work = max([planned.threads for planned in route.kernels]), conv_kernels(out.dtype).ConvolutionWork

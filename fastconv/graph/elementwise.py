@@ -1,82 +1,108 @@
-"""Arithmetic and activations, cell by cell, with broadcasting."""
+"""Arithmetic and activations, element by element, with broadcasting."""
 
-import enum
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
-from fastconv._core import runtime
+from fastconv._core.activation import ACTIVATIONS, IDENTITY, Activation
 from fastconv._core.arrays import FLOAT32, FLOAT64
-from fastconv._ops import graph_kernels
-from fastconv.graph.tensors import Call, Function, Step, Value, broadcast_shape, common_order, memory_order
+from fastconv._core.geometry import Shape
+from fastconv._ops.elementwise import Instruction, bind_copy, bind_pass
+from fastconv.graph.tensors import Call, Function, Step, Value, broadcast_shape, common_order
 
-NO_ACTIVATION = Activation()
-_MOST_COPIED_AXES = 6
-
-
-class Curve(enum.IntEnum):
-    """What a `Map` ends with, in the order of `Curve` in _native/ops/passes.pxi."""
-
-    CLAMP = 0  # an `Activation`
-    SIGMOID = 1
-    SWISH = 2
-    HARD_SWISH = 3  # x * clip(slope * x + 1/2, 0, 1)
-    PRELU = 4  # the factor applies only to negative values
-    ERF = 5
+_LARGEST_EXPANDED_POWER = 4
 
 
-_CYCLES_PER_NUMBER = {Curve.SIGMOID: 1.0, Curve.SWISH: 1.0, Curve.ERF: 30.0}
+class Elementwise(Step):
+    """A list of instructions in one threaded pass, or a copy if there are none.
 
-
-class Map(Step):
-    """``curve(value * factor + term)`` in one threaded pass. The inputs are those three; the last two may be None."""
+    If it `repeats`, an input that is shorter than the output along an axis gives each of its elements several times.
+    """
 
     in_place = True
 
     def __init__(
-        self,
-        value: Value,
-        factor: Value | None = None,
-        term: Value | None = None,
-        curve: Curve = Curve.CLAMP,
-        activation: Activation = NO_ACTIVATION,
+        self, inputs: Sequence[Value | None], instructions: Sequence[Instruction] = (), repeats: bool = False
     ) -> None:
-        super().__init__(value, factor, term)
-        self.curve, self.activation = curve, activation
+        super().__init__(*inputs)
+        self._instructions, self.repeats = instructions, repeats
 
     @property
-    def is_linear(self) -> bool:
-        return self.curve == Curve.CLAMP and self.activation == NO_ACTIVATION
+    def instructions(self) -> Sequence[Instruction]:
+        """Their sources count only the inputs that are not None."""
+        return self._instructions
 
     @property
     def operation(self) -> str:  # type: ignore[override]
-        _, factor, term = self.inputs
-        done = {"multiply": factor is not None, "add": term is not None, self.curve.name.lower(): not self.is_linear}
-        return ", ".join(name for name in done if done[name]) or "copy"
+        names = []
+        for opcode, _, activation in self.instructions:
+            names += {"activate": [], "multiply_add": ["multiply", "add"]}.get(opcode, [opcode])
+            names += [activation.kind] * (activation != IDENTITY)
+        return ", ".join(dict.fromkeys(names)).replace("_", " ") or "repeat"
 
-    def shape_for(self, *inputs: Any) -> tuple[int, ...]:
-        return broadcast_shape(inputs)
+    def shape_for(self, *inputs: Any) -> Shape | None:
+        return None if self.repeats else broadcast_shape(inputs)
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        # Adding -0.0 changes nothing, not even the sign of a zero.
-        operands = [
-            out.dtype.type(neutral) if array is None else array
-            for array, neutral in zip(inputs, (0, 1, -0.0), strict=True)
-        ]
-        order = memory_order(out)
-        arrays = [np.broadcast_to(array, out.shape).transpose(order) for array in (out, *operands)]
-        arrays = [array if array.ndim else array[None] for array in arrays]
-        threads = runtime.threads_for(out.size * _CYCLES_PER_NUMBER.get(self.curve, 0.4))
-        return [graph_kernels(out.dtype).map_pass(arrays, self.curve, *self.activation, threads)]
+        arrays = [array for array in inputs if array is not None]
+        if self.repeats:
+            out, *arrays = _with_axes_for_repeats([out, *arrays])
+        instructions = self.instructions
+        return [bind_pass(out, arrays, instructions) if instructions else bind_copy(out, *arrays)]
 
     def result(self) -> Value:
         values = [value for value in self.inputs if value is not None]
         dtype = common_dtype(*values)
         check_float(dtype)
-        shape = np.broadcast_shapes(*(value.shape for value in values))
+        shape = broadcast_shape(values)
         return self.emit(shape, dtype, common_order(values, len(shape)))
+
+
+def _with_axes_for_repeats(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Cut each axis along which inputs repeat in two, so that they only broadcast."""
+    shape = arrays[0].shape
+    shorter = {
+        axis: array.shape[axis]
+        for array in arrays[1:]
+        for axis in range(-array.ndim, 0)
+        if 1 < array.shape[axis] < shape[axis]
+    }
+
+    def lengths(length: int, axis: int) -> tuple[int, ...]:
+        return (length,) if axis not in shorter else (min(length, shorter[axis]), max(length // shorter[axis], 1))
+
+    return [
+        array.reshape([part for axis in range(-array.ndim, 0) for part in lengths(array.shape[axis], axis)])
+        for array in arrays
+    ]
+
+
+class Map(Elementwise):
+    """``activation(value * factor + term)``: what can be folded into other steps. The last two inputs may be None."""
+
+    def __init__(
+        self, value: Value, factor: Value | None = None, term: Value | None = None, activation: Activation = IDENTITY
+    ) -> None:
+        super().__init__((value, factor, term))
+        self.activation = activation
+
+    @property
+    def is_linear(self) -> bool:
+        return self.activation == IDENTITY
+
+    @property
+    def instructions(self) -> Sequence[Instruction]:
+        _, factor, term = self.inputs
+        if factor is None and term is None:
+            return [Instruction("activate", (0,), self.activation)]
+        opcode = "add" if factor is None else "multiply" if term is None else "multiply_add"
+        sources = (0, 1, 2) if opcode == "multiply_add" else (0, 1)
+        if self.activation.is_clamp:
+            return [Instruction(opcode, sources, self.activation)]
+        return [Instruction(opcode, sources), Instruction("activate", (len(sources),), self.activation)]
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -99,20 +125,17 @@ def number(value: Any, like: Value) -> np.ndarray:
     return np.asarray(value, like.dtype)
 
 
-def bind_copy(out: np.ndarray, source: np.ndarray) -> list[Call]:
-    """Copy between arrays of one shape and dtype."""
-    if not (is_float(out.dtype) and out.size and 1 <= out.ndim <= _MOST_COPIED_AXES):
-        return [lambda: np.copyto(out, source)]
-    order, module = memory_order(out), graph_kernels(out.dtype)
-    return [module.copy_pass(out.transpose(order), source.transpose(order), runtime.threads_for(out.size / 2))]
-
-
 def apply(function: Callable[..., Any], *values: Value, dtype: np.dtype | None = None) -> Value:
-    """A NumPy function of broadcast values that takes ``out=``."""
-    shape = np.broadcast_shapes(*(value.shape for value in values))
+    """A NumPy function of broadcast values that takes ``out=``. On floats, passes.py replaces the common ones."""
+    shape = broadcast_shape(values)
     step = Function(function, *values)
     step.is_elementwise = True
     return step.emit(shape, dtype or common_dtype(*values), common_order(values, len(shape)))
+
+
+def operate(opcode: str, *values: Value) -> Value:
+    """One `Instruction` on floats."""
+    return Elementwise(values, [Instruction(opcode, tuple(range(len(values))))]).result()
 
 
 def _uses_kernel(first: Value, second: Value) -> bool:
@@ -143,20 +166,39 @@ def scale(value: Value, factor: float) -> Value:
     return value if factor == 1 else multiply(value, number(factor, value))
 
 
+def expanded_power(base: Value, exponent: float) -> Value | None:
+    """A small power of floats in whole quarters, as products and square roots. None for other exponents."""
+    if not (0 < abs(exponent) <= _LARGEST_EXPANDED_POWER and 4 * exponent % 1 == 0):
+        return None
+    fraction, whole = math.modf(abs(exponent))
+    factors, root = [base] * int(whole), base
+    while fraction:
+        root, fraction = apply(np.sqrt, root), 2 * fraction
+        factors += [root] * int(fraction)
+        fraction %= 1
+    product = functools.reduce(multiply, factors)
+    return product if exponent > 0 else apply(np.reciprocal, product)
+
+
 def activate(value: Value, *, activation: Activation) -> Value:
     return Map(value, activation=activation).result()
 
 
 def sigmoid(value: Value) -> Value:
-    return Map(value, curve=Curve.SIGMOID).result()
+    return activate(value, activation=ACTIVATIONS["sigmoid"])
 
 
 def tanh(value: Value) -> Value:
-    return apply(np.tanh, value)
+    return activate(value, activation=ACTIVATIONS["tanh"])
+
+
+def choose(condition: np.ndarray, yes: np.ndarray, no: np.ndarray, out: np.ndarray) -> None:
+    out[...] = np.where(condition, yes, no)
+
+
+def convert(array: np.ndarray, out: np.ndarray) -> None:
+    np.copyto(out, array, "unsafe")
 
 
 def cast(value: Value, dtype: np.dtype) -> Value:
-    def convert(array: np.ndarray, out: np.ndarray) -> None:
-        np.copyto(out, array, "unsafe")
-
     return value if value.dtype == dtype else apply(convert, value, dtype=dtype)

@@ -1,20 +1,25 @@
 """Merge steps, so that each activation is written once."""
 
 import collections
+import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
+from fastconv._core.activation import IDENTITY, prelu
 from fastconv._core.arrays import FLOAT64
 from fastconv.graph.convolutions import Convolve
-from fastconv.graph.elementwise import NO_ACTIVATION, Curve, Map
-from fastconv.graph.tensors import Function, Step, Tensor, Value, same_layout
+from fastconv.graph.elementwise import Elementwise, Map
+from fastconv.graph.gates import as_affine, is_moderate, recognise_gate, sole_opcode
+from fastconv.graph.passes import merge_passes
+from fastconv.graph.tensors import Function, Step, Tensor, Value, channels_last, same_layout, transpose
 
 _ROUNDINGS = (np.floor, np.ceil, np.rint, np.mod, np.fmod)
 # Adding a number above this rounds off digits that show, and so does adding one that is then subtracted again.
 _LARGEST_FOLDED_TERM = 1024
 _CANCELLED_SHARE = 1 / 256
+_FEWEST_MAPPED_CHANNELS = 16  # of a convolution's input; fewer are mapped faster by a pass
 
 
 def needed_steps(results: Sequence[Value]) -> list[Step]:
@@ -36,31 +41,77 @@ def count_readers(steps: Sequence[Step], results: Sequence[Value]) -> collection
 
 
 def fuse(results: Sequence[Value]) -> list[Step]:
-    """Fold each `Map` into the step before it, wherever nothing else reads what lies between them."""
-    for step in needed_steps(results):
-        if isinstance(step, Map):
-            _recognise_gate(step)
+    """Fold elementwise steps into the steps next to them, wherever nothing else reads what lies between them."""
     steps = needed_steps(results)
-    readers = count_readers(steps, results)
     literal = _rounding_idioms(steps)
     for step in steps:
-        if not isinstance(step, Map):
-            continue
-        for value, factor, term in _readings(step):
-            if not (isinstance(value, Tensor) and readers[value] == 1 and same_layout(value, step.output)):
-                continue
-            earlier = value.step
-            # An activation folds without a change, and so does a convolution's residual.
-            if step in literal and (step.arrays or (term is not None and isinstance(earlier, Map))):
-                continue
-            if (isinstance(earlier, Convolve) and _fold_into_convolution(earlier, factor, term, step)) or (
-                isinstance(earlier, Map) and _fold_into_map(earlier, factor, term, step)
-            ):
-                # The merged step runs when the later one would have, once all its inputs are there.
-                earlier.output, earlier.number, step.output.step = step.output, step.number, earlier
-                earlier.names += [name for name in step.names if name not in earlier.names]
-                break
+        if isinstance(step, Map) and step not in literal:
+            recognise_gate(step)
+    steps = needed_steps(results)
+    readers = count_readers(steps, results)
+    for step in steps:
+        if _is_elementwise(step) and not _fold(step, readers, step in literal):
+            _fold_through_transpose(step, readers, step in literal)
+    for step in steps:
+        if isinstance(step, Convolve):
+            _map_input(step, readers, literal)
+    for result in results:
+        # Were it written in C order, it would no longer lie as its addend does.
+        if isinstance(result, Tensor) and isinstance(result.step, Convolve) and result.step.inputs[2] is not None:
+            result.pinned = True
+    merge_passes(needed_steps(results), results)
     return needed_steps(results)
+
+
+def _take_names(step: Step, *others: Step) -> None:
+    step.names = list(dict.fromkeys(name for other in others for name in other.names))
+
+
+def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) -> bool:
+    """Let the step before an elementwise step do its work too, if it can."""
+    for value, factor, term in _readings(step):
+        if not (isinstance(value, Tensor) and readers[value] == 1 and same_layout(value, step.output)):
+            continue
+        earlier = value.step
+        if not isinstance(earlier, Convolve | Map):
+            continue
+        if not isinstance(step, Map):
+            folds = _fold_prelu(earlier, step) or (not is_literal and _fold_after_activation(earlier, step))
+        elif is_literal and (step.arrays or (term is not None and isinstance(earlier, Map))):
+            continue  # an activation folds without a change, and so does a convolution's residual
+        elif isinstance(earlier, Convolve):
+            folds = _fold_into_convolution(earlier, factor, term, step) or _fold_addend(earlier, factor, term, step)
+        else:
+            folds = _fold_into_map(earlier, factor, term, step)
+        if folds or (isinstance(step, Map) and _fold_after_activation(earlier, step)):
+            # The merged step runs when the later one would have, once all its inputs are there.
+            earlier.output, earlier.number, step.output.step = step.output, step.number, earlier
+            _take_names(earlier, earlier, step)
+            return True
+    return False
+
+
+def _fold_through_transpose(step: Step, readers: collections.Counter[Tensor], is_literal: bool) -> None:
+    """Fold a `Map` into a convolution whose output it reads transposed, and transpose the result instead."""
+    for view in step.tensors if isinstance(step, Map) else ():
+        source, order = view.parent, view.transposition
+        if not (source and order and isinstance(source.step, Convolve) and same_layout(view, step.output)):
+            continue
+        if any(tensor.ndim != view.ndim for tensor in step.tensors):
+            return
+        back, inputs = [order.index(axis) for axis in range(view.ndim)], []
+        for value in step.inputs:
+            if isinstance(value, np.ndarray):
+                value = value.reshape((1,) * (view.ndim - value.ndim) + value.shape)
+            inputs.append(source if value is view else None if value is None else transpose(value, back))
+        moved, output = step.copy(inputs), step.output
+        moved.number, moved.output = step.number, Tensor(source.shape, source.dtype, source.strides)
+        if _fold(moved, readers, is_literal):
+            # Steps that were traced after it rely on its strides.
+            moved.output.pinned, readers[moved.output] = True, readers[output]
+            output.step, output.parent, output.transposition = None, moved.output, order
+            output.view = operator.methodcaller("transpose", order)
+            return
 
 
 def _rounding_idioms(steps: Sequence[Step]) -> set[Step]:
@@ -79,7 +130,7 @@ def _rounding_idioms(steps: Sequence[Step]) -> set[Step]:
 
 
 def _is_elementwise(step: Step) -> bool:
-    return isinstance(step, Map) or (isinstance(step, Function) and step.is_elementwise)
+    return isinstance(step, Elementwise) or (isinstance(step, Function) and step.is_elementwise)
 
 
 def _is_discontinuous(step: Step) -> bool:
@@ -90,11 +141,11 @@ def _is_discontinuous(step: Step) -> bool:
 
 def _adds_to_round(step: Step) -> bool:
     """Whether a step adds a huge constant, follows a convolution that does, or takes back what was added before."""
-    if not isinstance(step, Map) or not isinstance(step.inputs[0], Tensor):
+    if not (isinstance(step, Map) and isinstance(step.inputs[0], Tensor) and step.arrays):
         return False
     earlier, term = step.inputs[0].step, step.inputs[2]
     added = earlier.bias if isinstance(earlier, Convolve) else earlier.inputs[2] if isinstance(earlier, Map) else None
-    sizes = [np.abs(array).max(initial=0) if isinstance(array, np.ndarray) else 0 for array in (added, term)]
+    sizes = [_largest_magnitude(added), _largest_magnitude(term)]
     if max(sizes) > _LARGEST_FOLDED_TERM:
         return True
     if not (isinstance(added, np.ndarray) and isinstance(term, np.ndarray) and all(sizes)):
@@ -104,37 +155,21 @@ def _adds_to_round(step: Step) -> bool:
     return bool(np.abs(added.ravel() + term.ravel()).max() < _CANCELLED_SHARE * sizes[0])
 
 
-def _readings(step: Map) -> Sequence[tuple[Value | None, Value | None, Value | None]]:
+def _largest_magnitude(value: Value | None) -> float:
+    if not isinstance(value, np.ndarray):
+        return 0
+    return abs(value.item()) if value.size == 1 else np.abs(value).max(initial=0)
+
+
+def _readings(step: Step) -> Sequence[tuple[Value | None, Value | None, Value | None]]:
     """The ways to read a step as value, factor and term. Of two summands, the one computed last comes first."""
+    if not isinstance(step, Map):
+        return [(step.inputs[0], None, None)]
     value, factor, term = step.inputs
     if factor is None and isinstance(value, Tensor) and isinstance(term, Tensor):
         is_later = value.step and term.step and term.step.number > value.step.number
         return [(value, None, term), (term, None, value)][:: -1 if is_later else 1]
     return [(value, factor, term)]
-
-
-def _recognise_gate(product: Map) -> None:
-    """Exporters write swish as ``x * sigmoid(x)``, and hard swish likewise."""
-    first, second, term = product.inputs
-    if term is not None or not product.is_linear:
-        return
-    for value, gate in ((first, second), (second, first)):
-        step = gate.step if isinstance(gate, Tensor) else None
-        if not isinstance(step, Map) or step.inputs[0] is not value:
-            continue
-        _, slope, offset = step.inputs
-        if step.curve == Curve.SIGMOID and slope is None and offset is None:
-            product.curve = Curve.SWISH
-        elif step.activation == Activation(1, 0, 1) and _is_number(slope) and _is_number(offset) and offset == 0.5:
-            product.curve, product.activation = Curve.HARD_SWISH, Activation(float(np.asarray(slope)))
-        else:
-            continue
-        product.inputs, product.names = [value, None, None], step.names + product.names
-        return
-
-
-def _is_number(value: Value | None) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 0
 
 
 def _channel_vector(value: Value | None, step: Convolve) -> np.ndarray | None:
@@ -144,12 +179,12 @@ def _channel_vector(value: Value | None, step: Convolve) -> np.ndarray | None:
     lengths = (1,) * (step.output.ndim - value.ndim) + value.shape
     if lengths[step.channel_axis] != value.size:
         return None
-    vector = np.broadcast_to(value.ravel(), step.output.shape[step.channel_axis]).astype(FLOAT64)
+    vector = np.full(step.output.shape[step.channel_axis], value.ravel(), FLOAT64)
     return vector if np.isfinite(vector).all() else None
 
 
 def _fold_into_convolution(step: Convolve, factor: Value | None, term: Value | None, later: Map) -> bool:
-    if step.activation != NO_ACTIVATION or later.curve != Curve.CLAMP:
+    if step.activation != IDENTITY or step.inputs[2] is not None:
         return False
     scale, shift, has_residual = _channel_vector(factor, step), _channel_vector(term, step), step.inputs[1] is not None
     if factor is not None and (scale is None or has_residual):
@@ -176,5 +211,74 @@ def _fold_into_map(step: Map, factor: Value | None, term: Value | None, later: M
         return False
     if term is not None:
         step.inputs[2] = term
-    step.curve, step.activation = later.curve, later.activation
+    step.activation = later.activation
     return True
+
+
+def _fold_addend(step: Convolve, factor: Value | None, term: Value | None, later: Map) -> bool:
+    """A sum after the activation. Its other term may be a part of a larger tensor."""
+    if not (isinstance(term, Tensor) and factor is None and later.is_linear and step.inputs[2] is None):
+        return False
+    if term.shape != later.output.shape or term.strides[step.channel_axis] != term.dtype.itemsize:
+        return False
+    step.inputs[2] = term
+    later.output.pinned |= step.inputs[1] is not None
+    return True
+
+
+def _fold_prelu(step: Convolve | Map, later: Step) -> bool:
+    if not (isinstance(step, Convolve) and sole_opcode(later) == "leak"):
+        return False
+    slopes = _channel_vector(later.inputs[1], step)
+    if slopes is None or step.activation != IDENTITY or step.inputs[2] is not None:
+        return False
+    step.activation = prelu(slopes)
+    later.output.pinned |= step.inputs[1] is not None
+    return True
+
+
+def _fold_after_activation(step: Convolve | Map, later: Step) -> bool:
+    """A scale and a shift by numbers."""
+    affine, activation = as_affine(later), step.activation
+    if affine is None or activation == IDENTITY or (isinstance(step, Convolve) and step.inputs[2] is not None):
+        return False
+    _, scale, shift = affine
+    # A clamp keeps whole numbers whole, and their quotients would be inexact as products.
+    is_inexact = isinstance(later, Function) and abs(math.frexp(scale)[0]) != 0.5
+    if not is_moderate(activation.scale * scale) or (is_inexact and activation.kind in ("clamp", "prelu")):
+        return False
+    step.activation = activation._replace(scale=activation.scale * scale, shift=activation.shift * scale + shift)
+    later.output.pinned |= isinstance(step, Convolve) and step.inputs[1] is not None
+    return True
+
+
+def _map_input(step: Convolve, readers: collections.Counter[Tensor], literal: set[Step]) -> None:
+    """Let a pointwise convolution scale, shift and clamp as it loads: squeeze-excite, or a batch norm before it."""
+    view = step.inputs[0]
+    mapped = view.parent if isinstance(view, Tensor) and view.transposition else None
+    if not (mapped and isinstance(earlier := mapped.step, Map) and readers[mapped] == 1 and earlier not in literal):
+        return
+    order = channels_last(mapped.ndim)
+    if not (step.is_matrix_product and view.transposition == order and earlier.activation.is_clamp):  # type: ignore[union-attr]
+        return
+    value, factor, term = earlier.inputs
+    if isinstance(factor, Tensor) and factor.size > value.size:  # type: ignore[union-attr]
+        value, factor = factor, value
+    channels = mapped.shape[1]
+    if not (isinstance(value, Tensor) and value.shape == mapped.shape and value.strides[1] == value.dtype.itemsize):
+        return
+    if channels < _FEWEST_MAPPED_CHANNELS or (value.step and _is_elementwise(value.step) and readers[value] == 1):
+        return
+    shape, vectors = (1, channels, *[1] * (mapped.ndim - 2)), []
+    for vector, neutral in ((factor, 1), (term, -0.0)):
+        if isinstance(vector, Tensor):
+            if vector.shape[1:] != shape[1:]:
+                return
+            vectors.append(transpose(vector, order))
+            continue
+        constant = np.asarray(neutral if vector is None else vector, value.dtype)
+        if constant.size > 1 and (1,) * (mapped.ndim - constant.ndim) + constant.shape != shape:
+            return
+        vectors.append(np.full(shape, constant, value.dtype).transpose(order))
+    step.inputs[0], step.inputs[3:], step.input_clamp = transpose(value, order), vectors, earlier.activation
+    _take_names(step, earlier, step)

@@ -19,11 +19,11 @@ def _place_in_concatenations(steps: Sequence[Step]) -> None:
     """Let steps write straight into their part of a concatenation."""
     if not any(isinstance(step, Concatenation) for step in steps):
         return
-    # A convolution must not read and write one buffer, even in different channels.
+    # A convolution's input and residual must not lie in its output's buffer, even in other channels.
     apart: dict[Tensor, list[Tensor]] = collections.defaultdict(list)
     for step in steps:
         if isinstance(step, Convolve | Chain):
-            for source in step.tensors:
+            for source in (value for value in step.inputs[:2] if isinstance(value, Tensor)):
                 apart[step.output].append(source)
                 apart[source.root].append(step.output)
     for step in steps:

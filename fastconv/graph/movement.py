@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core import runtime
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Shape
 from fastconv._core.shared import border_indices
-from fastconv._ops import graph_kernels
-from fastconv.graph.elementwise import bind_copy, check_float, common_dtype, is_float
+from fastconv._ops.elementwise import bind_copy
+from fastconv._ops.resampling import SparseRows, bind_resampling
+from fastconv.graph.elementwise import Elementwise, check_float, common_dtype, is_float
 from fastconv.graph.tensors import (
     Call,
     Function,
@@ -33,7 +33,6 @@ from fastconv.graph.tensors import (
     view_of,
 )
 
-_MOST_TAPS = 128  # that a resampling adds one after another
 _MOST_COMPOSED_VIEWS = 8
 _MOST_COMPOSED_AXES = 6  # that the compiled copy takes
 _SHORTEST_LONG_AXIS = 8
@@ -45,7 +44,7 @@ class Reshape(Step):
     operation = "reshape"
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        return bind_copy(out.reshape(inputs[0].shape), inputs[0])
+        return [bind_copy(out.reshape(inputs[0].shape), inputs[0])]
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -143,12 +142,30 @@ class Concatenation(Step):
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         copied = [index for index in range(len(inputs)) if index not in self.placed]
         places = self.places if copied else []
-        return [call for index in copied for call in bind_copy(out[places[index]], inputs[index])]
+        return [bind_copy(out[places[index]], inputs[index]) for index in copied]
+
+
+def _without_splits(values: Sequence[Value]) -> list[Value]:
+    """Put back a tensor whose channels were split and now follow each other, so that it can be computed in place."""
+    kept: list[Value] = []
+    start = stop = 0
+    for value in values:
+        kept.append(value)
+        if not (isinstance(value, Tensor) and value.parent and value.section and value.section[0] == 1):
+            stop = 0
+            continue
+        channels = value.section[1]
+        if not (stop and getattr(kept[start], "parent", None) is value.parent):
+            start, stop = len(kept) - 1, 0
+        stop = channels.stop if (channels.start, channels.step) == (stop, 1) else 0
+        if stop and stop == value.parent.shape[1]:
+            kept[start:], stop = [value.parent], 0
+    return kept
 
 
 def concatenate(*values: Value, axis: int) -> Value:
     axis = checked_axis(axis, values[0].ndim)
-    step = Concatenation(values, axis)
+    step = Concatenation(_without_splits(values) if axis == 1 else values, axis)
     if (shape := step.shape_for(*values)) is None:
         raise ValueError(f"cannot join shapes {', '.join(str(value.shape) for value in values)} along axis {axis}")
     return step.emit(shape, common_dtype(*values), common_order(values, len(shape)))
@@ -188,37 +205,37 @@ def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any =
 
 
 class Resampling(Step):
-    """Along `axis`, output ``i`` is the sum of ``weights[i] * input[cells[i]]``, without weights of zero."""
+    """Multiplies an axis by a sparse matrix."""
 
     operation = "resample"
 
-    def __init__(self, value: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(self, value: Value, axis: int, matrix: SparseRows) -> None:
         super().__init__(value)
-        self.axis = axis
-        self.tables = np.ascontiguousarray(cells, np.intp), np.ascontiguousarray(weights, value.dtype)
+        self.axis, self.matrix = axis, matrix
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        return [*super().arrays, *self.tables]
+        return [*super().arrays, *self.matrix]
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        order, threads = memory_order(out), runtime.threads_for(out.size * self.tables[0].shape[1] / 2)
-        arrays = out.transpose(order), inputs[0].transpose(order)
-        module = graph_kernels(out.dtype)
-        return [module.resample_pass(*arrays, order.index(self.axis), *self.tables, threads)]
+        return [bind_resampling(out, inputs[0], self.axis, self.matrix)]
 
 
-def resample(value: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> Value:
-    """See `Resampling`. The cells must lie inside the axis."""
+def resample(value: Value, matrices: dict[int, SparseRows]) -> Value:
+    """Multiply each of some axes by its matrix, whose sources lie inside the axis."""
     check_float(value.dtype)
-    count, taps = cells.shape
-    if taps > _MOST_TAPS:
-        cells, weights = (np.pad(table, ((0, 0), (0, -taps % _MOST_TAPS))) for table in (cells, weights))
-        parts = resample(value, axis, cells.reshape(-1, _MOST_TAPS), weights.reshape(-1, _MOST_TAPS))
-        cells = np.arange(parts.shape[axis]).reshape(count, -1)
-        return resample(parts, axis, cells, np.ones(cells.shape))
-    shape = _with_length(value, axis, count)
-    return Resampling(value, axis, cells, weights).emit(shape, value.dtype, memory_order(value))
+    repeated = {}
+    # Inner axes go first, which leaves the long rows for the last and largest pass.
+    for axis, matrix in sorted(matrices.items(), reverse=True):
+        if matrix.only_repeats(value.shape[axis]):
+            repeated[axis] = matrix.outputs
+        else:
+            shape = _with_length(value, axis, matrix.outputs)
+            value = Resampling(value, axis, matrix).emit(shape, value.dtype, memory_order(value))
+    if not repeated:
+        return value
+    shape = tuple(repeated.get(axis, length) for axis, length in enumerate(value.shape))
+    return Elementwise([value], repeats=True).emit(shape, value.dtype, memory_order(value))
 
 
 def take(value: Value, cells: Value, axis: int) -> Value:
@@ -238,7 +255,6 @@ def take(value: Value, cells: Value, axis: int) -> Value:
         raise TypeError(f"indices must be integers, got {cells.dtype}")
     shape = (*value.shape[:axis], *cells.shape, *value.shape[axis + 1 :])
     if isinstance(value, Tensor) and isinstance(cells, np.ndarray) and is_float(value.dtype):
-        column = checked(cells).reshape(cells.size, 1) % max(length, 1)
-        result = resample(value, axis, column, np.ones(column.shape))
+        result = resample(value, {axis: SparseRows.picking(checked(cells).ravel() % max(length, 1), value.dtype)})
         return result if cells.ndim == 1 else reshape(result, shape)
     return Function(gather, value, cells).emit(shape, value.dtype)

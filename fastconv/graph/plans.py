@@ -10,9 +10,9 @@ import numpy as np
 from fastconv._core.arrays import empty
 from fastconv._core.pages import Arena
 from fastconv._core.program import joined
+from fastconv._ops.elementwise import bind_copy
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
-from fastconv.graph.elementwise import bind_copy
 from fastconv.graph.fusion import count_readers
 from fastconv.graph.memory import Block, Layout, Placement
 from fastconv.graph.stages import Pipeline, Stage
@@ -117,6 +117,5 @@ def _copied(result: np.ndarray) -> np.ndarray:
     if result.nbytes < _THREADED_FROM_BYTES:
         return result.copy()
     copy = empty(result.shape, result.dtype)
-    for call in bind_copy(copy, result):
-        call()
+    bind_copy(copy, result)()
     return copy

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._ops.resampling import SparseRows
 from fastconv.graph.elementwise import apply, cast, is_float
 from fastconv.graph.movement import resample, take
 from fastconv.graph.tensors import Value, check_constant_size
@@ -82,8 +83,8 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
     if how.mode != "nearest" and not is_float(value.dtype):
         floats = resize(cast(value, FLOAT32 if value.dtype.itemsize == 1 else FLOAT64), shape, scales, how)
         return apply(_round_into, floats, dtype=value.dtype)
-    # Inner axes go first, which leaves the long rows for the last and largest pass.
-    for axis in reversed(range(value.ndim)):
+    matrices = {}
+    for axis in range(value.ndim):
         length, count, scale = value.shape[axis], shape[axis], scales[axis]
         if count == length and (scale == 1 or not count):
             continue
@@ -91,8 +92,10 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
             raise ValueError(f"cannot resize shape {value.shape} to {tuple(shape)}")
         check_constant_size([count], FLOAT64)
         positions = how.positions(length, count, scale)
-        if how.mode == "nearest":
-            value = take(value, how.nearest(positions, length, scale), axis)
+        if how.mode != "nearest":
+            matrices[axis] = SparseRows.of_taps(*how.table(positions, length, scale), value.dtype)
+        elif is_float(value.dtype):
+            matrices[axis] = SparseRows.picking(how.nearest(positions, length, scale), value.dtype)
         else:
-            value = resample(value, axis, *how.table(positions, length, scale))
-    return value
+            value = take(value, how.nearest(positions, length, scale), axis)
+    return resample(value, matrices) if matrices else value

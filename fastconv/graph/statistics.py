@@ -141,7 +141,8 @@ def batch_norm(
 
 
 def _power(value: Value, exponent: float) -> Value:
-    return apply(np.power, value, number(exponent, value))
+    expanded = elementwise.expanded_power(value, exponent)
+    return apply(np.power, value, number(exponent, value)) if expanded is None else expanded
 
 
 def weighted(value: Value, weight: Value | None, bias: Value | None) -> Value:

@@ -27,6 +27,8 @@ class Tensor:
     view: Callable[[np.ndarray], np.ndarray]
     #: The order of its parent's axes, if that is all that a view changes.
     transposition: Sequence[int] | None = None
+    #: The axis and the range of its parent's positions, if it is a slice along one axis.
+    section: tuple[int, range] | None = None
     #: Something relies on these very strides, so the tensor cannot be moved into a larger one.
     pinned = False
     #: What a later layer may read instead: the tensor before a reshape, or one before padding and that padding.
@@ -245,7 +247,10 @@ def cut(value: Value, parts: dict[int, slice]) -> Value:
         return value[index]
     ranges = [range(length)[part] for length, part in zip(value.shape, index, strict=False)]
     strides = tuple(stride * cells.step for stride, cells in zip(value.strides, ranges, strict=True))
-    return view_of(value, lambda array: array[index], tuple(map(len, ranges)), strides)
+    result = view_of(value, lambda array: array[index], tuple(map(len, ranges)), strides)
+    if len(parts) == 1:
+        result.section = next((axis, ranges[axis]) for axis in parts)
+    return result
 
 
 def broadcast(value: Value, shape: Sequence[int]) -> Value:

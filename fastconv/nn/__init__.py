@@ -1,7 +1,19 @@
 """Layers, losses, optimisers and model files: enough to train a convolutional network, with PyTorch's names."""
 
 from fastconv.nn._context import manual_seed
-from fastconv.nn.activations import LeakyReLU, ReLU, ReLU6, Sigmoid, Softmax, Tanh
+from fastconv.nn.activations import (
+    GELU,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    Mish,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from fastconv.nn.containers import Concat, Heads, Residual, Sequential
 from fastconv.nn.files import load, load_optimizer, read_weights, save
 from fastconv.nn.layer import Layer
@@ -25,6 +37,7 @@ from fastconv.nn.training import History, Score, evaluate, fit, train_step
 from fastconv.nn.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
 
 __all__ = [
+    "GELU",
     "SGD",
     "Adam",
     "AdamW",
@@ -47,6 +60,8 @@ __all__ = [
     "CosineDecay",
     "Dropout",
     "Flatten",
+    "Hardsigmoid",
+    "Hardswish",
     "Heads",
     "History",
     "Identity",
@@ -56,6 +71,7 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "Mish",
     "Optimizer",
     "Parameter",
     "ReLU",
@@ -63,6 +79,7 @@ __all__ = [
     "Residual",
     "Score",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Standardize",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fastconv._core.activation import IDENTITY
 from fastconv.nn._context import context
-from fastconv.nn._passes import IDENTITY
 from fastconv.nn.activations import Rectifier
 from fastconv.nn.layer import Layer
 from fastconv.nn.normalization import BatchNorm

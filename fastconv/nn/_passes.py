@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
 from fastconv._core import runtime
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.arrays import FLOAT32, FLOAT64, is_native, working_dtype
 from fastconv._core.caches import capped_cache
-from fastconv._core.geometry import Shape, divide_up, fit_box
+from fastconv._core.geometry import Shape, divide_up
 from fastconv._ops import layer_kernels, reduction
+from fastconv._ops.elementwise import Instruction, bind_copy, bind_pass
 from fastconv.graph.tensors import memory_order
 from fastconv.nn._context import allocate
 
-IDENTITY = Activation()
 _NUMBERS_IN_A_TASK = 1 << 15
 _MOST_TASKS = 128
 _SHORTEST_ROW = 256
@@ -31,14 +31,11 @@ _MOST_PLAIN_TERMS = 32
 class Operation(enum.IntEnum):
     """What a sweep does with `values` and `other`. "Normalised" is ``(values - center) * scale + shift``."""
 
-    ACTIVATE = 0  # the activation of the values
-    ADD = 1  # the activation of their sum
-    MASK = 2  # the gradient `other` before the activation; its sum
-    SQUASH_GRADIENT = 3  # ``other * (values - lower) * (upper - values)``
-    MOMENTS = 4  # the sums of ``values - center`` and of its square
-    NORMALIZE = 5  # the activation of the normalised values
-    GRADIENT_SUMS = 6  # the sums of the masked gradient, and of it times ``values - center``
-    NORMALIZE_GRADIENT = 7  # ``masked * scale + (values - center) * drift + offset``
+    MASK = 0  # the gradient `other` before the activation; its sum
+    MOMENTS = 1  # the sums of ``values - center`` and of its square
+    NORMALIZE = 2  # the activation of the normalised values
+    GRADIENT_SUMS = 3  # the sums of the masked gradient, and of it times ``values - center``
+    NORMALIZE_GRADIENT = 4  # ``masked * scale + (values - center) * drift + offset``
 
 
 class Windows(NamedTuple):
@@ -75,19 +72,8 @@ def float_dtype(array: np.ndarray) -> np.dtype:
 
 def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Copy between any two layouts, and return the target."""
-    if source.dtype != target.dtype or not source.flags.aligned or not 2 <= source.ndim <= 5:
-        target[...] = source
-        return target
-    index = (slice(None), slice(None), *[None] * (5 - source.ndim))
-    box = _copied_box(source.shape)
-    layer_kernels(source.dtype).move(source[index], target[index], box, runtime.threads_for(source.size / 2))
+    bind_copy(target, source)()
     return target
-
-
-@functools.lru_cache(maxsize=256)
-def _copied_box(shape: Shape) -> list[int]:
-    size = (shape[0], *[1] * (5 - len(shape)), *shape[2:])
-    return fit_box(size, max(_NUMBERS_IN_A_TASK / 2 / shape[1], 16))
 
 
 def dense(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
@@ -152,13 +138,20 @@ def long_sum(values: np.ndarray, axis: int) -> np.ndarray:
     return total
 
 
-def mapped(
-    operation: Operation, values: np.ndarray, other: np.ndarray | None = None, activation: Activation = IDENTITY
-) -> np.ndarray:
-    """Sweep arrays of any layout into a new one."""
-    values = dense(values)
-    other = None if other is None else dense(other, values.dtype)
-    return sweep(operation, values, other, new_dense(values.shape, values.dtype), activation)
+def mapped(opcode: str, *values: np.ndarray, activation: Activation = IDENTITY) -> np.ndarray:
+    """One `Instruction` on arrays of one shape and any layout, into a new dense one."""
+    out = new_dense(values[0].shape, float_dtype(values[0]))
+    inputs = [
+        array if array.dtype == out.dtype and array.flags.aligned else dense(array, out.dtype) for array in values
+    ]
+    if out.size:
+        bind_pass(out, inputs, [Instruction(opcode, tuple(range(len(inputs))), activation)])()
+    return out
+
+
+def clamp_gradient(gradient: np.ndarray, values: np.ndarray, clamp: Activation) -> np.ndarray:
+    """The gradient before a clamp, given its dense input or output."""
+    return sweep(Operation.MASK, values, dense(gradient, values.dtype), new_dense(values.shape, values.dtype), clamp)
 
 
 @capped_cache()

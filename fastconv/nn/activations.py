@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
-from fastconv._core.geometry import Shape, whole_number
+from fastconv._core.activation import ACTIVATIONS, Activation
+from fastconv._core.geometry import Shape, one_of, whole_number
 from fastconv._ops import reduction
 from fastconv.graph import elementwise, statistics
 from fastconv.graph.tensors import Value, memory_order
@@ -29,9 +29,9 @@ class Rectifier(Layer):
     def _apply(self, x: np.ndarray, needed: bool, applied: bool = False, bias: Parameter | None = None) -> Applied:
         """With `applied`, only the backward step is left to do. It also sums the gradient of the `bias` before it."""
         x, activation = dense(x), self.activation
-        output = x if applied else mapped(Operation.ACTIVATE, x, None, activation)
+        output = x if applied else mapped("activate", x, activation=activation)
         # The next layer keeps the output anyway.
-        values = output if activation.slope >= 0 else x
+        values = output if activation.derivative_takes_output else x
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             result, gradient = new_dense(values.shape, values.dtype), dense(gradient, values.dtype)
@@ -70,10 +70,65 @@ class LeakyReLU(Rectifier):
         return Activation(self.negative_slope)
 
 
-def sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore", under="ignore"):
-        np.exp(np.negative(x, out=out), out=out)
-        return np.reciprocal(np.add(out, 1, out=out), out=out)
+class Pointwise(Layer):
+    """An activation that takes a pass of its own."""
+
+    activation: Activation
+
+    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+        activation = self.activation
+        output = mapped("activate", x, activation=activation)
+        values = output if activation.derivative_takes_output else dense(x)
+
+        def backward(gradient: np.ndarray) -> np.ndarray:
+            return mapped("gradient", dense(gradient, values.dtype), values, activation=activation)
+
+        return output, backward if needed else None
+
+    def _to_graph(self, x: Value) -> Value:
+        return elementwise.activate(x, activation=self.activation)
+
+
+class Gated(Pointwise):
+    """Those of them that PyTorch offers `inplace`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = bool(inplace)
+
+
+class SiLU(Gated):
+    """``x * sigmoid(x)``, also called swish."""
+
+    activation = ACTIVATIONS["silu"]
+
+
+class Mish(Gated):
+    """``x * tanh(log(1 + exp(x)))``."""
+
+    activation = ACTIVATIONS["mish"]
+
+
+class Hardsigmoid(Gated):
+    """``clip(x / 6 + 1 / 2, 0, 1)``."""
+
+    activation = ACTIVATIONS["hard_sigmoid"]
+
+
+class Hardswish(Gated):
+    """``x * clip(x / 6 + 1 / 2, 0, 1)``."""
+
+    activation = ACTIVATIONS["hard_swish"]
+
+
+class GELU(Pointwise):
+    """`x` times the standard normal distribution function of `x`, or with ``approximate="tanh"`` its tanh form."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = one_of(approximate, "approximate", ("none", "tanh"))
+
+    @property
+    def activation(self) -> Activation:  # type: ignore[override]
+        return ACTIVATIONS["gelu" if self.approximate == "none" else "gelu_tanh"]
 
 
 @dataclasses.dataclass
@@ -94,37 +149,25 @@ def _offering_logits(function: str, logits: np.ndarray, output: np.ndarray, back
 
     def with_loss(gradient: np.ndarray) -> np.ndarray:
         result = backward(gradient)  # type: ignore[misc]
-        return result if squashed.gradient is None else mapped(Operation.ADD, result, squashed.gradient)
+        return result if squashed.gradient is None else mapped("add", result, squashed.gradient)
 
     return output, backward and with_loss
 
 
-def _squashed(output: np.ndarray, lower: float, needed: bool) -> Applied:
-    """The slope of an S-curve from `lower` to 1 is the product of its distances from the two."""
-    bounds = Activation(lower=lower, upper=1)
-    return output, (lambda gradient: mapped(Operation.SQUASH_GRADIENT, output, gradient, bounds)) if needed else None
-
-
-class Tanh(Layer):
+class Tanh(Pointwise):
     """The hyperbolic tangent."""
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        x = dense(x)
-        return _squashed(np.tanh(x, out=new_dense(x.shape, x.dtype)), -1, needed)
-
-    def _to_graph(self, x: Value) -> Value:
-        return elementwise.tanh(x)
+    activation = ACTIVATIONS["tanh"]
 
 
-class Sigmoid(Layer):
+class Sigmoid(Pointwise):
     """``1 / (1 + exp(-x))``."""
 
+    activation = ACTIVATIONS["sigmoid"]
+
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
         x = dense(x)
-        return _offering_logits("sigmoid", x, *_squashed(sigmoid(x, new_dense(x.shape, x.dtype)), 0, needed))
-
-    def _to_graph(self, x: Value) -> Value:
-        return elementwise.sigmoid(x)
+        return _offering_logits("sigmoid", x, *super()._apply(x, needed))
 
 
 class Softmax(Layer):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv.graph import elementwise, movement
 from fastconv.graph.tensors import Value
 from fastconv.nn._attributes import members
 from fastconv.nn._fusion import next_steps, take
-from fastconv.nn._passes import IDENTITY, Operation, copy, float_dtype, mapped, new_dense
+from fastconv.nn._passes import clamp_gradient, copy, float_dtype, mapped, new_dense
 from fastconv.nn._running import Applied, Backward, run
 from fastconv.nn.activations import Rectifier
 from fastconv.nn.layer import Layer, check_layer, note_replacement, refuse_repeats
@@ -169,7 +169,7 @@ def _chain(layers: Iterable[Layer], x: Any, needed: bool) -> Applied:
 def _summed(backwards: Sequence[Backward | None], gradients: Iterable[Any], needed: bool) -> Any:
     """Run the backward steps of branches that share an input, and add up what they give for it."""
     results = (step(gradient) for step, gradient in zip(backwards, gradients, strict=True) if step)
-    return functools.reduce(lambda total, term: mapped(Operation.ADD, total, term) if needed else None, results)
+    return functools.reduce(lambda total, term: mapped("add", total, term) if needed else None, results)
 
 
 class Sequential(Container):
@@ -263,12 +263,12 @@ class Residual(Container):
                 f"its layers give shape {body.shape}, which cannot be added to shape {skip.shape}; "
                 "pass a shortcut= that gives the same shape"
             )
-        output = mapped(Operation.ADD, body, skip, activation)
+        output = mapped("add", body, skip, activation=activation)
         activated = None if activation == IDENTITY else output
 
         def backward(gradient: np.ndarray) -> Any:
             if activated is not None:
-                gradient = mapped(Operation.MASK, activated, gradient, activation)
+                gradient = clamp_gradient(gradient, activated, activation)
             return _summed([through_body, through_skip], [gradient, gradient], needed)
 
         return output, backward if through_body or through_skip else None

@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core import runtime
+from fastconv._core.activation import ACTIVATIONS
 from fastconv._core.arrays import as_array, check_real
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._ops import layer_kernels
+from fastconv._ops.elementwise import Instruction, bind_pass
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
 from fastconv.nn._passes import channels_last, dense, new_dense
 from fastconv.nn._running import checked_batch
-from fastconv.nn.activations import sigmoid
 
 Loss = Callable[[Any, Any], tuple[float, Any]]
 _LOGITS_IN_A_TASK = 2048
@@ -174,7 +175,8 @@ def binary_cross_entropy_with_logits(logits: ArrayLike, target: ArrayLike) -> tu
     np.log1p(np.exp(np.negative(terms, out=terms), out=terms), out=terms)
     np.subtract(np.greater(output, 0, out=gradient), target, out=gradient)
     terms += np.multiply(gradient, output, out=gradient)
-    np.subtract(sigmoid(output, gradient), target, out=gradient)
+    bind_pass(gradient, [output], [Instruction("activate", (0,), ACTIVATIONS["sigmoid"])])()
+    np.subtract(gradient, target, out=gradient)
     gradient /= output.size
     loss = float(terms.mean())
     return _reported(Scored("sigmoid", logits, loss, gradient, loss * output.size, output.size))

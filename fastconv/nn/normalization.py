@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.geometry import is_sequence, whole_number
 from fastconv.graph import statistics
 from fastconv.graph.tensors import Value, checked_axis
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
-from fastconv.nn._passes import IDENTITY, Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows
+from fastconv.nn._passes import Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows
 from fastconv.nn._running import Applied, run
 from fastconv.nn.freezing import unfused
 from fastconv.nn.layer import Layer

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real
+from fastconv._ops.elementwise import Instruction, bind_pass
 from fastconv.nn._context import context, initial
-from fastconv.nn._passes import IDENTITY, Operation, sweep
 
 
 class Parameter:
@@ -51,7 +51,9 @@ class Parameter:
             values = np.asarray(fitting(gradient, self._data, "the gradient"), self._data.dtype, order="C")
             if self.grad is not None:
                 old = np.ascontiguousarray(self.grad, values.dtype)
-                values = sweep(Operation.ADD, values, old, np.empty_like(values), IDENTITY)
+                values, new = np.empty_like(values), values
+                if values.size:
+                    bind_pass(values, [new, old.reshape(values.shape)], [Instruction("add", (0, 1))])()
             self.grad = values
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

@@ -10,11 +10,12 @@ from fastconv._core import runtime
 from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
 from fastconv._ops import layer_kernels
+from fastconv._ops.resampling import SparseRows, bind_resampling
 from fastconv.graph import movement
 from fastconv.graph.tensors import Value, checked_axis
 from fastconv.nn._arguments import check_input, number
-from fastconv.nn._context import allocate, generator
-from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order, new_dense
+from fastconv.nn._context import generator
+from fastconv.nn._passes import dense, in_c_order, new_dense
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
 from fastconv.nn.summary import Reach, scales
@@ -87,26 +88,19 @@ class Dropout(Layer):
 
 
 @capped_cache(32 << 20)
-def _sparse_rows(
-    inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The matrix that resamples an axis, or its transpose, as `Resample` in _native/ops/rearrange.pxi takes it."""
+def _sparse_rows(inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype) -> SparseRows:
+    """The matrix that resamples an axis, or its transpose."""
     rows = np.arange(outputs)
     if method == "nearest":
         # PyTorch finds the cell in single precision.
-        columns, weights = (rows.astype(np.float32) * np.float32(step)).astype(np.intp), np.ones(outputs)
+        sources = (rows.astype(np.float32) * np.float32(step)).astype(np.intp)
+        matrix = SparseRows.picking(np.minimum(sources, inputs - 1), dtype)
     else:
         positions = rows * step if method == "corners" else np.maximum((rows + 0.5) * step - 0.5, 0)
         below = positions.astype(np.intp)
-        rows, columns = np.r_[rows, rows], np.r_[below, below + 1]
-        weights = np.r_[1 - (positions - below), positions - below]
-    used = weights != 0
-    rows, columns, weights = rows[used], np.minimum(columns[used], inputs - 1), weights[used]
-    if adjoint:
-        rows, columns = columns, rows
-    order = np.argsort(rows, kind="stable")
-    starts = np.searchsorted(rows[order], np.arange((inputs if adjoint else outputs) + 1))
-    return starts, columns[order], weights[order].astype(dtype)
+        weights = np.c_[1 - (positions - below), positions - below]
+        matrix = SparseRows.of_taps(np.minimum(np.c_[below, below + 1], inputs - 1), weights, dtype)
+    return matrix.transposed(inputs) if adjoint else matrix
 
 
 def _one_or_each(value: Any, check: Any) -> Any:
@@ -169,28 +163,25 @@ class Upsample(Layer):
         method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
 
         def resample(values: np.ndarray, adjoint: bool = True) -> np.ndarray:
-            values = channels_last(dense(values))
+            values = dense(values)
             # The last axis has the shortest lines, so its turn comes while the array is small.
             for axis, before, after, step in axes if adjoint else reversed(axes):
-                outer, inner, dtype = values.shape[: axis + 1], values.shape[axis + 2 :], values.dtype
-                result = allocate((*outer, before if adjoint else after, *inner), dtype)
-                source, target = (array.reshape(math.prod(outer), -1, math.prod(inner)) for array in (values, result))
-                matrix = _sparse_rows(before, after, step, method, adjoint, dtype)
-                layer_kernels(dtype).resample(source, target, *matrix, runtime.threads_for(values.size + result.size))
-                values = result
-            return channels_first(values)
+                shape = (*values.shape[: axis + 2], before if adjoint else after, *values.shape[axis + 3 :])
+                values, source = new_dense(shape, values.dtype), values
+                bind_resampling(
+                    values, source, axis + 2, _sparse_rows(before, after, step, method, adjoint, values.dtype)
+                )()
+            return values
 
         return resample(x, False), resample if needed else None
 
     def _to_graph(self, x: Value) -> Value:
         method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
-        for axis, before, after, step in reversed(self._axes(x.shape[2:])):
-            # The layer's own sparse matrix, with its rows padded to one length by weights of zero.
-            starts, cells, weights = _sparse_rows(before, after, step, method, False, x.dtype)
-            entries, stops = starts[:-1, None] + np.arange(np.diff(starts).max()), starts[1:, None]
-            inside = np.minimum(entries, stops - 1)
-            x = movement.resample(x, axis + 2, cells[inside], weights[inside] * (entries < stops))
-        return x
+        axes = self._axes(x.shape[2:])
+        return movement.resample(
+            x,
+            {axis + 2: _sparse_rows(before, after, step, method, False, x.dtype) for axis, before, after, step in axes},
+        )
 
     def _reach(self, before: Shape, after: Shape) -> Reach:
         return [(1 if self.mode == "nearest" else 2, scale) for scale in scales(before, after)]

@@ -7,8 +7,8 @@ import numpy as np
 
 from fastconv._conv.backward import write_input_gradient, write_weight_gradient
 from fastconv._conv.plan import plan_convolution
-from fastconv._conv.routes import Activation
 from fastconv._conv.spec import ConvSpec
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, one_of, whole_number
 from fastconv._pool.pooling import channel_sums
@@ -16,7 +16,7 @@ from fastconv.graph import convolutions, elementwise, products
 from fastconv.graph.tensors import Value
 from fastconv.nn._arguments import check_input, checked_padding, sizes
 from fastconv.nn._context import allocate
-from fastconv.nn._passes import IDENTITY, channels_first, channels_last, dense, in_c_order
+from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order
 from fastconv.nn._running import Applied
 from fastconv.nn.layer import Layer
 from fastconv.nn.parameter import initial_parameter, learns

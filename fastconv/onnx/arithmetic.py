@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastconv._conv.routes import Activation
+from fastconv._core.activation import ACTIVATIONS, Activation
 from fastconv._core.arrays import FLOAT64
 from fastconv.graph import elementwise
-from fastconv.graph.elementwise import Curve, Map, activate, add, apply, is_float, multiply, number, scale, sigmoid
+from fastconv.graph.elementwise import Map, activate, add, apply, is_float, multiply, number, scale, sigmoid
 from fastconv.graph.movement import reshape
 from fastconv.graph.tensors import Tensor, Value
 from fastconv.onnx.data import DTYPES, ElementType, widened
@@ -59,7 +59,7 @@ def prelu(input: Value, slope: Value) -> Value:
         return where(_predicate(np.less, input, number(0, input)), multiply(input, slope), input)
     if isinstance(slope, np.ndarray) and slope.size == 1:
         return leaky_relu(input, alpha=slope.item())
-    return Map(input, slope, curve=Curve.PRELU).result()
+    return elementwise.operate("leak", input, slope)
 
 
 @operator("PRelu")
@@ -85,7 +85,7 @@ def hard_sigmoid(input: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Valu
 
 @operator("HardSwish")
 def hard_swish(input: Value) -> Value:
-    return Map(input, curve=Curve.HARD_SWISH, activation=Activation(1 / 6)).result()
+    return activate(input, activation=ACTIVATIONS["hard_swish"])
 
 
 @operator("Swish")
@@ -95,29 +95,23 @@ def swish(input: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Softplus")
 def softplus(input: Value) -> Value:
-    return apply(np.logaddexp, input, number(0, input))
+    return elementwise.operate("softplus", input)
 
 
 @operator("Mish")
 def mish(input: Value) -> Value:
-    return multiply(input, elementwise.tanh(softplus(input)))
+    return activate(input, activation=ACTIVATIONS["mish"])
 
 
 @operator("Erf")
 def erf(input: Value) -> Value:
     floats = input if is_float(input.dtype) else elementwise.cast(input, FLOAT64)
-    return elementwise.cast(Map(floats, curve=Curve.ERF).result(), input.dtype)
+    return elementwise.cast(elementwise.operate("erf", floats), input.dtype)
 
 
 @operator("Gelu")
 def gelu(input: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "none":
-        half = number(0.5, input)
-        return multiply(input, Map(erf(scale(input, math.sqrt(0.5))), half, half).result())
-    # (1 + tanh(z)) / 2 is sigmoid(2 * z).
-    slope = math.sqrt(8 / math.pi)
-    factor = Map(multiply(input, input), number(slope * 0.044715, input), number(slope, input)).result()
-    return multiply(input, sigmoid(multiply(input, factor)))
+    return activate(input, activation=ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"])
 
 
 def _divide_integers(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:
@@ -143,6 +137,10 @@ def _raise(base: np.ndarray, exponent: np.ndarray, out: np.ndarray) -> None:
 def power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent, np.ndarray) and exponent.ndim == 0 and exponent == 2:
         return multiply(base, base)
+    if isinstance(base, Tensor) and is_float(base.dtype) and isinstance(exponent, np.ndarray) and exponent.size == 1:
+        expanded = elementwise.expanded_power(base, float(exponent.item()))
+        if expanded is not None and exponent.ndim <= base.ndim:
+            return expanded
     return apply(_raise, base, exponent, dtype=base.dtype)
 
 
@@ -151,13 +149,9 @@ def mod(first: Value, second: Value, *, fmod: Flag = 0) -> Value:
     return apply(np.fmod if fmod else np.mod, first, second)
 
 
-def _choose(condition: np.ndarray, yes: np.ndarray, no: np.ndarray, out: np.ndarray) -> None:
-    out[...] = np.where(condition, yes, no)
-
-
 @operator("Where")
 def where(condition: Value, yes: Value, no: Value) -> Value:
-    return apply(_choose, condition, yes, no, dtype=elementwise.common_dtype(yes, no))
+    return apply(elementwise.choose, condition, yes, no, dtype=elementwise.common_dtype(yes, no))
 
 
 @operator("IsNaN")

@@ -20,7 +20,7 @@ from fastconv._core import parallel
 from fastconv._core.arrays import empty
 from fastconv._core.runtime import get_num_threads, planned, threads
 from fastconv._core.shared import MOST_THREADS
-from fastconv.graph.elementwise import bind_copy
+from fastconv._ops.elementwise import bind_copy
 
 Tensors = Sequence[Tensor | None]
 Options = Sequence[Any]
@@ -134,8 +134,7 @@ def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
     if memory_format == torch.contiguous_format and array.dtype.kind == "f":
         # PyTorch's own copy does not transpose in registers.
         copy = empty(array.shape, array.dtype)
-        for call in _on_pytorch_threads(bind_copy, copy, array):
-            call()
+        _on_pytorch_threads(bind_copy, copy, array)()
         return torch.from_numpy(copy)
     return torch.from_numpy(array).contiguous(memory_format=memory_format)
 

@@ -81,6 +81,10 @@ CASES = {
     "leaky": (lambda: nn.LeakyReLU(0.2), IMAGES),
     "falling leak": (chain(conv, lambda: nn.LeakyReLU(-0.5), pool), IMAGES),
     "tanh": (nn.Tanh, IMAGES),
+    **{
+        kind.__name__: (chain(conv, kind), IMAGES) for kind in (nn.SiLU, nn.GELU, nn.Mish, nn.Hardswish, nn.Hardsigmoid)
+    },
+    "gelu_tanh": (lambda: nn.GELU("tanh"), IMAGES),
     "sigmoid": (nn.Sigmoid, IMAGES),
     "softmax": (nn.Softmax, IMAGES),
     "softmax last": (lambda: nn.Softmax(-1), IMAGES),

@@ -255,6 +255,8 @@ cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcep
         run_box(depthwise, &box, groups, &first, staging.step, worker.scratch, True, False)
     if staged:
         transfer(job, &box, &panel, &staging, False)
+    if job.has_epilogue:
+        finish_outputs(job, &box, &panel, NULL)
 
 
 cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:

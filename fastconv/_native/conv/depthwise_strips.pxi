@@ -1,7 +1,7 @@
 # The arithmetic of depthwise.pxi: a strip of neighbouring outputs, which stay in registers.
 # Builds on depthwise.pxi and padding.pxi.
 
-from fastconv._native.base.activation cimport Activation, clamp, leak
+from fastconv._native.base.activation cimport Clamp, clamp, leak
 from fastconv._native.base.simd cimport (
     LANES, TILE_VECTORS, lane_integer, load, load_part, opaque, permute, prefetch_far, real, splat, store, store_part,
     vec,
@@ -108,7 +108,7 @@ cdef inline void slide_twice(const Depthwise* depthwise, const Strip* strip, Siz
 cdef inline void store_strip(
     const Depthwise* depthwise, const Strip* strip, Size offset, vec* outputs, int length,
 ) noexcept nogil:
-    cdef const Activation* activation = &depthwise.job.plan.activation
+    cdef const Clamp* activation = &depthwise.job.plan.clamp
     cdef real* out = strip.out + offset
     cdef int output
     if strip.residual:

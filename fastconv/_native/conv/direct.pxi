@@ -2,12 +2,13 @@
 # Builds on job.pxi, padding.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker
-from fastconv._core.shared cimport MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
-from fastconv._native.base.simd cimport real
+from fastconv._core.shared cimport CHANNEL_VECTORS, MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
+from fastconv._native.base.activation cimport leak_and_clamp
+from fastconv._native.base.simd cimport LANES, load, load_part, real, store, vec
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, InputMap, Panel, Plan, Staging
 
 ctypedef struct Direct:
     ConvJob job
@@ -52,6 +53,7 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
         ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
     )
     direct.reads_in_place = not by_pixels and not plan.unfold and job.input.channel_step == 1 and is_pointwise(plan)
+    direct.reads_in_place &= job.input_map.factors == NULL
     output_steps(&direct.reader, direct.reader.step, direct.window_step)
     if direct.reads_in_place:
         for axis in range(AXES):
@@ -106,7 +108,7 @@ cdef void multiply_panel(
             move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
         product.first_term, product.depth = part.first_input * job.taps, part.inputs * job.taps
         product.bias = bias if chunk == job.chunks - 1 else NULL
-        product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
+        product.activation = &job.plan.clamp if chunk == job.chunks - 1 else NULL
         product.scalars, product.vectors = patch + part.first_input * direct.reader.channel_step, weights
         if queued:
             product.ahead = queued + chunk * ahead_bytes
@@ -147,7 +149,7 @@ cdef void multiply_rows(
             product.first_term = first * job.taps
             product.depth = min(job.plan.chunk, job.plan.inputs - first) * job.taps
             product.bias = bias if chunk == job.chunks - 1 else NULL
-            product.activation = &job.plan.activation if chunk == job.chunks - 1 else NULL
+            product.activation = &job.plan.clamp if chunk == job.chunks - 1 else NULL
             if product.depth != listed_depth:
                 listed_depth = product.depth
                 list_multiples(product.rows, listed_depth, <Size*>product.row_offsets)
@@ -155,6 +157,51 @@ cdef void multiply_rows(
             product.vectors = patch + offset_of(position, direct.window_step) + first * direct.reader.channel_step
             multiply(product, 0)
             product.addend = product.out
+        if not next_row(position, box.count):
+            return
+
+
+cdef inline bint can_map_input(const ConvJob* job) noexcept nogil:
+    cdef bint is_plain = job.plan.method == CHANNEL_VECTORS and job.plan.groups == 1 and not job.plan.unfold
+    return is_plain and job.input.channel_step == 1 and is_pointwise(&job.plan)
+
+
+cdef inline void map_pixel(InputMap map, const real* source, real* target, Size channels, bint clamps) noexcept nogil:
+    """The last vector may reach into the next pixel of the patch, which is written later."""
+    cdef Size channel = 0
+    cdef int lanes = channels % LANES
+    cdef vec value
+    while channel + LANES <= channels:
+        value = load(source + channel) * load(map.factors + channel) + load(map.terms + channel)
+        store(target + channel, leak_and_clamp(value, &map.clamp) if clamps else value)
+        channel += LANES
+    if lanes:
+        value = load_part(source + channel, lanes) * load_part(map.factors + channel, lanes)
+        store(target + channel, leak_and_clamp(value + load_part(map.terms + channel, lanes), &map.clamp))
+
+
+cdef void read_mapped_box(const Direct* direct, const Box* box, real* patch) noexcept nogil:
+    cdef const ConvJob* job = &direct.job
+    cdef InputMap map = job.input_map
+    cdef const real* first = job.input.data
+    cdef const real* source
+    cdef real* target
+    cdef Size position[AXES]
+    cdef Size step[AXES]
+    cdef Size x, channels = job.plan.inputs
+    cdef int axis
+    for axis in range(AXES):
+        position[axis], step[axis] = 0, job.plan.axes[axis].stride * job.input.step[axis]
+        first += box.start[axis] * step[axis] - job.plan.axes[axis].before * job.input.step[axis]
+    while True:
+        map.factors = job.input_map.factors + (box.start[0] + position[0]) * map.factor_step
+        map.terms = job.input_map.terms + (box.start[0] + position[0]) * map.term_step
+        source, target = first + offset_of(position, step), patch + offset_of(position, direct.window_step)
+        for x in range(box.count[X]):
+            if map.clamp.leaks or map.clamp.clamps:
+                map_pixel(map, source + x * step[X], target + x * direct.window_step[X], channels, True)
+            else:
+                map_pixel(map, source + x * step[X], target + x * direct.window_step[X], channels, False)
         if not next_row(position, box.count):
             return
 
@@ -190,7 +237,9 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef bint is_new_box = worker.holds != index // job.panels
     if is_new_box:
         worker.holds = index // job.panels
-        if not direct.reads_in_place:
+        if job.input_map.factors:
+            read_mapped_box(direct, &box, patch)
+        elif not direct.reads_in_place:
             read_box(&direct.reader, &box, panel.group * plan.inputs, plan.inputs, patch)
         if not (by_pixels or plan.skipped_axes):
             list_pixels(box.count, direct.window_step, row_offsets)
@@ -244,3 +293,5 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         multiply_panel(direct, panel_index, patch, &product, worker.scratch)
     if staged:
         transfer(job, &box, &panel, &staging, False)
+    if job.has_epilogue:
+        finish_outputs(job, &box, &panel, NULL)

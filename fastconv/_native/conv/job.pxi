@@ -75,14 +75,30 @@ cdef inline Size place_outputs(const ConvJob* job, const Size* start, const Pane
     return offset
 
 
+# Along one axis, the part of a box that lands inside the output array.
+ctypedef struct Arrival:
+    Size first  # in the box
+    Size count
+    Size position  # of the first, in the array
+    Size step
+
+
+cdef inline Arrival arrival_of(const ConvJob* job, const Box* box, int axis, Size phase, Size spacing) noexcept nogil:
+    cdef const Placement* placement = &job.plan.placements[axis]
+    cdef Size position = placement.origin + phase * placement.phase_step + box.start[axis] * placement.output_step
+    cdef Size step = placement.output_step * spacing, first = divide_up(-position, step) if position < 0 else 0
+    cdef Size last = min(box.count[axis] - 1, floor_divide(job.output.size[axis] - 1 - position, step))
+    return Arrival(first, last - first + 1, position + first * step, step)
+
+
 cdef void transfer(
     const ConvJob* job, const Box* box, const Panel* panel, const Staging* staging, bint loading,
 ) noexcept nogil:
     """Store staged results, or load the residual in their place."""
     cdef Size column = panel.first, stop = panel.first + panel.count
-    cdef Size channel, channels, position, step, first, last
+    cdef Size channel, channels
     cdef Size phase[AXES]
-    cdef const Placement* placement
+    cdef Arrival arrival
     cdef real* array
     cdef real* staged
     cdef Copy copy
@@ -96,14 +112,10 @@ cdef void transfer(
         staged = staging.data + (column - panel.first) * staging.channel_step
         copy.rank = 0
         for axis in range(AXES):
-            placement = &job.plan.placements[axis]
-            position = placement.origin + phase[axis] * placement.phase_step + box.start[axis] * placement.output_step
-            step = placement.output_step * staging.spacing[axis]
-            first = divide_up(-position, step) if position < 0 else 0
-            last = min(box.count[axis] - 1, floor_divide(job.output.size[axis] - 1 - position, step))
-            add_axis(&copy, last - first + 1, step * job.output.step[axis], staging.step[axis])
-            array += (position + first * step) * job.output.step[axis]
-            staged += first * staging.step[axis]
+            arrival = arrival_of(job, box, axis, phase[axis], staging.spacing[axis])
+            add_axis(&copy, arrival.count, arrival.step * job.output.step[axis], staging.step[axis])
+            array += arrival.position * job.output.step[axis]
+            staged += arrival.first * staging.step[axis]
         add_axis(&copy, channels, job.output.channel_step, staging.channel_step)
         copy_between(array, staged, copy, loading)
         column += channels

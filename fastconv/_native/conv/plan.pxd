@@ -1,7 +1,7 @@
 # What the planner decides, and what one call adds to it.
 
 from fastconv._core.shared cimport Border, Method, Stage
-from fastconv._native.base.activation cimport Activation
+from fastconv._native.base.activation cimport Activation, Clamp
 from fastconv._native.base.simd cimport real
 from fastconv._native.base.tensor cimport AXES, Axis, Size, Tensor
 
@@ -24,7 +24,7 @@ ctypedef struct Plan:
     Size outputs
     Border border
     bint transposed  # the weights are (in, out / groups, ...)
-    Activation activation
+    Clamp clamp
     Method method
     bint exact  # Winograd leaves whole numbers to direct sums
     bint unfold
@@ -42,6 +42,14 @@ ctypedef struct Plan:
     Size block  # Winograd tiles in a task
     Size partitions  # parts of the weight gradient's sum over positions
 
+# A pointwise layer may read `clamp(input * factors + terms)`. Both have a number for each channel.
+ctypedef struct InputMap:
+    const real* factors  # or NULL, for no map
+    const real* terms
+    Size factor_step  # from image to image
+    Size term_step
+    Clamp clamp
+
 ctypedef struct ConvJob:
     Plan plan
     Tensor input
@@ -50,6 +58,11 @@ ctypedef struct ConvJob:
     const real* scale  # optional, for each output channel: the weights are multiplied by it as they are packed
     const real* bias
     const real* residual  # laid out like the output
+    bint has_epilogue  # which follows the clamp, and is followed by the addend
+    Activation epilogue
+    const real* slopes  # for a PReLU
+    Tensor addend  # optional
+    InputMap input_map
     real* prepared  # the weights at `stage`, or each partition's weight gradient
     Stage stage
     double* bias_sums  # optional, for each partition: group vectors find the bias's gradient on their way

@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport PACKED, RAW, source_index
-from fastconv._native.base.activation cimport Activation, activate
+from fastconv._native.base.activation cimport Clamp, leak_and_clamp
 from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, vec
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, dense_steps, next_row, reserve, volume,
@@ -85,11 +85,11 @@ cdef inline void add_taps(
 
 cdef void finish_sums(const ConvJob* job, const Panel* panel, real* sums, Size positions) noexcept nogil:
     cdef vec bias = load_part(bias_of(job, panel, NULL), panel.count) if job.bias else splat(0)
-    cdef Activation activation = job.plan.activation
+    cdef Clamp limits = job.plan.clamp
     cdef Size position
-    if job.bias or activation.leaks or activation.clamps:
+    if job.bias or limits.leaks or limits.clamps:
         for position in range(positions):
-            store(sums + position * LANES, activate(load(sums + position * LANES) + bias, &activation))
+            store(sums + position * LANES, leak_and_clamp(load(sums + position * LANES) + bias, &limits))
 
 
 cdef void scatter_box(const Scatter* scatter, const Box* source, Product* product, char* scratch) noexcept nogil:
@@ -156,3 +156,5 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
     worker.holds = index // job.panels
     finish_sums(job, &part.panel, staging.data, volume(box.count))
     transfer(job, &box, &part.panel, &staging, False)
+    if job.has_epilogue:
+        finish_outputs(job, &box, &part.panel, NULL)

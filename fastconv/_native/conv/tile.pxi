@@ -2,7 +2,7 @@
 # Builds on prefetch.pxi.
 
 from fastconv._core.shared cimport MOST_DEPTH, MOST_SPARSE_VECTORS
-from fastconv._native.base.activation cimport Activation, clamp, leak
+from fastconv._native.base.activation cimport Clamp, clamp, leak
 from fastconv._native.base.simd cimport (
     LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, load_part, opaque, prefetch_far, real, splat, store, store_part,
     vec,
@@ -39,7 +39,7 @@ ctypedef struct Product:
     Size out_step
     const real* addend  # optional, laid out like `out`
     const real* bias  # optional, one per channel
-    const Activation* activation  # optional
+    const Clamp* activation  # optional
     const char* ahead  # memory that the caller needs next, fetched a little on every step
     Size ahead_step
     PrefetchQueue* queue  # optional
@@ -58,7 +58,7 @@ cdef inline void finish_tile(
     cdef Size step = product.out_step, start = first_column + (0 if kind == LISTED_CHANNELS else first_row * step)
     cdef const real* addend = product.addend
     cdef const real* bias = product.bias
-    cdef const Activation* activation = product.activation
+    cdef const Clamp* activation = product.activation
     cdef real* out = product.out + start
     for row in range(rows):
         offsets[row] = product.out_offsets[first_row + row] if kind == LISTED_CHANNELS else row * step

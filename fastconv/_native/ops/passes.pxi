@@ -1,261 +1,134 @@
-# Passes that walk several arrays of one shape together, a row at a time.
-# Builds on base/copy.pxi.
+# The tasks of threaded passes: a list of instructions over blocks that stay in the first-level cache, and copies.
+# Builds on base/copy.pxi, walk.pxi and instructions.pxi.
 
 from fastconv._core.parallel cimport Worker
-from fastconv._native.base.simd cimport (
-    LANES, divide_up, if_greater, ivec, lane, load, load_part, maximum, minimum, real, splat, store, store_part, vec,
-)
+from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, store_part
 from fastconv._native.base.tensor cimport Copy, Size
 
 cdef enum:
-    MOST_AXES = 16
-    COPY_AXES = 6
-    OPERANDS = 4
-    TASK_NUMBERS = 8192
+    MOST_INSTRUCTIONS = 48
+    MOST_PLACES = MOST_OPERANDS + MOST_INSTRUCTIONS
+    BLOCK_BYTES = 4096
+    BUFFER_BYTES = BLOCK_BYTES + 192  # leaves room for a vector's overrun, and spreads buffers over the cache's sets
+    BOXED_AXES = 5  # with a transposed one, as many as a `Copy` has
 
-# In the order of `Curve` in graph/elementwise.py.
-cdef enum Curve:
-    CLAMP, SIGMOID, SWISH, HARD_SWISH, PRELU, ERF
-
-ctypedef struct Job:
-    int rank
-    Size size
-    Size tasks
-    Size task_size  # in numbers or, for a copy, in cells of `split_axis`
-    int split_axis
-    Size count[MOST_AXES]
-    Size step[MOST_AXES][OPERANDS]
-    real* data[OPERANDS]  # the output comes first
-    Curve curve
-    real slope
-    real lower
-    real upper
-    int table_axis  # along which the source is read through `cells`, or -1
-    Size taps
-    Size cell_step
-    const Size* cells
-    const real* weights
-
-ctypedef struct Row:
-    Size position[MOST_AXES]
-    real* data[OPERANDS]
-    Size count
-    Size remaining  # in this task, after this row
-
-
-cdef void merge_and_split(Job* job) noexcept nogil:
-    """Make rows as long as the strides allow, and give each task whole rows if they are short."""
-    cdef int kept = 0, axis, operand, table_axis = job.table_axis
-    cdef bint joins
-    for axis in range(1, job.rank):
-        if job.count[axis] == 1 and axis != table_axis:
-            continue
-        joins = axis != table_axis and not (table_axis < axis and kept == job.table_axis)
-        if job.count[kept] > 1:
-            for operand in range(OPERANDS):
-                joins &= job.step[kept][operand] == job.step[axis][operand] * job.count[axis]
-        if joins:
-            job.count[kept] *= job.count[axis]
-        else:
-            kept += 1
-            job.count[kept] = job.count[axis]
-        for operand in range(OPERANDS):
-            job.step[kept][operand] = job.step[axis][operand]
-        if axis == table_axis:
-            job.table_axis = kept
-    job.rank = kept + 1
-    job.task_size = TASK_NUMBERS - (TASK_NUMBERS % job.count[kept] if job.count[kept] < TASK_NUMBERS else 0)
-    job.tasks = divide_up(job.size, job.task_size)
-
-
-cdef void split_longest_axis(Job* job) noexcept nogil:
-    cdef int axis
-    for axis in range(job.rank):
-        if job.count[axis] > job.count[job.split_axis]:
-            job.split_axis = axis
-    cdef Size length = job.count[job.split_axis]
-    job.task_size = LANES * divide_up(length, LANES * job.tasks)
-    job.tasks = divide_up(length, job.task_size)
+ctypedef struct Elementwise:
+    Walk walk
+    int length
+    int places
+    Instruction instructions[MOST_INSTRUCTIONS]
 
 
 cdef void copy_task(const void* shared, Size task, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>shared
-    cdef const Size* step = job.step[job.split_axis]
-    cdef Size start = task * job.task_size, count
+    cdef const Walk* walk = <const Walk*>shared
+    cdef Block block
     cdef Copy copy
     cdef int axis
-    copy.rank = 0
-    for axis in range(job.rank):
-        count = min(job.task_size, job.count[axis] - start) if axis == job.split_axis else job.count[axis]
-        add_axis(&copy, count, job.step[axis][1], job.step[axis][0])
-    copy_array(job.data[1] + start * step[1], job.data[0] + start * step[0], copy)
-
-
-cdef inline void start_rows(const Job* job, Size task, Row* row) noexcept nogil:
-    cdef Size index = task * job.task_size
-    cdef int axis, operand
-    row.remaining = min(job.task_size, job.size - index)
-    for operand in range(OPERANDS):
-        row.data[operand] = job.data[operand]
-    for axis in range(job.rank - 1, -1, -1):
-        row.position[axis] = index % job.count[axis]
-        index //= job.count[axis]
-        move(job, row, axis, row.position[axis])
-    row.count = min(job.count[job.rank - 1] - row.position[job.rank - 1], row.remaining)
-    row.remaining -= row.count
-
-
-cdef inline void move(const Job* job, Row* row, int axis, Size distance) noexcept nogil:
-    cdef int operand
-    for operand in range(OPERANDS):
-        row.data[operand] += distance * job.step[axis][operand]
-
-
-cdef inline bint advance(const Job* job, Row* row) noexcept nogil:
-    """Go to the start of the task's next row, if it has one."""
-    cdef int axis = job.rank - 1
-    if row.remaining == 0:
-        return False
-    row.count = min(job.count[axis], row.remaining)
-    row.remaining -= row.count
+    first_block(walk, task, &block)
     while True:
-        if row.position[axis]:
-            move(job, row, axis, -row.position[axis])
-            row.position[axis] = 0
-        axis -= 1
-        if row.position[axis] + 1 < job.count[axis]:
-            row.position[axis] += 1
-            move(job, row, axis, 1)
-            return True
-
-
-cdef vec gather(const real* source, Size step, int count) noexcept nogil:
-    cdef real numbers[LANES]
-    cdef int index
-    for index in range(count):
-        numbers[index] = source[index * step]
-    return load_part(numbers, count)
-
-
-cdef inline vec fetch(const real* source, Size step, Size first, int count) noexcept nogil:
-    if step == 1:
-        return load(source + first) if count == LANES else load_part(source + first, count)
-    return splat(source[0]) if step == 0 else gather(source + first * step, step, count)
-
-
-cdef inline void deposit(real* target, Size step, Size first, int count, vec value) noexcept nogil:
-    cdef int index
-    if step != 1:
-        for index in range(count):
-            target[(first + index) * step] = lane(value, index)
-    elif count == LANES:
-        store(target + first, value)
-    else:
-        store_part(target + first, value, count)
-
-
-cdef inline vec one_plus_exponential(vec value) noexcept nogil:
-    """Write exp(value) as 2**n * exp(rest), and sum the Taylor series of the second factor."""
-    cdef bint single = sizeof(real) == 4
-    # Adding this leaves a whole number in the lowest bits.
-    cdef vec rounder = splat(1.5 * (2.0**23 if single else 2.0**52))
-    cdef int power
-    # Below these bounds the sum is 1. At the upper one, 2**n has the bits of infinity.
-    value = minimum(splat(89 if single else 710), maximum(splat(-40), value))
-    cdef vec rounded = value * splat(1.4426950408889634) + rounder
-    cdef vec whole = rounded - rounder
-    cdef vec rest = value - whole * splat(0.693359375) + whole * splat(2.1219444005469058e-4)
-    cdef vec series = splat(1)
-    for power in range(7 if single else 13, 0, -1):
-        series = series * (rest * splat(1.0 / power)) + splat(1)
-    cdef ivec exponent = (<ivec>rounded << 23) if single else (<ivec>rounded << 52)
-    return series * <vec>(exponent + <ivec>splat(1)) + splat(1)
-
-
-cdef vec error_function(vec value) noexcept nogil:
-    cdef real numbers[LANES]
-    cdef int index
-    for index in range(LANES):
-        numbers[index] = erf(lane(value, index))
-    return load(numbers)
-
-
-cdef inline void map_vector(
-    const Row* row, const Size* step, Size first, int count, Curve curve, vec slope, vec lower, vec upper,
-) noexcept nogil:
-    cdef vec given = fetch(row.data[1], step[1], first, count)
-    cdef vec value = given * fetch(row.data[2], step[2], first, count) + fetch(row.data[3], step[3], first, count)
-    if curve == CLAMP:
-        value = minimum(upper, maximum(lower, if_greater(splat(0), value, value * slope, value)))
-    elif curve == SIGMOID:
-        value = splat(1) / one_plus_exponential(-value)
-    elif curve == SWISH:
-        value = value / one_plus_exponential(-value)
-    elif curve == HARD_SWISH:
-        value = value * minimum(splat(1), maximum(splat(0), value * slope + splat(0.5)))
-    elif curve == PRELU:
-        value = if_greater(splat(0), given, value, given)
-    else:
-        value = error_function(value)
-    deposit(row.data[0], step[0], first, count, value)
-
-
-cdef inline void map_rows(const Job* job, Size task, Curve curve) noexcept nogil:
-    # Local copies stay in registers, although a vector store may alias anything.
-    cdef vec slope = splat(job.slope), lower = splat(job.lower), upper = splat(job.upper)
-    cdef Size step[OPERANDS]
-    cdef Size index
-    cdef Row row
-    for index in range(OPERANDS):
-        step[index] = job.step[job.rank - 1][index]
-    start_rows(job, task, &row)
-    while True:
-        for index in range(row.count // LANES):
-            map_vector(&row, step, index * LANES, LANES, curve, slope, lower, upper)
-        if row.count % LANES:
-            map_vector(&row, step, row.count - row.count % LANES, row.count % LANES, curve, slope, lower, upper)
-        if not advance(job, &row):
+        copy.rank = 0
+        for axis in range(walk.first_boxed, walk.rank):
+            add_axis(&copy, block.count[axis], walk.axes[axis].step[1], walk.axes[axis].step[0])
+        copy_array(block.data[1], block.data[0], copy)
+        if not next_block(walk, &block):
             return
 
 
-cdef void map_task(const void* shared, Size task, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>shared
-    # The cheap curves get loops of their own.
-    if job.curve == CLAMP:
-        map_rows(job, task, CLAMP)
-    elif job.curve == HARD_SWISH:
-        map_rows(job, task, HARD_SWISH)
-    else:
-        map_rows(job, task, job.curve)
+cdef inline Size step_in_block(const Walk* walk, const Block* block, int operand) noexcept nogil:
+    """1 if an array is dense within a block, 0 if it is one number there, and otherwise -1."""
+    cdef bint is_dense = True, is_uniform = True
+    cdef Size size = 1
+    cdef int axis
+    for axis in range(walk.rank - 1, walk.first_boxed - 1, -1):
+        if block.count[axis] > 1:
+            is_dense &= walk.axes[axis].step[operand] == size
+            is_uniform &= walk.axes[axis].step[operand] == 0
+            size *= block.count[axis]
+    return 1 if is_dense else 0 if is_uniform else -1
 
 
-cdef inline void resample_vector(const Job* job, const Row* row, Size place, Size first, int count) noexcept nogil:
-    cdef const Size* step = job.step[job.rank - 1]
-    cdef vec total = splat(-0.0)
-    cdef const real* source
-    cdef Size tap
-    for tap in range(place * job.taps, (place + 1) * job.taps):
-        # A cell of weight zero is not part of the sum, even if it is NaN.
-        if job.weights[tap] != 0:
-            source = row.data[1] + job.cells[tap] * job.cell_step
-            total += splat(job.weights[tap]) * fetch(source, step[1], first, count)
-    deposit(row.data[0], step[0], first, count, total)
+cdef void exchange(const Walk* walk, const Block* block, int operand, real* buffer) noexcept nogil:
+    """Load an input's block into a dense buffer, or store the output's from one."""
+    cdef const real* source = block.data[operand]
+    cdef Size size = 1, width, row
+    cdef Copy copy
+    cdef int axis
+    copy.rank = 0
+    for axis in range(walk.rank - 1, walk.first_boxed - 1, -1):
+        add_axis(&copy, block.count[axis], walk.axes[axis].step[operand], size)
+        size *= block.count[axis]
+    if operand and copy.rank == 2 and copy.axes[0].count < LANES and 0 <= copy.axes[0].source_step <= 1:
+        # Few channels. Whole vectors that overlap are quicker to store than parts of one.
+        width = copy.axes[0].count
+        for row in range(copy.axes[1].count):
+            store(buffer + row * width, load_part(source, width) if copy.axes[0].source_step else splat(source[0]))
+            source += copy.axes[1].source_step
+        return
+    # The copy's loops take the last axes first.
+    for axis in range(copy.rank // 2):
+        copy.axes[axis], copy.axes[copy.rank - 1 - axis] = copy.axes[copy.rank - 1 - axis], copy.axes[axis]
+    copy_between(block.data[operand], buffer, copy, operand > 0)
 
 
-cdef void resample_task(const void* shared, Size task, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>shared
-    cdef Size index, place
-    cdef Row row
-    start_rows(job, task, &row)
+cdef inline real* buffer_of(const Worker* worker, int place) noexcept nogil:
+    """The first buffer's room says which part of its array each of the others holds."""
+    return <real*>(worker.scratch + (place + 1) * BUFFER_BYTES)
+
+
+cdef inline Size elementwise_scratch(const Elementwise* job) noexcept nogil:
+    return (job.places + 1) * BUFFER_BYTES
+
+
+cdef void run_tail(const Elementwise* job, Place* places, Size first, int lanes) noexcept nogil:
+    """Take the numbers after a block's whole vectors through the instructions."""
+    cdef real vectors[MOST_OPERANDS][LANES]
+    cdef real* output = places[0].data + first
+    cdef int index
+    for index in range(job.walk.operands):
+        if index and places[index].step:
+            store(vectors[index], load_part(places[index].data + first, lanes))
+        if places[index].step:
+            places[index].data = vectors[index]
+    for index in range(job.length):
+        run_instruction(&job.instructions[index], places, 1)
+    store_part(output, load(vectors[0]), lanes)
+
+
+cdef void elementwise_task(const void* shared, Size task, Worker* worker) noexcept nogil:
+    cdef const Elementwise* job = <const Elementwise*>shared
+    cdef const Walk* walk = &job.walk
+    cdef const real** held = <const real**>worker.scratch
+    cdef Place places[MOST_PLACES]
+    cdef Block block
+    cdef Size step, full_size = 1
+    cdef bint is_staged
+    cdef int index
+    for index in range(walk.first_boxed, walk.rank):
+        full_size *= walk.axes[index].box
+    for index in range(walk.operands if worker.holds < 0 else 0):
+        held[index] = NULL
+    worker.holds = 0
+    for index in range(walk.operands, job.places):
+        places[index] = Place(buffer_of(worker, index), LANES)
+    first_block(walk, task, &block)
     while True:
-        place = row.position[job.table_axis]
-        if job.table_axis == job.rank - 1:
-            for index in range(row.count):
-                resample_vector(job, &row, place + index, index, 1)
-        else:
-            for index in range(row.count // LANES):
-                resample_vector(job, &row, place, index * LANES, LANES)
-            if row.count % LANES:
-                resample_vector(job, &row, place, row.count - row.count % LANES, row.count % LANES)
-        if not advance(job, &row):
+        for index in range(walk.operands):
+            step = step_in_block(walk, &block, index)
+            places[index].data = block.data[index] if step == 1 else buffer_of(worker, index)
+            places[index].step = LANES if step else 0
+            if step == 0:
+                store(places[index].data, splat(block.data[index][0]))
+                held[index] = NULL
+            elif step < 0 and index and not (held[index] == block.data[index] and block.size == full_size):
+                # What is broadcast over the blocks, as a vector over the channels is, is thus loaded only once.
+                exchange(walk, &block, index, places[index].data)
+                held[index] = block.data[index] if block.size == full_size else NULL
+        is_staged = places[0].data != block.data[0]
+        for index in range(job.length if block.size >= LANES else 0):
+            run_instruction(&job.instructions[index], places, block.size // LANES)
+        if block.size % LANES:
+            run_tail(job, places, block.size - block.size % LANES, block.size % LANES)
+        if is_staged:
+            exchange(walk, &block, 0, buffer_of(worker, 0))
+        if not next_block(walk, &block):
             return

@@ -1,18 +1,19 @@
-# One pass over dense channels-last arrays: activations, batch norm and their gradients, with each channel's sums.
+# One pass over dense channels-last arrays: batch norm and the gradients of it and of clamps, with each channel's sums.
 #
 # An array is cut into rows of `width` numbers, a whole number of pixels, so that few channels still fill the vectors.
 
 from libc.string cimport memcpy, memset
 
 from fastconv._core.parallel cimport Worker
+from fastconv._native.base.activation cimport CLAMP, activated, clamp_gradient
 from fastconv._native.base.simd cimport (
-    LANES, if_equal, if_greater, load, load_part, maximum, minimum, real, splat, store, store_part, vec, whole_vectors,
+    LANES, if_equal, if_greater, load, load_part, real, splat, store, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport Size
 
 # `Operation` in nn/_passes.py describes them.
 cdef enum Operation:
-    ACTIVATE, ADD, MASK, SQUASH_GRADIENT, MOMENTS, NORMALIZE, GRADIENT_SUMS, NORMALIZE_GRADIENT
+    MASK, MOMENTS, NORMALIZE, GRADIENT_SUMS, NORMALIZE_GRADIENT
 
 cdef enum:
     CENTER, SCALE, SHIFT, DRIFT, OFFSET, COEFFICIENTS
@@ -53,15 +54,12 @@ ctypedef struct Lines:
     double* totals
 
 
-cdef inline vec activated(const Sweep* job, vec value) noexcept nogil:
-    value = if_greater(splat(0), value, value * splat(job.slope), value)
-    return minimum(splat(job.upper), maximum(splat(job.lower), value))
+cdef inline vec clamped(const Sweep* job, vec value) noexcept nogil:
+    return activated(CLAMP, value, splat(job.slope), splat(job.lower), splat(job.upper))
 
 
 cdef inline vec masked(const Sweep* job, vec gradient, vec value) noexcept nogil:
-    """The gradient before the activation. Unless the slope is negative, `value` may be its input or its output."""
-    gradient = if_greater(value, splat(0), gradient, gradient * splat(job.slope))
-    return if_greater(value, splat(job.lower), if_greater(splat(job.upper), value, gradient, splat(0)), splat(0))
+    return clamp_gradient(gradient, value, splat(job.slope), splat(job.lower), splat(job.upper))
 
 
 cdef inline vec coefficient(const Lines* lines, int which, Size column) noexcept nogil:
@@ -99,25 +97,19 @@ cdef inline void sweep_vector(
     const Sweep* job, const Lines* lines, Operation operation, Size index, Size column, int lanes,
 ) noexcept nogil:
     cdef vec value = get(job.values + index, lanes), other = value
-    if operation != ACTIVATE and operation != MOMENTS and operation != NORMALIZE:
+    if operation != MOMENTS and operation != NORMALIZE:
         other = get(job.other + index, lanes)
-    if operation == ACTIVATE:
-        put(job.out + index, activated(job, value), lanes)
-    elif operation == ADD:
-        put(job.out + index, activated(job, value + other), lanes)
-    elif operation == MASK:
+    if operation == MASK:
         other = masked(job, other, value)
         put(job.out + index, other, lanes)
         if job.totals:
             add_to_sum(lines, 0, column, other, lanes)
-    elif operation == SQUASH_GRADIENT:
-        put(job.out + index, other * (value - splat(job.lower)) * (splat(job.upper) - value), lanes)
     elif operation == MOMENTS:
         value -= coefficient(lines, CENTER, column)
         add_to_sum(lines, 0, column, value, lanes)
         add_to_sum(lines, 1, column, value * value, lanes)
     elif operation == NORMALIZE:
-        put(job.out + index, activated(job, normalized(lines, value, column)), lanes)
+        put(job.out + index, clamped(job, normalized(lines, value, column)), lanes)
     else:
         other = masked(job, other, normalized(lines, value, column))
         if operation == GRADIENT_SUMS:
@@ -231,14 +223,8 @@ cdef void sweep_task(const void* shared, Size index, Worker* worker) noexcept no
     cdef Size unit = job.windows.slab if job.windows.chosen else job.width, units = (job.count + unit - 1) // unit
     cdef Size start = units * index // job.tasks * unit, stop = min(units * (index + 1) // job.tasks * unit, job.count)
     # Each call names its operation, so that each gets a loop of its own.
-    if job.operation == ACTIVATE:
-        sweep_rows(&job, &lines, ACTIVATE, start, stop)
-    elif job.operation == ADD:
-        sweep_rows(&job, &lines, ADD, start, stop)
-    elif job.operation == MASK:
+    if job.operation == MASK:
         sweep_rows(&job, &lines, MASK, start, stop)
-    elif job.operation == SQUASH_GRADIENT:
-        sweep_rows(&job, &lines, SQUASH_GRADIENT, start, stop)
     elif job.operation == MOMENTS:
         sweep_rows(&job, &lines, MOMENTS, start, stop)
         if job.windows.chosen:

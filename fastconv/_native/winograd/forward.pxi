@@ -321,6 +321,7 @@ cdef void multiply_points(
 cdef void transfer_run(
     const Winograd* winograd, const Run* run, const Panel* panel, Staging staging, bint loading,
 ) noexcept nogil:
+    """Load a run's residual; or store its results, if they are staged, and finish them."""
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size spacing = tiling.output_spacing[X], width = winograd.job.size[X], _stretch
     cdef bint interleaved = spacing <= MOST_INTERLEAVED
@@ -328,7 +329,10 @@ cdef void transfer_run(
     cdef Box box = outputs_of(winograd, run)
     for _stretch in range(1 if interleaved else tiling.outputs[X]):
         box.count[X] = min(length, width - box.start[X])
-        transfer(&winograd.job, &box, panel, &staging, loading)
+        if is_staged(&winograd.job):
+            transfer(&winograd.job, &box, panel, &staging, loading)
+        if winograd.job.has_epilogue and not loading:
+            finish_outputs(&winograd.job, &box, panel, staging.spacing)
         box.start[X] += spacing
         staging.data += tiling.run * staging.step[X]
 
@@ -381,7 +385,7 @@ cdef void transform_outputs(
     cdef const Size* slots = <Size*>(scratch + winograd.slots)
     cdef bint staged = is_staged(job)
     cdef const real* bias = bias_of(job, panel, <real*>(scratch + winograd.bias))
-    cdef Finish finish = Finish(bias, job.residual != NULL, 0, job.plan.activation, NULL)
+    cdef Finish finish = Finish(bias, job.residual != NULL, 0, job.plan.clamp, NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums
     cdef Size shape[AXES]
@@ -422,7 +426,7 @@ cdef void transform_outputs(
             sums = <real*>(scratch + winograd.outputs) + slots[index] * job.plan.panel
             if not gather_tile(winograd, pointers, sums, panel.count, finish):
                 mark_for_redo(winograd, tile.start, tile.count)
-        if staged:
+        if staged or job.has_epilogue:
             transfer_run(winograd, &run, panel, staging, False)
         first += run.count
         slots += run.count

@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport MOST_POINTS, PANEL_BYTES
-from fastconv._native.base.activation cimport no_activation
+from fastconv._native.base.activation cimport no_clamp
 from fastconv._native.base.simd cimport (
     LANES, absolute, divide_up, if_greater, lanes_at_least, larger_magnitude, largest_lane, load_part, minimum, real,
     splat, store, store_part, vec,
@@ -191,7 +191,7 @@ cdef bint gather_taps(
     cdef const ConvJob* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
-    cdef Finish finish = Finish(NULL, False, 0, no_activation(), NULL)
+    cdef Finish finish = Finish(NULL, False, 0, no_clamp(), NULL)
     cdef real* pointers[MOST_POINTS]
     cdef real* sums = <real*>(scratch + winograd.cache.data)
     cdef real* packed

@@ -5,7 +5,7 @@
 # each point's value for output k. Exchanging taps and outputs gives the weight gradient from the same three.
 
 from fastconv._core.shared cimport MOST_POINTS
-from fastconv._native.base.activation cimport Activation, activate, no_activation
+from fastconv._native.base.activation cimport Clamp, leak_and_clamp, no_clamp
 from fastconv._native.base.simd cimport (
     LANES, keep_first, lane_sum, larger_magnitude, largest_lane, load, load_part, real, splat, store, store_part, vec,
 )
@@ -28,7 +28,7 @@ ctypedef struct Finish:
     const real* bias
     bint has_residual
     Size residual_shift  # from an output to its residual
-    Activation activation
+    Clamp clamp
     vec* peaks  # optional: for each pixel, gathers the largest magnitudes before the bias
 
 # Two axes of a transform, between runs of channels at `pixels[plane][row][column] + shift` and at
@@ -200,7 +200,7 @@ cdef inline void plane_to_pixels(
                 result += bias
                 if finish.has_residual:
                     result += load_part(target + channel + finish.residual_shift, lanes)
-                store_part(target + channel, activate(result, &finish.activation), lanes)
+                store_part(target + channel, leak_and_clamp(result, &finish.clamp), lanes)
         check[0] += keep_first(sums, lanes)
 
 
@@ -306,7 +306,7 @@ cdef real transform_volume(PlaneTransform transform, const TileShape* shape, con
     cdef char* between = memory + -<size_t>&memory[0] % 64
     cdef real* lines[MOST_POINTS]
     cdef Size width = BETWEEN_BYTES // sizeof(real), plane = shape.points[1] * shape.points[2], line, z
-    cdef Finish nothing = Finish(NULL, False, 0, no_activation(), NULL)
+    cdef Finish nothing = Finish(NULL, False, 0, no_clamp(), NULL)
     cdef Planes planes = Planes(whole.pixels, 0, <real*>between, width, plane * width, shape.pixels[0], 0, whole.finish)
     cdef Planes depth = Planes(&lines[0], 0, NULL, plane * whole.point_step, whole.point_step, plane, 0, &nothing)
     cdef real largest = 0
