@@ -9,7 +9,7 @@ from fastconv import _fft
 from fastconv._conv import conv_kernels
 from fastconv._conv.routes import Options, Route, cached_routes, compiled_route
 from fastconv._core.activation import IDENTITY
-from fastconv._core.arrays import FLOAT64
+from fastconv._core.arrays import FLOAT64, magnitude
 from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
 from fastconv._core.geometry import LayerShape, stride_phases
 from fastconv._core.shared import NO_GUARD, STRICT
@@ -136,7 +136,8 @@ class FFTRoute(Route):
         `terms` times the largest of the `factors` bounds the sum of their 2-norms over all that one result adds up.
         """
         positions = math.prod(axis.span(axis.output) for axis in self.axes)
-        error = _MOST_ROUNDINGS * terms * _largest(factors) * math.sqrt(positions) * _largest(input) * divisor
+        # NaN is passed over, because the guard keeps it out of the transforms.
+        error = _MOST_ROUNDINGS * terms * magnitude(factors) * math.sqrt(positions) * magnitude(input) * divisor
         return next((dtype for dtype in (input.dtype, FLOAT64) if error * float(np.finfo(dtype).eps) < 0.5), None)
 
     def _spreads_mask(self, weight: np.ndarray, input: np.ndarray) -> bool:
@@ -158,11 +159,6 @@ class FFTRoute(Route):
         suspects = np.flatnonzero((magnitudes <= _FAINT * magnitudes.max()) & (magnitudes > 0))
         suspects = np.append(suspects, magnitudes.argmax())
         return direct.kernels[0].compiled.any_sums_only_zeros(input, grad_output, suspects)
-
-
-def _largest(array: np.ndarray) -> float:
-    """The largest magnitude. NaN is passed over, because the guard keeps it out of the transforms."""
-    return max(float(np.fmax.reduce(array, None)), -float(np.fmin.reduce(array, None)))
 
 
 def _round(array: np.ndarray, divisor: int) -> None:

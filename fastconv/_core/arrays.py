@@ -55,3 +55,8 @@ def is_native(array: np.ndarray, dtype: np.dtype) -> bool:
 
 def as_native(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array if is_native(array, dtype) else array.astype(dtype)
+
+
+def magnitude(array: np.ndarray) -> float:
+    """The largest absolute value, leaving out NaN."""
+    return max(float(np.fmax.reduce(array, None)), -float(np.fmin.reduce(array, None)))

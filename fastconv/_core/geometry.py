@@ -76,11 +76,6 @@ class LayerShape(NamedTuple):
         return math.prod([axis.kernel for axis in self.axes])
 
     @property
-    def is_pointwise(self) -> bool:
-        """Whether each output reads the input at its own position alone."""
-        return all(axis[1:4] == (axis.input, 1, 1) and not axis.before for axis in self.axes)
-
-    @property
     def repeats(self) -> int:
         """A bound on how many elements of the padded input one element stands for."""
         if self.border == "zeros":

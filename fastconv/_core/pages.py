@@ -7,14 +7,12 @@ import numpy as np
 
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
-from fastconv._core.shared import HUGE_PAGE_BYTES
-
-_LINE_BYTES = 64
+from fastconv._core.shared import CACHE_LINE, HUGE_PAGE_BYTES
 
 
 def whole_lines(size: int) -> int:
     """Round a number of bytes up to fill its last cache line."""
-    return divide_up(size, _LINE_BYTES) * _LINE_BYTES
+    return divide_up(size, CACHE_LINE) * CACHE_LINE
 
 
 class Arena:

@@ -29,7 +29,6 @@ class BoundSums(BoundKernel):
     ) -> None: ...
 
 class Module(Protocol):
-    lanes: int
     def bind_scatter(
         self,
         output_gradient: np.ndarray,

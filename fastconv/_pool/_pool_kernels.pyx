@@ -6,7 +6,7 @@ from fastconv._core.parallel cimport Task, borrow_shared, return_shared, run_tas
 from fastconv._core.program cimport Work
 from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport LARGE_WINDOWS, ROWS, PoolMethod
-from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
+from fastconv._native.base.simd cimport divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport AXES, X, Axis, Size, Tensor, add_totals, as_tensor, box_count, volume
 from fastconv._native.pool.plan cimport PoolJob, PoolPlan
 
@@ -16,8 +16,6 @@ include "../_native/pool/channels.pxi"
 include "../_native/pool/rows.pxi"
 include "../_native/pool/sums.pxi"
 include "../_native/pool/large.pxi"
-
-lanes = LANES
 
 
 cdef void bind_indices(PoolJob* pool, const long long[:, :, :, :, :] indices) noexcept:

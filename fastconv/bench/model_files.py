@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from fastconv._core.geometry import Shape
+
 #: The lengths that each axis may have.
 Lengths = tuple[range, ...]
 _MOST_DRAWN_SHAPES = 4096

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv import conv_kernels
+from fastconv._core.geometry import Shape
 from fastconv.bench import engines, libraries, model_files
 from fastconv.bench.cases import Case, Ways
-from fastconv.bench.model_files import Shape
 
 PR_SET_PDEATHSIG = 1
 # Well past any cache.

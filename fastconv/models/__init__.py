@@ -231,8 +231,7 @@ def _classifier(architecture: str, num_classes: int | None, weights: Weights) ->
         model = build(classes, **options)
     model.load_state_dict(state)
     if num_classes not in (None, classes):
-        owner, _, name = head.rpartition(".")
-        model[owner].layers[name] = nn.Linear(model[head].in_features, num_classes)  # type: ignore[arg-type]
+        model[head] = nn.Linear(model[head].in_features, num_classes)  # type: ignore[arg-type]
     return evaluating_until_trained(model)
 
 

@@ -130,10 +130,7 @@ class AdaptiveAvgPool(Pool):
 
     def _reach(self, before: Shape, after: Shape) -> Reach:
         return [
-            (
-                max(divide_up((element + 1) * length, count) - element * length // count for element in range(count)),
-                scale,
-            )
+            (max(divide_up((index + 1) * length, count) - index * length // count for index in range(count)), scale)
             for length, count, scale in zip(before[2:], after[2:], scales(before, after), strict=True)
         ]
 

@@ -82,7 +82,7 @@ cdef double row_cycles(const Problem* problem, Size columns):
 
 
 cdef double pixel_cycles(const Problem* problem, bint may_join, bint* joins_rows):
-    cdef const Window* along = &problem.axes[X]
+    cdef const Axis* along = &problem.axes[X]
     # Without a window or a stride, all of a plane is one row.
     cdef Size width = problem.positions // problem.size[0] if problem.is_pointwise else along.output, rows
     cdef double cycles = row_cycles(problem, width) / width, joined
@@ -99,7 +99,7 @@ cdef double pixel_cycles(const Problem* problem, bint may_join, bint* joins_rows
 
 cdef Estimates estimate(const Problem* problem, bint unfold, bint gradient):
     cdef const Costs* costs = &problem.machine.costs
-    cdef const Window* axes = problem.axes
+    cdef const Axis* axes = problem.axes
     cdef Size depth = problem.inputs * problem.taps, vectors
     cdef double positions = problem.positions, padded, per_vector
     cdef Estimates found = Estimates(0, 0, INFINITY, 0, False)
@@ -259,7 +259,7 @@ cdef Size group_vectors_in_task(const Problem* problem, bint whole_pixels):
 cdef Candidate plan_groups(
     const Problem* problem, double cycles, double most_positions, bint whole_pixels, Size cache_bytes,
 ):
-    cdef const Window* row = &problem.axes[X]
+    cdef const Axis* row = &problem.axes[X]
     cdef Size vectors = divide_up(problem.groups, groups_per_vector(problem))
     cdef Size per_task = group_vectors_in_task(problem, whole_pixels)
     cdef Size panel = per_task * groups_per_vector(problem) * problem.outputs
@@ -279,7 +279,7 @@ cdef Candidate plan_groups(
 
 cdef Candidate plan_group_bands(const Problem* problem, double cycles):
     """Going down a narrow band finds the rows above still in the first-level cache."""
-    cdef const Window* row = &problem.axes[X]
+    cdef const Axis* row = &problem.axes[X]
     cdef double shared = shared_positions(problem, 1), rows
     cdef Candidate found = plan_groups(problem, cycles, shared, problem.channels_last, problem.machine.cache_bytes)
     if problem.has_gaps:  # the outputs may have to be stored one by one

@@ -11,7 +11,7 @@ ctypedef struct Runs:
     Size taps[MOST_BLOCKS]
 
 
-cdef bint find_runs(const Window* axis, Runs* runs):
+cdef bint find_runs(const Axis* axis, Runs* runs):
     """False if there are too many, or if some outputs keep no tap."""
     cdef Size inner = min(max(divide_up(axis.before, axis.stride), 0), axis.output)
     cdef Size inner_stop = min(max((axis.input + axis.before - span(axis, 1)) // axis.stride + 1, inner), axis.output)

@@ -22,12 +22,12 @@ ctypedef struct Machine:
     double multiply_adds, latency
     Costs costs
 
-ctypedef struct Window:
+ctypedef struct Axis:
     Size input, output, kernel, stride, dilation, before
 
 # A `LayerShape` and a `Setting`.
 ctypedef struct Problem:
-    Window axes[AXES]
+    Axis axes[AXES]
     Size size[AXES]
     Size positions, taps, groups, inputs, outputs, columns
     Size tap_phases  # the stride phases whose taps lie among this one's
@@ -82,7 +82,7 @@ cdef Size volume(const Size* box):
     return box[0] * box[1] * box[2] * box[X]
 
 
-cdef Size span(const Window* axis, Size outputs):
+cdef Size span(const Axis* axis, Size outputs):
     return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
 
 

@@ -43,7 +43,7 @@ cdef Machine as_machine(record):
 
 
 cdef void describe(layer, setting, Problem* problem):
-    cdef Window* window
+    cdef Axis* window
     cdef int axis
     axes, placements = layer.axes, layer.placements
     problem.groups, problem.inputs, problem.outputs = layer.groups, layer.inputs, layer.outputs

@@ -56,7 +56,7 @@ cdef double multiplications(const Tile* tile):
     return <double>tile.points * tile.segments * tile.count
 
 
-cdef int list_tiles(const Window* axis, bint gradient, Size only_outputs, Size only_taps, Tile* tiles):
+cdef int list_tiles(const Axis* axis, bint gradient, Size only_outputs, Size only_taps, Tile* tiles):
     """The plain sum, and for each number of points the tile that needs the fewest multiplications along an axis."""
     cdef Size unit = greatest_divisor(axis.stride, axis.dilation)
     cdef Size spacing = axis.dilation // unit, tap_spacing = axis.stride // unit, width

@@ -96,7 +96,7 @@ cdef inline Box box_at(const Size* size, const Size* box, Size index) noexcept n
 
 
 cdef inline bint next_row(Size* position, const Size* count) noexcept nogil:
-    """BoundKernel through all axes but the last in C order. False after the last row."""
+    """Step through all axes but the last in C order. False after the last row."""
     cdef int axis
     for axis in range(X - 1, -1, -1):
         position[axis] += 1

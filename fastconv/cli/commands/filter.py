@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 import fastconv
+from fastconv._core.arrays import magnitude
 
 if TYPE_CHECKING:
     from fastconv.cli._pictures import Picture
@@ -71,7 +72,7 @@ def _filtered(picture: "Picture", filter: _Filter, repeats: int, takes_magnitude
         pixels = np.where(missing, np.nan, pixels.astype(np.result_type(pixels, np.float32)))
     else:
         missing = None
-    if picture.pixels.dtype.kind != "f" and pixels.itemsize == 8 and _largest(pixels) >= 2**53:
+    if picture.pixels.dtype.kind != "f" and pixels.itemsize == 8 and magnitude(pixels) >= 2**53:
         raise ValueError("integers from 2**53 on cannot be filtered exactly; convert the picture to floats")
 
     def repeated(values: np.ndarray, missing: np.ndarray | None = None) -> np.ndarray:
@@ -95,18 +96,13 @@ def _filtered(picture: "Picture", filter: _Filter, repeats: int, takes_magnitude
             # Where weighting changes nothing, as under full transparency, the colours are kept exactly.
             np.divide(weighted, spread, out=values, where=(spread > 0) & (weighted != values * spread))
     limit = float(np.finfo(picture.pixels.dtype if picture.pixels.dtype.kind == "f" else values.dtype).max)
-    has_overflowed = _largest(values) > limit or (missing is None and np.isnan(values.max()))
-    if has_overflowed and math.isfinite(_largest(pixels)) and (missing is not None or not np.isnan(pixels.max())):
+    has_overflowed = magnitude(values) > limit or (missing is None and np.isnan(values.max()))
+    if has_overflowed and math.isfinite(magnitude(pixels)) and (missing is not None or not np.isnan(pixels.max())):
         raise ValueError("the values grew past the range of floats; lower --repeat, or pass --normalize")
     values = np.abs(values, out=values) if takes_magnitudes else values
     pixels = _as_pixels(values, picture.pixels.dtype) if no_data is None else _with_no_data(values, picture)
     # Whole weights make no greys of black and white.
     return picture._replace(pixels=pixels, alpha=alpha, is_bilevel=picture.is_bilevel and filter.has_whole_weights)
-
-
-def _largest(values: np.ndarray) -> float:
-    """The largest magnitude, leaving out NaN."""
-    return max(float(np.fmax.reduce(values, axis=None)), -float(np.fmin.reduce(values, axis=None)))
 
 
 def _with_no_data(values: np.ndarray, picture: "Picture") -> np.ndarray:
