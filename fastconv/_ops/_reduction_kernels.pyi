@@ -3,6 +3,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fastconv._core.activation import Activation
 from fastconv._core.program import Work
 
 class BoundReduction(Work):
@@ -11,12 +12,12 @@ class BoundReduction(Work):
         operation: int,
         out: np.ndarray,
         input: np.ndarray,
-        weight: np.ndarray | None,
-        bias: np.ndarray | None,
+        extras: tuple[np.ndarray | None, ...],
         axes: tuple[Sequence[int], Sequence[int], Sequence[int]],
         run: int | None,
         epsilon: float,
         centers: bool,
+        activation: Activation,
         threads: int,
     ) -> None: ...
 

@@ -4,13 +4,18 @@ from cpython.mem cimport PyMem_Free
 
 from fastconv._core.parallel cimport Task
 from fastconv._core.program cimport Work, new_zeros
+from fastconv._native.base.activation cimport activation_from
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport Size
 
+from fastconv._core.activation import IDENTITY as _IDENTITY
+
+include "../_native/base/activate.pxi"
 include "../_native/base/copy.pxi"
 include "../_native/ops/operand.pxi"
 include "../_native/ops/terms.pxi"
 include "../_native/ops/summary.pxi"
+include "../_native/ops/results.pxi"
 include "../_native/ops/along_rows.pxi"
 include "../_native/ops/across_rows.pxi"
 
@@ -39,24 +44,29 @@ cdef class BoundReduction(Work):
     """One `Operation`. `axes` has the input's axes in three groups: a stack of matrices, their rows and their columns.
 
     If `run` is None each row is reduced. Otherwise the columns are, with those along the last `run` axes together.
-    `weight` and `bias` are both arrays, or both None.
+    `extras` are a norm's weight, bias, slopes and addend. Each may be None, but the first two only together.
     """
 
     cdef Reduction job
 
     def __init__(
-        self, int operation, out, input, weight, bias, tuple axes, run, real epsilon, bint centers,
+        self, int operation, out, input, tuple extras, tuple axes, run, real epsilon, bint centers, activation,
         int threads,
     ):
         cdef Reduction* job = &self.job
+        cdef Operand* optional[4]
         stack, rows, columns = axes
         shape = input.shape
         job.operation, job.epsilon, job.centers = <Operation>operation, epsilon, centers
-        job.is_weighted = weight is not None
+        job.activation, job.fold = activation_from(activation), 1
         describe(&job.input, input, shape, stack, rows, columns)
-        if job.is_weighted:
-            describe(&job.weight, weight, shape, stack, rows, columns)
-            describe(&job.bias, bias, shape, stack, rows, columns)
+        optional[:] = [&job.weight, &job.bias, &job.slopes, &job.addend]
+        for index in range(4):
+            if extras[index] is not None:
+                describe(optional[index], extras[index], shape, stack, rows, columns)
+        if job.addend.data != NULL or activation != _IDENTITY:
+            job.clamps = run is not None and activation.is_clamp and job.addend.data == NULL and not weighs_rows(job)
+            job.activates = not job.clamps
         job.rows, job.columns, job.run = walk_length(&job.input.rows), walk_length(&job.input.columns), 1
         if operation >= NORMALIZE:
             describe(&job.output, out, shape, stack, rows, columns)
@@ -64,7 +74,7 @@ cdef class BoundReduction(Work):
             describe(&job.output, out, shape, stack, rows, ())
         else:
             describe(&job.output, out, shape, stack, (), columns[:len(columns) - run])
-        self.kept, self.threads = (out, input, weight, bias), threads
+        self.kept, self.threads = (out, input, extras), threads
         if run is None:
             self.plan_along_rows()
             return

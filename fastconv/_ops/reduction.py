@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastconv._core import runtime
+from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.geometry import Shape
 from fastconv._core.program import Work
 from fastconv._ops import reduction_kernels
@@ -27,7 +28,7 @@ class Operation(enum.IntEnum):
     MAXIMUM = 3
     MINIMUM = 4
     INVERSE_DEVIATION = 5  # one over the root of the variance plus epsilon
-    NORMALIZE = 6  # ``activation((input - mean) * inverse deviation * weight + bias)``
+    NORMALIZE = 6  # ``activation((input - mean) * inverse deviation * weight + bias) + addend``
     SOFTMAX = 7
     LOG_SOFTMAX = 8
 
@@ -40,14 +41,17 @@ def bind_reduction(
     order: Sequence[int],
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
+    slopes: np.ndarray | None = None,
+    addend: np.ndarray | None = None,
     *,
     epsilon: float = 0,
     centers: bool = True,
+    activation: Activation = IDENTITY,
 ) -> Work:
     """Work on an input that is not empty. `out` keeps all its axes, and may be the input itself.
 
     `order` lists the axes as they lie in memory, from the outermost. With the shape it fixes the order of each sum.
-    A norm that does not `center` takes the mean for zero.
+    A norm that does not `center` takes the mean for zero. `slopes` are those of a PReLU.
     """
     module = reduction_kernels(input.dtype)
     if weight is not None or bias is not None:
@@ -55,7 +59,8 @@ def bind_reduction(
         bias = np.full((), -0.0, input.dtype) if bias is None else bias
     grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), module.lanes)
     threads = runtime.threads_for(input.size * (1.5 if operation >= Operation.NORMALIZE else 0.4))
-    return module.BoundReduction(operation, out, input, weight, bias, grouped, run, epsilon, centers, threads)
+    extras = (weight, bias, slopes, addend)
+    return module.BoundReduction(operation, out, input, extras, grouped, run, epsilon, centers, activation, threads)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastconv._core.activation import IDENTITY, prelu
+from fastconv._core.activation import IDENTITY, Activation, prelu
 from fastconv._core.arrays import FLOAT64
+from fastconv._ops.reduction import Operation
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import Elementwise, Map
 from fastconv.graph.gates import as_affine, is_moderate, recognise_gate, sole_opcode
 from fastconv.graph.passes import merge_passes
+from fastconv.graph.statistics import Reduction
 from fastconv.graph.tensors import Function, Step, Tensor, Value, channels_last, same_layout, transpose
 
 _ROUNDINGS = (np.floor, np.ceil, np.rint, np.mod, np.fmod)
@@ -73,9 +75,11 @@ def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) ->
         if not (isinstance(value, Tensor) and readers[value] == 1 and same_layout(value, step.output)):
             continue
         earlier = value.step
-        if not isinstance(earlier, Convolve | Map):
+        if not isinstance(earlier, Convolve | Map | Reduction):
             continue
-        if not isinstance(step, Map):
+        if isinstance(earlier, Reduction):
+            folds = _fold_into_norm(earlier, factor, term, step)
+        elif not isinstance(step, Map):
             folds = _fold_prelu(earlier, step) or (not is_literal and _fold_after_activation(earlier, step))
         elif is_literal and (step.arrays or (term is not None and isinstance(earlier, Map))):
             continue  # an activation folds without a change, and so does a convolution's residual
@@ -83,7 +87,9 @@ def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) ->
             folds = _fold_into_convolution(earlier, factor, term, step) or _fold_addend(earlier, factor, term, step)
         else:
             folds = _fold_into_map(earlier, factor, term, step)
-        if folds or (isinstance(step, Map) and _fold_after_activation(earlier, step)):
+        if not folds and isinstance(step, Map) and not isinstance(earlier, Reduction):
+            folds = _fold_after_activation(earlier, step)
+        if folds:
             # The merged step runs when the later one would have, once all its inputs are there.
             earlier.output, earlier.number, step.output.step = step.output, step.number, earlier
             _take_names(earlier, earlier, step)
@@ -212,6 +218,25 @@ def _fold_into_map(step: Map, factor: Value | None, term: Value | None, later: M
     if term is not None:
         step.inputs[2] = term
     step.activation = later.activation
+    return True
+
+
+def _fold_into_norm(step: Reduction, factor: Value | None, term: Value | None, later: Step) -> bool:
+    """An activation, and then a sum."""
+    if step.kind != Operation.NORMALIZE or factor is not None or step.inputs[4] is not None:
+        return False
+    if term is not None:
+        if not (isinstance(term, Tensor) and isinstance(later, Map) and later.is_linear):
+            return False
+        step.inputs[4] = term
+    elif step.activation != IDENTITY:
+        return False
+    elif isinstance(later, Map):
+        step.activation = later.activation
+    elif sole_opcode(later) == "leak" and isinstance(later.inputs[1], np.ndarray):
+        step.activation, step.inputs[3] = Activation(kind="prelu"), later.inputs[1]
+    else:
+        return False
     return True
 
 

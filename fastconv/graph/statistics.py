@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64, is_native
 from fastconv._core.geometry import Shape
 from fastconv._ops.reduction import Operation, bind_reduction
@@ -70,7 +71,7 @@ def pool(input: Value, spec: PoolSpec) -> Value:
 
 
 class Reduction(Step):
-    """An `Operation` along `axes`. The inputs are the input, the weight and the bias; only a norm has the last two.
+    """An `Operation` along `axes`. After the input, a norm may have a weight, a bias, PReLU's slopes and an addend.
 
     With `groups`, axis 1 counts as two axes, of which the first has that length.
     """
@@ -78,11 +79,15 @@ class Reduction(Step):
     def __init__(
         self, kind: Operation, axes: Sequence[int], *inputs: Value | None, groups: int = 0, **options: Any
     ) -> None:
-        super().__init__(*inputs)
+        super().__init__(*inputs, *[None] * (5 - len(inputs)))
+        self.activation = IDENTITY
         self.kind, self.axes, self.groups, self.options = kind, tuple(axes), groups, options
         self.operation = kind.name.lower().replace("_", " ")
         self.order: Sequence[int] = ()
-        self.in_place = not any(isinstance(value, Tensor) for value in inputs[1:])
+
+    @property
+    def in_place(self) -> bool:  # type: ignore[override]
+        return not any(isinstance(value, Tensor) for value in self.inputs[1:])
 
     def result(self) -> Value:
         check_float(common_dtype(*(value for value in self.inputs if value is not None)))
@@ -100,12 +105,18 @@ class Reduction(Step):
         return self._shape(inputs[0]) if fits else None
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        order = self.order
+        order, arrays = self.order, [out, *inputs]
         if self.groups:
-            out, *split = (array.reshape(len(array), self.groups, -1, *array.shape[2:]) for array in (out, *inputs))
-            inputs = tuple(split)
+            arrays = [None if array is None else _in_groups(array, out.ndim, self.groups) for array in arrays]
             order = [new for axis in order for new in ((1, 2) if axis == 1 else (axis + (axis > 1),))]
-        return [bind_reduction(self.kind, out, inputs[0], self.axes, order, *inputs[1:], **self.options)]
+        out, input, *extras = arrays
+        options = {"activation": self.activation, **self.options}
+        return [bind_reduction(self.kind, out, input, self.axes, order, *extras, **options)]
+
+
+def _in_groups(array: np.ndarray, ndim: int, groups: int) -> np.ndarray:
+    batch, channels, *size = (1,) * (ndim - array.ndim) + array.shape
+    return array.reshape(batch, min(groups, channels), -1, *size)
 
 
 def reduce(name: str, value: Value, axes: Sequence[int], keep: bool = True) -> Value:
@@ -178,7 +189,7 @@ def instance_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, epsilon
 
 
 def group_norm(input: Value, weight: np.ndarray, bias: np.ndarray, *, groups: int, epsilon: float) -> Value:
-    weight, bias = (number(vector, input)[None] for vector in _per_channel(input, weight, bias))
+    weight, bias = (number(vector, input) for vector in _per_channel(input, weight, bias))
     if groups < 1 or input.shape[1] % groups:
         raise ValueError(f"{input.shape[1]} channels cannot be split into {groups} groups")
     axes = range(2, input.ndim + 1)

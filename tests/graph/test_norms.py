@@ -50,7 +50,6 @@ def spelt_norm(b, x, axes, dtype=np.float32):
     return b.Div(centred, b.Sqrt(b.Add(variance, np.array(np.float32(1e-5), dtype))))
 
 
-@pytest.mark.kernel
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (1, 2), (0, 1, 2)])
 def test_reductions_and_norms_of_every_layout(axes, dtype, instruction_set):
@@ -83,6 +82,8 @@ def test_softmax_of_every_layout(axis, dtype, instruction_set):
             np.testing.assert_allclose(logarithms, np.log(expected), tolerance, tolerance)
 
 
+@pytest.mark.kernel
+@pytest.mark.sanitized
 @pytest.mark.parametrize("length", [3, 20, 300, 70001])
 def test_values_that_are_not_finite_stay_in_their_own_sums(length, instruction_set):
     b, input = Builder(12), random(9, length)
@@ -104,6 +105,7 @@ def test_products(shape, instruction_set):
         np.testing.assert_allclose(run_node("ReduceProd", array, [axis], keepdims=0), input.prod(axis, float), 2e-6)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("channels", "groups"), [(2, 2), (2, 1), (6, 3), (32, 8), (40, 40), (600, 6), (390, 3)])
 @pytest.mark.parametrize("size", [(3, 5), (31, 37)])
 def test_group_norms_of_data_with_a_large_offset(size, channels, groups, instruction_set):
@@ -214,3 +216,70 @@ def test_the_values_inside_a_norm_can_be_asked_for():
     assert len(values) == 9
     np.testing.assert_allclose(values["Div6"], normalized(input, 1), 0, 1e-6)
     np.testing.assert_allclose(values["Sub1"], input - input.mean(1, keepdims=True), 0, 1e-6)
+
+
+ENDINGS = {
+    "relu": lambda b, y, channels: b.Relu(y),
+    "leaky and added": lambda b, y, channels: b.Add("x", b.LeakyRelu(y, alpha=0.3)),
+    "prelu": lambda b, y, channels: b.PRelu(y, b.normal(channels, 1, 1)),
+    "silu": lambda b, y, channels: b.Mul(y, b.Sigmoid(y)),
+    "added": lambda b, y, channels: b.Add(y, "x"),
+}
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("kind", ["instance", "group", "layer"])
+def test_an_activation_and_a_sum_join_the_norm(kind, ending, instruction_set):
+    for shape in [(2, 2, 131, 133), (1, 6, 3, 5), (2, 32, 23, 24), (1, 38, 20, 16), (1, 2, 1, 3)]:
+        b, input, channels = Builder(21), random(*shape), shape[1]
+        if kind == "layer":
+            norm = b.LayerNormalization("x", *b.normal(2, shape[-1]))
+        elif kind == "group":
+            norm = b.GroupNormalization("x", *b.normal(2, channels), num_groups=2)
+        else:
+            norm = b.InstanceNormalization("x", *b.normal(2, channels))
+        model = b.model(ENDINGS[ending](b, norm, channels))
+        network, expected = load(model), reference(model, input)
+        for array in (input, channels_last(input)):
+            assert_close(network(array), expected, 5e-5)
+            assert operations(network, array) == ["normalize"]
+
+
+def test_what_follows_a_sum_or_a_second_activation_keeps_its_order():
+    b, input = Builder(), random(2, 8, 5, 7)
+    norms = [b.InstanceNormalization(b.Neg("x"), *b.normal(2, 8)) for _ in range(4)]
+    added = b.Add(b.Add(norms[2], b.ReduceMax("x", axes=[1])), "x")
+    outputs = b.Relu(b.Add(norms[0], "x")), b.Sigmoid(b.Relu(norms[1])), added, b.Add(norms[3], b.Exp("x"))
+    model = b.model(*outputs)
+    assert_close(load(model)(input), reference(model, input))
+
+
+@pytest.mark.sanitized
+def test_random_axes_of_random_views(instruction_set):
+    generator = np.random.default_rng(0)
+    for _ in range(150):
+        rank, b = generator.integers(1, 6), Builder(12)
+        shape = generator.choice([1, 2, 3, 7, 16, 45, 200], rank)
+        while shape.prod() > 200_000:
+            shape[shape.argmax()] //= 3
+        axes = tuple(generator.permutation(rank)[: generator.integers(1, rank + 1)].tolist())
+        order, steps = generator.permutation(rank).tolist(), generator.choice([1, 1, 1, 2, -1], rank)
+        input = random(*shape[np.argsort(order)])
+        view = input.transpose(order)[tuple(slice(None, None, step) for step in steps)]
+        x = b.Slice(b.Transpose("x", perm=order), -1 * (steps < 0), 999 * np.sign(steps), np.arange(rank), steps)
+        weight = b.normal(*np.where(generator.integers(2, size=rank), view.shape, 1))
+        norm = b.Add(b.Tanh(b.Mul(spelt_norm(b, x, axes), weight)), x)
+        result, mean = network_of(b, norm, b.ReduceMean(x, axes=axes))(input)
+        np.testing.assert_allclose(result, np.tanh(normalized(view, axes) * weight) + view, 0, 1e-5)
+        np.testing.assert_allclose(mean, view.mean(axes, float, keepdims=True), 0, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
+def test_empty_inputs(shape):
+    b, ones = Builder(21), np.ones(4, np.float32)
+    outputs = [b.Softmax("x"), b.InstanceNormalization("x", ones, ones), b.LayerNormalization("x", ones[:1])]
+    outputs += [b.GroupNormalization("x", ones, ones, num_groups=2), b.ReduceSum("x", [2])]
+    *results, total = network_of(b, *outputs)(np.zeros(shape, np.float32))
+    assert [result.shape for result in results] == [shape] * 4
+    np.testing.assert_array_equal(total, np.zeros((*shape[:2], 1), np.float32), strict=True)

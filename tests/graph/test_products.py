@@ -34,7 +34,7 @@ def attention(queries, keys, values, mask=0):
     return weights / weights.sum(-1, keepdims=True) @ values
 
 
-@pytest.mark.kernel
+@pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_of_any_shapes_and_orders(dtype, instruction_set):
     b = Builder()
@@ -64,7 +64,7 @@ def test_products_of_reversed_and_strided_views(instruction_set):
     assert_close(load(model)(input), reference(model, input))
 
 
-@pytest.mark.kernel
+@pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("queries", "keys", "features", "outputs"), [(1, 1, 1, 1), (40, 40, 15, 15), (270, 501, 8, 13), (3, 50, 300, 70)]
@@ -82,6 +82,7 @@ def test_attention(queries, keys, features, outputs, dtype, instruction_set):
         assert operations(network, *inputs) == ["attention"]
 
 
+@pytest.mark.kernel
 def test_attention_with_infinite_masks_and_damage(instruction_set):
     b = Builder()
     network = network_of(b, b.MatMul(b.Softmax(b.Add("m", b.MatMul("q", "k"))), "v"), "qkvm")

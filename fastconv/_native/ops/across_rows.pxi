@@ -2,13 +2,16 @@
 #
 # Long rows come here too, as one column that is folded. With several parts there are three rounds: summarize the
 # parts, merge them, and write the results.
-# Builds on operand.pxi, terms.pxi and summary.pxi.
+# Builds on operand.pxi, terms.pxi, summary.pxi and results.pxi.
 
 from libc.string cimport memcpy
 
 from fastconv._core.parallel cimport Worker
+from fastconv._native.base.activation cimport Clamp, clamp_of, leak_and_clamp
 from fastconv._native.base.functions cimport exp_nonpositive, interleaved_void
-from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, store_part, vec, whole_vectors
+from fastconv._native.base.simd cimport (
+    LANES, divide_up, load, load_part, real, splat, store, store_part, vec, whole_vectors,
+)
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
@@ -97,10 +100,6 @@ cdef inline Piece take_piece(const Reduction* job, Region* rest) noexcept nogil:
     return piece
 
 
-cdef inline Block folded(const Reduction* job, Block block) noexcept nogil:
-    return Block(block.data, block.pitch * job.fold)
-
-
 cdef inline Block fetch_folded(
     const Reduction* job, const Operand* operand, const Region* region, Block buffer,
 ) noexcept nogil:
@@ -149,6 +148,10 @@ cdef void spread_coefficients(const Reduction* job, Block summary, Size columns)
             line[index] = line[index - columns]
 
 
+cdef inline bint weighs_rows(const Reduction* job) noexcept nogil:
+    return job.weight.data != NULL and not (repeats_rows(&job.weight) and repeats_rows(&job.bias))
+
+
 cdef void take_in_weights(const Reduction* job, const Scratch* scratch, Region region) noexcept nogil:
     """A weight and a bias that are the same in every row become part of the scale and the shift."""
     region.rows = job.fold
@@ -162,26 +165,28 @@ cdef void take_in_weights(const Reduction* job, const Scratch* scratch, Region r
 
 
 cdef inline void write_vector(
-    real* target, const real* source, Block summary, Size column, int lanes, bint exponentiates,
+    real* target, const real* source, Block summary, Size column, int lanes, bint exponentiates, const Clamp* limits,
 ) noexcept nogil:
     cdef vec value = load(source + column) if lanes == LANES else load_part(source + column, lanes)
     value -= load(place(summary, CENTER, column))
     value = exp_nonpositive(value) if exponentiates else value
     value = value * load(place(summary, SCALE, column)) + load(place(summary, SHIFT, column))
-    store_part(target + column, value, lanes)
+    store_part(target + column, leak_and_clamp(value, limits) if limits else value, lanes)
 
 
 cdef inline void write_block(
-    Block target, Block source, Size rows, Size columns, Block summary, bint exponentiates,
+    Block target, Block source, Size rows, Size columns, Block summary, bint exponentiates, const Clamp* limits,
 ) noexcept nogil:
     cdef Size row, column
     for row in range(rows):
         column = 0
         while column + LANES <= columns:
-            write_vector(place(target, row, 0), place(source, row, 0), summary, column, LANES, exponentiates)
+            write_vector(place(target, row, 0), place(source, row, 0), summary, column, LANES, exponentiates, limits)
             column += LANES
         if column < columns:
-            write_vector(place(target, row, 0), place(source, row, 0), summary, column, columns - column, exponentiates)
+            write_vector(
+                place(target, row, 0), place(source, row, 0), summary, column, columns - column, exponentiates, limits
+            )
 
 
 cdef void weigh_block(Block target, Block weight, Block bias, Size rows, Size columns) noexcept nogil:
@@ -195,14 +200,16 @@ cdef void weigh_block(Block target, Block weight, Block bias, Size rows, Size co
 
 cdef void write_columns(const Reduction* job, const Scratch* scratch, Region rest, Block held) noexcept nogil:
     """`held` is what `summarize` returned, if this thread has just called it on these rows."""
-    cdef bint weighs = job.is_weighted and not (repeats_rows(&job.weight) and repeats_rows(&job.bias))
+    cdef bint weighs = weighs_rows(job)
     cdef bint is_held = held.data != NULL and rest.rows <= job.block_rows and rest.rows % job.fold == 0
     cdef bint exponentiates = job.operation == SOFTMAX
-    cdef Block summary = scratch.summary, source, target, weight = held, bias = held, part
+    cdef Block summary = scratch.summary, source, weight = held, bias = held, part
+    cdef Clamp limits = clamp_of(&job.activation)
+    cdef Results results
     cdef Size row, rows, column
     cdef Piece piece
     spread_coefficients(job, summary, rest.columns)
-    if job.is_weighted and not weighs:
+    if job.weight.data and not weighs:
         take_in_weights(job, scratch, rest)
     if exponentiates and is_held and job.fold == job.run == 1:
         exponentiates = False
@@ -215,17 +222,21 @@ cdef void write_columns(const Reduction* job, const Scratch* scratch, Region res
         if weighs:
             weight = fetch_folded(job, &job.weight, &piece.region, scratch.weight)
             bias = fetch_folded(job, &job.bias, &piece.region, scratch.bias)
-        target, row = folded(job, locate(&job.output, &piece.region, scratch.output, job.fold > 1)), 0
+        results, row = open_results(job, scratch, &piece.region, piece.columns), 0
         while row < piece.rows:
-            part, rows = from_place(target, row, 0), min(piece.rows - row, ACTIVATED_NUMBERS // piece.columns + 1)
+            part = from_place(results.target, row, 0)
+            rows = min(piece.rows - row, IN_FLIGHT * divide_up(ACTIVATED_NUMBERS, IN_FLIGHT * piece.columns))
             if exponentiates:
-                write_block(part, from_place(source, row, 0), rows, piece.columns, summary, True)
+                write_block(part, from_place(source, row, 0), rows, piece.columns, summary, True, NULL)
+            elif job.clamps:
+                write_block(part, from_place(source, row, 0), rows, piece.columns, summary, False, &limits)
             else:
-                write_block(part, from_place(source, row, 0), rows, piece.columns, summary, False)
+                write_block(part, from_place(source, row, 0), rows, piece.columns, summary, False, NULL)
             if weighs:
                 weigh_block(part, from_place(weight, row, 0), from_place(bias, row, 0), rows, piece.columns)
+            activate_results(job, &results, row, rows, piece.columns)
             row += rows
-        deliver(&job.output, &piece.region, target, scratch.output)
+        deliver(&job.output, &piece.region, results.target, scratch.output)
 
 
 cdef inline void deliver_groups(const Reduction* job, Region region, Block summary) noexcept nogil:

@@ -1,5 +1,5 @@
 # Reductions along rows that fit the cache. A unit is a few rows, which are read from memory once.
-# Builds on operand.pxi, terms.pxi and summary.pxi.
+# Builds on operand.pxi, terms.pxi, summary.pxi and results.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._native.base.functions cimport interleaved_void
@@ -83,9 +83,10 @@ cdef inline void write_row(
 
 
 cdef void write_rows(const Reduction* job, const Scratch* scratch, const Region* region, Block source) noexcept nogil:
-    cdef Block target = locate(&job.output, region, scratch.output, False), weight = source, bias = source
+    cdef Results results = open_results(job, scratch, region, region.columns)
+    cdef Block target = results.target, weight = source, bias = source
     cdef Block summary = scratch.summary
-    cdef bint is_weighted = job.is_weighted, centers = job.operation != SOFTMAX
+    cdef bint is_weighted = job.weight.data != NULL, centers = job.operation != SOFTMAX
     cdef Size row, length = region.columns
     cdef vec coefficients[3]
     if is_weighted:
@@ -102,6 +103,7 @@ cdef void write_rows(const Reduction* job, const Scratch* scratch, const Region*
             )
         else:
             write_row(place(target, row, 0), place(source, row, 0), NULL, NULL, length, coefficients, False)
+    activate_results(job, &results, 0, region.rows, length)
     deliver(&job.output, region, target, scratch.output)
 
 

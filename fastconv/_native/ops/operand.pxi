@@ -135,14 +135,17 @@ cdef void transfer(
         row += rows
 
 
+cdef Block fetch_copy(const Operand* operand, const Region* region, Block buffer, bint needs_pitch) noexcept nogil:
+    cdef Region copied = region[0]
+    if repeats_rows(operand) and not needs_pitch:
+        copied.rows, buffer.pitch = 1, 0
+    transfer(operand, &copied, buffer.data, buffer.pitch, 1, True)
+    return buffer
+
+
 cdef Block fetch(const Operand* operand, const Region* region, Block buffer, bint needs_pitch) noexcept nogil:
     cdef Block block = locate(operand, region, buffer, needs_pitch)
-    cdef Region copied = region[0]
-    if block.data == buffer.data:
-        if repeats_rows(operand) and not needs_pitch:
-            copied.rows, block.pitch = 1, 0
-        transfer(operand, &copied, buffer.data, buffer.pitch, 1, True)
-    return block
+    return fetch_copy(operand, region, buffer, needs_pitch) if block.data == buffer.data else block
 
 
 cdef inline void deliver(const Operand* operand, const Region* region, Block block, Block buffer) noexcept nogil:

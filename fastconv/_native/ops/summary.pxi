@@ -1,6 +1,7 @@
 # What a reduction knows of some of its terms, how two such summaries merge, and what follows from the last one.
 # Builds on operand.pxi and terms.pxi.
 
+from fastconv._native.base.activation cimport Activation
 from fastconv._native.base.functions cimport exp_nonpositive, log1p, square_root
 from fastconv._native.base.simd cimport (
     LANES, divide_up, if_equal, if_greater, keep_first, load, maximum, real, splat, store, store_part, vec,
@@ -79,9 +80,14 @@ ctypedef struct Reduction:
     Size terms
     Operand input
     Operand output
+    # These four are optional: their data may be NULL.
     Operand weight
     Operand bias
-    bint is_weighted
+    Operand slopes
+    Operand addend
+    Activation activation
+    bint activates  # or adds, after the results are stored
+    bint clamps  # in registers, instead
     Size rows  # of each matrix
     Size columns
     Size units  # of work, of which a task does `units_in_a_task`
@@ -104,10 +110,12 @@ ctypedef struct Scratch:
     Block output
     Block weight
     Block bias
+    Block slopes
+    Block addend
 
 
 cdef inline Size scratch_numbers(const Reduction* job) noexcept nogil:
-    return 2 * SUMMARY_ROWS * job.summary_pitch + 4 * (job.block_rows * job.pitch + LANES)
+    return 2 * SUMMARY_ROWS * job.summary_pitch + 6 * (job.block_rows * job.pitch + LANES)
 
 
 cdef inline Scratch lay_out_scratch(const Reduction* job, real* memory) noexcept nogil:
@@ -116,7 +124,8 @@ cdef inline Scratch lay_out_scratch(const Reduction* job, real* memory) noexcept
     return Scratch(
         Block(memory, job.summary_pitch), Block(memory + SUMMARY_ROWS * job.summary_pitch, job.summary_pitch),
         Block(buffers, job.pitch), Block(buffers + size, job.pitch), Block(buffers + 2 * size, job.pitch),
-        Block(buffers + 3 * size, job.pitch),
+        Block(buffers + 3 * size, job.pitch), Block(buffers + 4 * size, job.pitch),
+        Block(buffers + 5 * size, job.pitch),
     )
 
 
