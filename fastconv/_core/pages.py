@@ -22,14 +22,14 @@ class Arena:
     """
 
     def __init__(self, spare_bytes: int = 0) -> None:
-        self._spare_bytes, self._asked_bytes = spare_bytes, 0
+        self._spare_bytes, self.asked_bytes = spare_bytes, 0
         # A thread takes the unused end out of this list while it cuts from it.
         self._ends: list[np.ndarray] = []
 
     def empty(self, count: int, dtype: np.dtype) -> np.ndarray:
         size = whole_lines(count * dtype.itemsize)
-        self._asked_bytes += size
-        if self._asked_bytes < HUGE_PAGE_BYTES // (4 if self._spare_bytes else 1):
+        self.asked_bytes += size
+        if self.asked_bytes < HUGE_PAGE_BYTES // (4 if self._spare_bytes else 1):
             return empty([count], dtype)
         try:
             end = self._ends.pop()

@@ -80,7 +80,8 @@ class PlanCache:
                 del blocks[0], self._idle[:1]
             room -= sum(block.nbytes for block in blocks)
             # Where every size is new, old plans would only take memory and the garbage collector's time.
-            for key, plan in [item for item in by_age if item[1].is_quick][: -_MOST_QUICK_PLANS * len(latest)]:
+            cheap = [(key, plan) for key, plan in by_age if plan.is_quick and not plan.arena.asked_bytes]
+            for key, plan in cheap[: -_MOST_QUICK_PLANS * len(latest)]:
                 if plan not in latest:
                     self._drop(key)
             for key, plan in by_age:

@@ -40,9 +40,11 @@ class Plan:
             index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value in read
         }
         convolutions = [step for step in fused if isinstance(step, Convolve)]
-        arena = Arena(min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES))
+        spare_bytes = 0 if is_quick else min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES)
+        #: For the formats of the weights that no other plan has.
+        self.arena = Arena(spare_bytes)
         for convolution in convolutions:
-            convolution.arena, convolution.sizes_vary = arena, stage.sizes_vary
+            convolution.arena, convolution.sizes_vary = self.arena, stage.sizes_vary
         self.steps = fused if is_quick else chained(fused, self.results)
         self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
         release(self.steps)
