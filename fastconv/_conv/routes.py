@@ -98,7 +98,7 @@ class Route:
 
     def __init__(self, layer: LayerShape, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
-        self.writes_everything = layer.multiplications > 0 and 0 not in layer.input_shape
+        self.writes_everything = layer.multiplications > 0 and min(layer.axes).input > 0
         weights = (options.reused, options.uncached, options.finite, options.sizes_vary)
         setting = Setting(current_machine(), options.dtype.itemsize, threads, options.channels_last, *weights)
         chosen: Chosen = []

@@ -112,7 +112,8 @@ class Convolve(Step):
         shape = self._router.output_shape(input.shape)
         if shape and self.channel_axis == 1:
             shape = (shape[0], shape[-1], *shape[1:-1])
-        return shape if all(term is None or term.shape == shape for term in (residual, addend)) else None
+        fits = (residual is None or residual.shape == shape) and (addend is None or addend.shape == shape)
+        return shape if fits else None
 
     @cached_property
     def route(self) -> Route:
@@ -121,7 +122,8 @@ class Convolve(Step):
     def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "Bound":
         """A compiled call on five-axis views."""
         formats = self.packed.pack(route, self.arena)
-        self._formats.update({id(array): array for array in formats})
+        for array in formats:
+            self._formats[id(array)] = array
         return self.packed.bind(route, input, out, residual, formats)
 
     def _like_input(self, array: np.ndarray, ndim: int) -> np.ndarray:
@@ -132,10 +134,9 @@ class Convolve(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual, addend, factor, term = inputs
-        arrays = [
-            input,
-            *(None if array is None else self._like_input(array, input.ndim) for array in (out, residual, addend)),
-        ]
+        arrays = [input, self._like_input(out, input.ndim), None, None]
+        if residual is not None or addend is not None:
+            arrays[2:] = [None if array is None else self._like_input(array, input.ndim) for array in inputs[1:3]]
         is_product = self.is_matrix_product and input.size and (factor is None or len(factor) == len(term) == 1)
         if is_product and all(array is None or array.flags.c_contiguous for array in arrays):
             # One long row can be cut more evenly among the threads than a few short ones.

@@ -141,6 +141,8 @@ class Placement:
             return value
         if (found := self._arrays.get(value)) is not None:
             return found
+        if (found := self._arrays.get(value.parent)) is not None:  # type: ignore[arg-type]
+            return self._arrays.setdefault(value, value.view(found))
         views: list[Any] = [value]
         while views[-1] not in self._arrays:
             views.append(views[-1].parent)

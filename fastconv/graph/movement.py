@@ -168,6 +168,9 @@ def concatenate(*values: Value, axis: int) -> Value:
     step = Concatenation(_without_splits(values) if axis == 1 else values, axis)
     if (shape := step.shape_for(*values)) is None:
         raise ValueError(f"cannot join shapes {', '.join(str(value.shape) for value in values)} along axis {axis}")
+    if not step.tensors:
+        check_constant_size(shape, common_dtype(*values))
+        return np.concatenate(values, axis, out=np.empty(shape, values[0].dtype))  # type: ignore[arg-type]
     return step.emit(shape, common_dtype(*values), common_order(values, len(shape)))
 
 

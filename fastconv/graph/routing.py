@@ -1,7 +1,5 @@
 """Shapes and routes of a network's convolutions, without checking their arguments again for each size."""
 
-from collections.abc import Sequence
-
 from fastconv._conv.packed import PackedWeights
 from fastconv._conv.plan import route_for
 from fastconv._conv.routes import Options, Route
@@ -17,11 +15,13 @@ class Router:
     def __init__(self, packed: PackedWeights) -> None:
         self._packed, spec, shape = packed, packed.spec, packed.weight.shape
         self._channels = int(spec.groups), shape[1], shape[0] // int(spec.groups), spec.padding_mode
-        self._windows = windows((1,) * spec.rank, shape[2:], spec.stride, spec.dilation)
-        self._pairs = pairs = padding_pairs(spec.padding, self._windows)
+        axes = windows((1,) * spec.rank, shape[2:], spec.stride, spec.dilation)
+        pairs = padding_pairs(spec.padding, axes)
+        #: The fields of each `Axis` after its two lengths.
+        self._windows = [axis._replace(before=pair[0])[2:] for axis, pair in zip(axes, pairs, strict=True)]
         #: What the padding and the window add to each length, and its stride.
-        self._steps = [(sum(pair) - axis.reach, axis.stride) for axis, pair in zip(self._windows, pairs, strict=True)]
-        is_strided = any(axis.stride > 1 for axis in self._windows)
+        self._steps = [(sum(pair) - axis.reach, axis.stride) for axis, pair in zip(axes, pairs, strict=True)]
+        is_strided = any(axis.stride > 1 for axis in axes)
         self._is_regular = not (spec.transposed or (spec.padding == "same" and is_strided))
         self._options: dict[tuple[bool, bool], Options] = {}
         self.is_matrix_product = spec.groups == 1 == max(shape[2:]) and not (
@@ -34,11 +34,11 @@ class Router:
             return self._packed.plan(shape, None, self._packed.weight.dtype).shape
         groups, inputs, outputs, _ = self._channels
         first = len(shape) - 1 - len(self._steps)
-        size = self._output_size(shape[first:-1])
-        return (*shape[:first], *size, groups * outputs) if shape[-1] == groups * inputs and min(size) > 0 else None
-
-    def _output_size(self, size: Sequence[int]) -> list[int]:
-        return [(length + added) // stride + 1 for length, (added, stride) in zip(size, self._steps, strict=True)]
+        result = list(shape)
+        for axis, (added, stride) in enumerate(self._steps, first):
+            result[axis] = (shape[axis] + added) // stride + 1
+        result[-1] = groups * outputs
+        return tuple(result) if shape[-1] == groups * inputs and min(result[first:-1]) > 0 else None
 
     def route(self, shape: Shape, strides: Shape | None, sizes_vary: bool) -> Route:
         """Without `strides`, the input is in C order."""
@@ -52,7 +52,7 @@ class Router:
             self._options[is_last, sizes_vary] = options
             return route_for(plan.layer, plan.kind, options)
         batch, size = shape[0] if len(shape) > rank + 1 else 1, shape[-rank - 1 : -1]
-        axes = [Axis(batch, batch), *[_UNIT] * (3 - rank)]
-        for length, output, axis, pair in zip(size, self._output_size(size), self._windows, self._pairs, strict=True):
-            axes.append(Axis(length, output, axis.kernel, axis.stride, axis.dilation, pair[0]))
+        axes = [Axis(batch, batch) if batch != 1 else _UNIT, *[_UNIT] * (3 - rank)]
+        for length, (added, stride), window in zip(size, self._steps, self._windows, strict=True):
+            axes.append(Axis._make((length, (length + added) // stride + 1, *window)))
         return route_for(LayerShape(tuple(axes), *self._channels), "forward", options)
