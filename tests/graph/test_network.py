@@ -29,7 +29,7 @@ def only_plan(network):
 def test_norms_residuals_and_activations_are_fused():
     assert operations(resnet) == ["convolution", "max pool", *["convolution"] * 6, "mean", "matrix product"]
     unfused = [name for name in operations(mobilenet) if name not in ("convolution", "mean", "matrix product")]
-    assert unfused == ["hard_swish", "hard_swish", "multiply", "swish"]
+    assert not unfused
 
 
 def test_concatenation_copies_nothing():
