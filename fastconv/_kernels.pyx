@@ -227,11 +227,11 @@ cdef class Kernel:
         int threads,
         const real[::1] prepared,
         const real[:, :, :, :, :] residual,
-        Bound earlier,
+        BoundConv earlier,
     ):
         """A call on these arrays, after an `earlier` one. `residual` has the output's strides."""
         cdef Tensor source = as_tensor(input), target = as_tensor(output)
-        cdef Bound bound = Bound.__new__(Bound)
+        cdef BoundConv bound = BoundConv.__new__(BoundConv)
         cdef ConvJob* job = &bound.job
         self.start(job, &source, &target)
         job.weight = as_tensor(weight)
@@ -303,13 +303,13 @@ cdef class Kernel:
         return plan.tasks, plan.scratch_bytes
 
 
-cdef class Bound(BoundKernel):
+cdef class BoundConv(BoundKernel):
     """Kernels with their arrays: the input, the output, the weights and the bias."""
 
     cdef Kernel kernel
     cdef ConvJob job
     cdef int threads
-    cdef readonly Bound earlier
+    cdef readonly BoundConv earlier
     cdef Runner runner
     cdef object maps
     cdef const real[::1] prepared
@@ -356,7 +356,8 @@ cdef class Bound(BoundKernel):
 
 
 cdef int run_bound(void* bound, const void* input, void* output, int threads) except -1 nogil:
-    return (<Bound>bound).run_on([<void*>input, output, (<Bound>bound).arrays[2], (<Bound>bound).arrays[3]], threads)
+    cdef void** arrays = (<BoundConv>bound).arrays
+    return (<BoundConv>bound).run_on([<void*>input, output, arrays[2], arrays[3]], threads)
 
 
 cdef class BoundGradient(BoundKernel):

@@ -16,7 +16,7 @@ from fastconv._core.replay import Replays
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES, get_num_threads
 
 if TYPE_CHECKING:
-    from fastconv._kernels import Bound
+    from fastconv._kernels import BoundConv
 
 
 class PackedWeights:
@@ -100,7 +100,7 @@ class PackedWeights:
         out: np.ndarray,
         residual: np.ndarray | None,
         formats: list[np.ndarray] | None = None,
-    ) -> "Bound":
+    ) -> "BoundConv":
         """A compiled call on five-axis views. The caller keeps them and this object alive."""
         weight, bias = self.parameters(route.options.dtype)
         taps = weight[:, :, *[None] * (3 - self.spec.rank)]

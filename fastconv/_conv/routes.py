@@ -18,7 +18,7 @@ from fastconv._core.runtime import FEWEST_SHARED_CYCLES
 from fastconv._core.shared import GROUP_VECTORS
 
 if TYPE_CHECKING:
-    from fastconv._kernels import Bound, Kernel
+    from fastconv._kernels import BoundConv, Kernel
 
 _MOST_SEPARATE_PHASES = 64
 _KERNEL_CYCLES = 6000
@@ -160,13 +160,13 @@ class Route:
         output: np.ndarray,
         prepared: list[np.ndarray] | None,
         residual: np.ndarray | None,
-    ) -> "Bound":
+    ) -> "BoundConv":
         """All kernels as one compiled function. The caller keeps the arrays alive, except for the prepared ones."""
-        bound: Bound | None = None
+        bound: BoundConv | None = None
         for index, planned in enumerate(self.kernels):
             packed = prepared[index] if prepared else None
             bound = planned.compiled.bind(input, weight, bias, output, planned.threads, packed, residual, bound)
-        return cast("Bound", bound)
+        return cast("BoundConv", bound)
 
     def finish(self, output: np.ndarray, bias: np.ndarray | None, residual: np.ndarray | None) -> None:
         """What the kernels' store stage does, for outputs that no kernel wrote."""

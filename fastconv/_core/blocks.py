@@ -37,7 +37,7 @@ def joined(input: da.Array, axes: Collection[int]) -> da.Array:
     return input.rechunk({axis: -1 if axis in axes else None if fits else "auto" for axis in range(input.ndim)})
 
 
-def on_one_thread(function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+def on_one_thread(function: Callable[..., np.ndarray], *arguments: object) -> np.ndarray:
     # Dask already runs a block on each core.
     with threads(1):
         return function(*arguments)

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="index, arg-type"
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Padding(NamedTuple):
     fill: float = 0.0
 
 
-def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, mode: str, fill: Any) -> None:
+def read_padded(source: np.ndarray, starts: Sequence[int], target: np.ndarray, mode: str, fill: object) -> None:
     """Fill `target` with the part of the endlessly padded `source` that begins at `starts` on the last axes."""
     rank, border = len(starts), BORDERS.index(mode)
     sizes, counts = source.shape[-rank:], target.shape[-rank:]

@@ -31,7 +31,7 @@ class ForkSafeLock:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ForkSafeLock, ()
 
 
@@ -89,7 +89,7 @@ def capped_cache(most_bytes: int = 16 << 20) -> Callable[[Callable[..., _Result]
         kept_bytes, lock = 0, ForkSafeLock()
 
         @functools.lru_cache(maxsize=None, typed=True)
-        def cached(*arguments: Any) -> _Result:
+        def cached(*arguments: object) -> _Result:
             nonlocal kept_bytes
             result = function(*arguments)
             size = _ENTRY_BYTES + held_bytes(arguments) + held_bytes(result)
@@ -108,7 +108,7 @@ def capped_cache(most_bytes: int = 16 << 20) -> Callable[[Callable[..., _Result]
                 kept_bytes = 0
 
         @functools.wraps(function)
-        def lookup(*arguments: Any) -> _Result:
+        def lookup(*arguments: object) -> _Result:
             try:
                 return cached(*arguments)
             except _TooLargeToKeep as carrier:

@@ -83,7 +83,7 @@ def planned(plan: Callable[..., _Result]) -> Callable[..., _Result]:
     """Like `per_instruction_set`, for users' arguments, which may be lists or arrays."""
     cached = per_instruction_set(lambda _types, *arguments: plan(*arguments))
 
-    def lookup(*arguments: Any) -> _Result:
+    def lookup(*arguments: object) -> _Result:
         try:
             return cached(parallel.nested_types(arguments), *arguments)
         except TypeError:
@@ -189,7 +189,7 @@ def threads_for(cycles: float) -> int:
     return get_num_threads() if cycles >= FEWEST_SHARED_CYCLES else 1
 
 
-def config() -> dict[str, Any]:
+def config() -> dict[str, object]:
     """What `show_config` prints."""
     import importlib.metadata
     import platform

@@ -205,7 +205,7 @@ def pool(spec: PoolSpec, input: object, out: np.ndarray | None, return_indices: 
     return (delivered(result, out), indices) if return_indices else delivered(result, out)
 
 
-def pool_backward(spec: PoolSpec, grad_output: object, input: object, indices: Any = None) -> np.ndarray:
+def pool_backward(spec: PoolSpec, grad_output: object, input: object, indices: object = None) -> np.ndarray:
     """The gradient of `pool`'s input."""
     grad_output, input = as_array(grad_output, "grad_output"), as_array(input, "input")
     dtype = working_dtype(grad_output=grad_output.dtype, input=input.dtype)

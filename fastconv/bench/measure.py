@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import tempfile
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -77,7 +76,7 @@ class Method:
 class Hardware:
     """What the figures were measured on. `peaks` is FLOPs a second by precision, and `bandwidth` bytes a second."""
 
-    config: dict[str, Any]
+    config: dict[str, object]
     peaks: dict[str, float]
     bandwidth: float
     versions: dict[str, str] = dataclasses.field(default_factory=dict)

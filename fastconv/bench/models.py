@@ -73,7 +73,7 @@ def _measure_file(
 ) -> None:
     ready, sizes = dict(workers), inputs.shapes()
 
-    def ask_all(request: str, *arguments: Any) -> dict[str, float]:
+    def ask_all(request: str, *arguments: object) -> dict[str, float]:
         """Each engine's seconds. The outputs of their last calls are compared."""
         answers = {}
         for name, worker in list(ready.items()):

@@ -85,7 +85,7 @@ def text(machine: Hardware, results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def as_json(machine: Hardware, method: dict[str, Any], results: list[Result]) -> str:
+def as_json(machine: Hardware, method: dict[str, object], results: list[Result]) -> str:
     """Every figure, with times in seconds."""
     cases = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
     whole = {"machine": dataclasses.asdict(machine), "method": method, "summary": summary(results), "cases": cases}

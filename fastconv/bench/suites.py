@@ -1,7 +1,6 @@
 """The named tables of cases."""
 
 import dataclasses
-from typing import Any
 
 from fastconv.bench.cases import Case
 
@@ -155,7 +154,7 @@ SUITES = {
 OWN_PEERS = {"fft": ("scipy",), "pictures": ("opencv",)}
 
 
-def suite(name: str, **changes: Any) -> list[Case]:
+def suite(name: str, **changes: object) -> list[Case]:
     """The cases of a suite, with `Case.changed` applied, in both memory orders where both count."""
     if name not in SUITES:
         raise ValueError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")

@@ -25,7 +25,7 @@ MOST_MULTIPLICATIONS = {"float32": 2e9, "float64": 3e8, "filter": 3e7}
 class _Draw(random.Random):
     """Each kind of case is a method, which returns None when what it drew is too large or cannot work."""
 
-    def sometimes(self, chance: float, **options: Any) -> dict[str, Any]:
+    def sometimes(self, chance: float, **options: object) -> dict[str, Any]:
         return options if self.random() < chance else {}
 
     def sizes(self, rank: int, least: int, most: int) -> tuple[int, ...]:

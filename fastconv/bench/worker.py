@@ -154,7 +154,7 @@ class Worker:
         self.environment = environment
         self.process: Any = None
 
-    def ask(self, request: str, *arguments: Any) -> Any:
+    def ask(self, request: str, *arguments: object) -> Any:
         """Call a method of the worker's `Server`. The first request, and the first after a crash, start the process."""
         if self.process is None:
             pipe = subprocess.PIPE

@@ -22,7 +22,7 @@ from fastconv.graph.routing import Router
 from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, same_layout, transpose
 
 if TYPE_CHECKING:
-    from fastconv._kernels import Bound
+    from fastconv._kernels import BoundConv
 
 _FEWEST_SKIPPED_BYTES = 8 << 20  # in a matrix product whose weights come from memory
 _NEW_AXES = {
@@ -119,7 +119,7 @@ class Convolve(Step):
     def route(self) -> Route:
         return self._router.route(self.tensors[0].shape, None, self.sizes_vary)
 
-    def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "Bound":
+    def bind_route(self, route: Route, input: np.ndarray, out: np.ndarray, residual: np.ndarray | None) -> "BoundConv":
         """A compiled call on five-axis views."""
         formats = self.packed.pack(route, self.arena)
         for array in formats:

@@ -97,7 +97,7 @@ def refuse_misplaced(layer: "Layer", name: str) -> None:
         raise AttributeError(f"{type(layer).__name__} has no setting {name}, so it would have no effect{hint}")
 
 
-def _remade(layer: "Layer", **changes: Any) -> "Layer":
+def _remade(layer: "Layer", **changes: object) -> "Layer":
     """A new layer of the built-in kind, whose constructor checks the arguments. Its weights take no memory."""
     kind = built_in_base(layer)
     with setting(budget=sys.maxsize):

@@ -31,7 +31,7 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        self.key: Any = None
+        self.key: object = None
         self.blocks: dict[int, list[np.ndarray]] = {}
         self.lock = threading.Lock()
 
@@ -75,7 +75,7 @@ _generators: list[np.random.Generator] = []
 
 
 @contextlib.contextmanager
-def setting(**values: Any) -> Iterator[None]:
+def setting(**values: object) -> Iterator[None]:
     """Change this thread's context inside a ``with`` block."""
     before = {name: getattr(context, name) for name in values}
     try:

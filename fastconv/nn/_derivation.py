@@ -37,14 +37,14 @@ _RULES: dict[np.ufunc, Sequence[Callable[..., Any]]] = {
 }
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """The values of an operand that the running tape follows itself, or that is a constant to it."""
     if not isinstance(value, Traced):
         return value
     return value._values if value._tape is context.tape else value._lend("an array outside its own call")
 
 
-def _summed_to(gradient: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _summed_to(gradient: object, shape: tuple[int, ...]) -> np.ndarray:
     """Undo broadcasting."""
     gradient = np.asarray(gradient)
     for axis, length in enumerate((1,) * (gradient.ndim - len(shape)) + shape):
@@ -63,7 +63,7 @@ class Tape:
         self.fault: str | None = None  # why no gradient can be given
         self.is_open = True
 
-    def follows(self, value: Any) -> bool:
+    def follows(self, value: object) -> bool:
         return isinstance(value, Traced) and value._tape is self
 
     def record(self, results: Sequence[Any], operands: Sequence[Any], backward: Callable[..., Any]) -> list["Traced"]:
@@ -118,7 +118,7 @@ class Traced(NDArrayOperatorsMixin):
                 tape.lent[id(self._values)] = self._values, np.array(self._values)
         return self._values
 
-    def _derived(self, result: Any, backward: Callable[[Any], Any]) -> Any:
+    def _derived(self, result: object, backward: Callable[[Any], Any]) -> Any:
         if self._tape is not context.tape:
             plain(self)
             return result
@@ -141,7 +141,7 @@ class Traced(NDArrayOperatorsMixin):
         values = [np.array(each) if isinstance(each, np.ndarray | list | tuple) else plain(each) for each in operands]
         rules = [(rule, each.shape) for rule, each in zip(_RULES[ufunc], operands, strict=True) if tape.follows(each)]
 
-        def backward(gradient: Any) -> list[np.ndarray]:
+        def backward(gradient: object) -> list[np.ndarray]:
             terms = [rule(gradient, result, *values) for rule, _ in rules]
             if ufunc in (np.maximum, np.minimum) and len(terms) == 2:
                 terms = [term + gradient * (values[0] == values[1]) / 2 for term in terms]
@@ -165,7 +165,7 @@ class Traced(NDArrayOperatorsMixin):
 
         return self._derived(self._values[index], backward)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self._lend("an assignment in place", writes=True)[index] = value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -194,7 +194,7 @@ class Traced(NDArrayOperatorsMixin):
     def __format__(self, style: str) -> str:
         return format(self._values, style)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return operator.getitem, ((self._lend("a copy"),), 0)
 
 

@@ -30,13 +30,13 @@ def _as_json(value: object) -> Any:
     return json.loads(json.dumps(value, default=np.generic.item))
 
 
-def _settings(layer: Layer) -> dict[str, Any]:
+def _settings(layer: Layer) -> dict[str, object]:
     """A layer's attributes that are numbers, strings or tuples of them."""
     own = {name: value for name, value in vars(layer).items() if not hasattr(Layer, name) and name != "_depth"}
     return {name: _as_json(value) for name, value in own.items() if _is_plain(value)}
 
 
-def _construct(kind: type[Layer], arguments: Mapping[str, Any]) -> Layer:
+def _construct(kind: type[Layer], arguments: Mapping[str, object]) -> Layer:
     return kind(**{name: hashable(value) for name, value in arguments.items()})
 
 
@@ -51,7 +51,7 @@ def _is_same_kind(layer: Layer, fresh: Layer) -> bool:
     return shapes[0].items() <= shapes[1].items()
 
 
-def _changes(layer: Layer, fresh: Layer, path: str) -> Iterator[dict[str, Any]]:
+def _changes(layer: Layer, fresh: Layer, path: str) -> Iterator[dict[str, object]]:
     """What was done to a user's layer, and to those inside it, since its constructor ran."""
     settings, made = _settings(layer), _settings(fresh)
     changed = {name: value for name, value in settings.items() if name in vars(fresh) and made.get(name, ()) != value}
@@ -69,7 +69,7 @@ def _changes(layer: Layer, fresh: Layer, path: str) -> Iterator[dict[str, Any]]:
             yield {"path": joined(path, name), "layer": _describe(child)}
 
 
-def _describe_container(layer: Container) -> dict[str, Any]:
+def _describe_container(layer: Container) -> dict[str, object]:
     description: dict[str, Any] = {"layers": [[name, _describe(child)] for name, child in layer.layers.items()]}
     if isinstance(layer, Residual) and layer.shortcut is not None:
         description["shortcut"] = _describe(layer.shortcut)
@@ -84,7 +84,7 @@ def _describe_container(layer: Container) -> dict[str, Any]:
     return description
 
 
-def _describe(layer: Layer) -> dict[str, Any]:
+def _describe(layer: Layer) -> dict[str, object]:
     kind = type(layer)
     description: dict[str, Any] = {"type": kind.__name__, **({} if is_built_in(kind) else {"custom": True})}
     if isinstance(layer, Container):
@@ -110,7 +110,7 @@ def _describe(layer: Layer) -> dict[str, Any]:
     return description
 
 
-def describe(model: Layer) -> dict[str, Any]:
+def describe(model: Layer) -> dict[str, object]:
     parameters, first_names = model.named_parameters(), {}  # type: ignore[var-annotated]
     evaluating = [name for name, layer in model.named_layers() if not layer._training]
     return {
@@ -130,7 +130,7 @@ def _built_in_kinds(base: type[Layer]) -> list[type[Layer]]:
 
 class _Builder:
     def __init__(self, custom_layers: Iterable[type[Layer]], marks_custom: bool) -> None:
-        def by_name(kinds: Iterable[Any]) -> dict[str, Any]:
+        def by_name(kinds: Iterable[Any]) -> dict[str, object]:
             found: dict[str, Any] = {}
             for kind in kinds:
                 is_layer = inspect.isclass(kind) and issubclass(kind, Layer) and kind is not Layer
@@ -185,7 +185,7 @@ class _Builder:
             owner = max((name for name in layers if path.startswith(f"{name}.")), key=len, default="")
             put_member(layers[owner], path.removeprefix(f"{owner}."), self.layer(change["layer"], depth + 1))
 
-    def set_attributes(self, layer: Layer, attributes: Mapping[str, Any]) -> None:
+    def set_attributes(self, layer: Layer, attributes: Mapping[str, object]) -> None:
         for name, value in attributes.items():
             if hasattr(Layer, name) or (name == "layers" and isinstance(layer, Container)):
                 raise ValueError(f"it sets {name} of {type(layer).__name__}")

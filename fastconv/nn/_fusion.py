@@ -11,7 +11,7 @@ from fastconv.nn.normalization import BatchNorm
 from fastconv.nn.pooling import MaxPool
 from fastconv.nn.weighted import Linear, Weighted
 
-FusedLayer = tuple[Layer, dict[str, Any]]
+FusedLayer = tuple[Layer, dict[str, object]]
 
 
 def take(waiting: list[Layer], kind: type) -> Any:

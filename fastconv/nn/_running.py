@@ -22,7 +22,7 @@ Backward = Callable[[Any], Any]
 Applied = tuple[Any, Backward | None]
 
 
-def checked_batch(x: Any, name: str = "input") -> np.ndarray:
+def checked_batch(x: object, name: str = "input") -> np.ndarray:
     x = as_array(x, name)
     check_real(x.dtype, name)
     if not x.ndim or not x.size:
@@ -34,7 +34,7 @@ def shapes_of(output: Any) -> Any:
     return [part.shape for part in output] if isinstance(output, tuple) else output.shape
 
 
-def checked_gradient(gradient: Any, shapes: Any) -> Any:
+def checked_gradient(gradient: object, shapes: object) -> Any:
     """Check a gradient against the shape of an output, or against a list of those of several."""
     if isinstance(shapes, list):
         if not isinstance(gradient, tuple | list) or len(gradient) != len(shapes):
@@ -47,7 +47,7 @@ def checked_gradient(gradient: Any, shapes: Any) -> Any:
     return gradient
 
 
-def blamed(layer: Layer, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def blamed(layer: Layer, function: Callable[..., Any], *arguments: object, **options: object) -> Any:
     try:
         return function(*arguments, **options)
     except Exception as error:
@@ -59,7 +59,7 @@ def deriving(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Make a user's `forward` leave a backward step, as a built-in one does."""
 
     @functools.wraps(forward)
-    def wrapper(layer: Layer, x: Any, *arguments: Any, **options: Any) -> Any:
+    def wrapper(layer: Layer, x: object, *arguments: object, **options: object) -> Any:
         if context.tape is not None or context.predicting or not layer._is_derived:
             return forward(layer, x, *arguments, **options)
         output, backward = derive(
@@ -72,7 +72,7 @@ def deriving(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def recorded(layer: Layer, x: Any, apply: Callable[[np.ndarray, bool], Applied]) -> Any:
+def recorded(layer: Layer, x: object, apply: Callable[[np.ndarray, bool], Applied]) -> Any:
     """Run a layer as one step of a `forward` whose gradient is derived."""
     tape = context.tape
     needed = tape.follows(x)
@@ -101,7 +101,7 @@ def apply_users(layer: Layer, x: np.ndarray, needed: bool) -> Applied:
     if not needed and not any(map(learns, layer.parameters())):
         return output, None
 
-    def backward(gradient: Any) -> Any:
+    def backward(gradient: object) -> Any:
         if not layer._is_derived and layer._latest_call is not call:
             raise RuntimeError(
                 f"this {type(layer).__name__} keeps only its latest input, and has run again since; "
@@ -113,7 +113,7 @@ def apply_users(layer: Layer, x: np.ndarray, needed: bool) -> Applied:
     return output, lambda gradient: blamed(layer, backward, gradient)
 
 
-def run(layer: Layer, x: np.ndarray, needed: bool, **options: Any) -> Applied:
+def run(layer: Layer, x: np.ndarray, needed: bool, **options: object) -> Applied:
     """Run a layer of any kind inside a pass. `options` are those that a fused built-in layer takes."""
     if layer._is_built_in:
         applied = blamed(layer, layer._apply, x, needed, **options)

@@ -11,7 +11,7 @@ from fastconv._core.activation import IDENTITY, Activation
 from fastconv.graph import elementwise, movement
 from fastconv.graph.tensors import Value
 from fastconv.nn._attributes import members
-from fastconv.nn._fusion import next_steps, take
+from fastconv.nn._fusion import FusedLayer, next_steps, take
 from fastconv.nn._passes import clamp_gradient, copy, float_dtype, mapped, new_dense
 from fastconv.nn._running import Applied, Backward, run
 from fastconv.nn.activations import Rectifier
@@ -107,16 +107,16 @@ class Container(Layer):
             raise TypeError(f"the layers of a {type(self).__name__} are taken and replaced one at a time, got {key}")
         return key if isinstance(key, str) else list(self.layers)[key]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """A layer by its position, or by a name such as "layer1.0.conv1"."""
         name = self._name(key)
         return self.layers[name] if name in self.layers else super().__getitem__(name)
 
-    def __setitem__(self, key: Any, layer: Layer) -> None:
+    def __setitem__(self, key: object, layer: Layer) -> None:
         """Replace a layer. A new name adds one at the end."""
         super().__setitem__(self._name(key), layer)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         """Remove a layer, or a slice of them. The others keep their names."""
         for name in list(self.layers)[key] if isinstance(key, slice) else [self._name(key)]:
             super().__delitem__(name)
@@ -135,7 +135,7 @@ class Container(Layer):
         return [{name: layer} for name, layer in self.layers.items()]
 
 
-def _one_array(output: Any) -> np.ndarray:
+def _one_array(output: np.ndarray | tuple[np.ndarray, ...]) -> np.ndarray:
     if isinstance(output, tuple):
         raise ValueError("nothing can follow a layer with several outputs, such as Heads")
     return output
@@ -148,7 +148,7 @@ def _chain(layers: Iterable[Layer], x: Any, needed: bool) -> Applied:
         residual = take(waiting, Residual)
         if residual is not None:
             rectifier = take(waiting, Rectifier)
-            steps: Any = [(residual, {"activation": rectifier.activation if rectifier else IDENTITY})]
+            steps: Sequence[FusedLayer] = [(residual, {"activation": rectifier.activation if rectifier else IDENTITY})]
         else:
             steps = next_steps(waiting, x.ndim)
         for layer, options in steps:
@@ -157,7 +157,7 @@ def _chain(layers: Iterable[Layer], x: Any, needed: bool) -> Applied:
                 needed = True
                 backwards.append(step)
 
-    def backward(gradient: Any) -> Any:
+    def backward(gradient: object) -> Any:
         # Letting go of each step frees its activations for the gradients still to come.
         while backwards:
             gradient = backwards.pop()(gradient)
@@ -186,7 +186,7 @@ class Sequential(Container):
 
     _wiring = "chained"
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if isinstance(key, slice):
             part = Sequential(**dict(list(self.layers.items())[key]))
             part._training, part._request = self._training, self._request
@@ -227,7 +227,7 @@ class Residual(Container):
     def downsample(self) -> Layer | None:
         return self.shortcut
 
-    def _name(self, key: Any) -> str:
+    def _name(self, key: object) -> str:
         return "downsample" if key == "shortcut" else super()._name(key)
 
     def _put(self, name: str, layer: Layer | None) -> None:

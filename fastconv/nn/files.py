@@ -30,7 +30,7 @@ _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
 _MOMENTS = ".optimizer."
 
 
-def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     if type(optimizer) not in _OPTIMIZERS.values():
         raise TypeError(f"only {', '.join(_OPTIMIZERS)} can be saved, got {type(optimizer).__name__}")
     names = {parameter: name for name, parameter in model.named_parameters().items()}

@@ -116,7 +116,7 @@ class Layer:
             raise AttributeError(f"{name} of {type(self).__name__} cannot be deleted")
         super().__delattr__(name)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """A layer inside this one, by a name such as "layer1.0.conv1"."""
         if not isinstance(key, str):
             raise TypeError(f"the layers of a {type(self).__name__} are found by name, got {key!r}")
@@ -125,18 +125,18 @@ class Layer:
                 return layer
         raise KeyError(f"no layer is named {key!r}; the outermost are {', '.join(self.children())}")
 
-    def __setitem__(self, key: Any, layer: "Layer") -> None:
+    def __setitem__(self, key: object, layer: "Layer") -> None:
         """Replace a layer inside this one."""
         owner, name = self._owner(key)
         check_layer(layer, name, owner)
         owner._put(name, layer)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         self[key]
         owner, name = self._owner(key)
         owner._put(name, None)
 
-    def _owner(self, key: Any) -> tuple["Layer", str]:
+    def _owner(self, key: object) -> tuple["Layer", str]:
         """The innermost layer on a path, short of its end, and the rest of the path."""
         if not isinstance(key, str) or not key:
             raise TypeError(f"a layer of a {type(self).__name__} is replaced by its name, got {key!r}")
@@ -158,7 +158,7 @@ class Layer:
             setattr(self, name, layer)
         note_replacement(old, layer)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in ("_pool", "_pending", "_trained_since")}
 
     def _apply(self, x: np.ndarray, needed: bool) -> Applied:
@@ -332,7 +332,7 @@ class Layer:
         """Copies of all parameters and running statistics, under PyTorch's keys."""
         return {key: np.array(array) for key, array in self._state().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Self:
+    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> Self:
         """Copy arrays or PyTorch tensors into the model. If one does not fit, nothing is changed.
 
         Without `strict`, keys that only one side has are skipped, unless no key matches.
@@ -390,7 +390,7 @@ class Layer:
         return f"{type(self).__name__}({lines.replace(chr(10), chr(10) + '  ')}\n)"
 
 
-def check_layer(value: Any, name: str, owner: Layer) -> None:
+def check_layer(value: object, name: str, owner: Layer) -> None:
     if isinstance(value, Layer):
         return
     advice = "; unpack a list with *" if isinstance(value, list | tuple) else ""
@@ -411,7 +411,7 @@ def refuse_repeats(layers: Iterable[tuple[str, Layer]]) -> None:
             raise ValueError(f"layers {first[id(layer)]} and {name} are the same object; make one for each place")
 
 
-def note_replacement(old: Any, new: Layer | None) -> None:
+def note_replacement(old: object, new: Layer | None) -> None:
     """Let a training step notice new modes, and an optimiser that still has the old layer's parameters."""
     for layer, is_removed in ((old, True), (new, False)):
         for parameter in layer.parameters() if isinstance(layer, Layer) else ():

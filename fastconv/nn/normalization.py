@@ -103,7 +103,7 @@ class BatchNorm(Layer):
             if count == 1:
                 raise ValueError(f"a batch's statistics need more than one value a channel, got shape {x.shape}")
             if pool and pool._tiles(x.shape):
-                # The gain's sign decides which cell of a window wins, so the pass for the statistics can pool too.
+                # The gain's sign decides which pixel of a window wins, so the pass for the statistics can pool too.
                 windows, pool = tiling_windows(x, pool.kernel_size), None
                 coefficients[SCALE] = np.sign(gain)
             mean, variance = _moments(x, coefficients, windows)

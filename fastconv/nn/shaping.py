@@ -92,7 +92,7 @@ def _sparse_rows(inputs: int, outputs: int, step: float, method: str, adjoint: b
     """The matrix that resamples an axis, or its transpose."""
     rows = np.arange(outputs)
     if method == "nearest":
-        # PyTorch finds the cell in single precision.
+        # PyTorch finds the pixel in single precision.
         sources = (rows.astype(np.float32) * np.float32(step)).astype(np.intp)
         matrix = SparseRows.picking(np.minimum(sources, inputs - 1), dtype)
     else:
@@ -117,7 +117,7 @@ class Upsample(Layer):
     mode : {"nearest", "linear", "bilinear", "trilinear"}
         The last three are for 1, 2 and 3 spatial axes.
     align_corners : bool, optional
-        In a linear mode, let the centres of the first and last cells coincide, and not their outer edges.
+        In a linear mode, let the centres of the first and last pixels coincide, and not their outer edges.
     """
 
     _any_size = False
@@ -139,7 +139,7 @@ class Upsample(Layer):
             raise ValueError('align_corners needs a linear mode, got mode="nearest"')
 
     def _axes(self, size: Shape) -> list[tuple[int, int, int, float]]:
-        """For each spatial axis that changes: its number, its lengths before and after, and the new cells' distance."""
+        """For each spatial axis that changes: its number, its old and new lengths, and the new pixels' distance."""
         if self.size is None:
             factors = each_axis(self.scale_factor, "scale_factor", len(size))
             wanted = [math.floor(length * factor) for length, factor in zip(size, factors, strict=True)]

@@ -63,7 +63,7 @@ class _Term(NamedTuple):
     scored: Scored | None
 
 
-def _call_loss(function: Loss, output: np.ndarray, target: Any) -> tuple[_Term, np.ndarray]:
+def _call_loss(function: Loss, output: np.ndarray, target: object) -> tuple[_Term, np.ndarray]:
     context.scored = reports = []  # type: ignore[var-annotated]
     try:
         result = function(output, target)
@@ -78,7 +78,7 @@ def _call_loss(function: Loss, output: np.ndarray, target: Any) -> tuple[_Term, 
     return _Term(mean, mean * len(output), len(output), scored), gradient
 
 
-def _loss_term(function: Loss, output: np.ndarray, target: Any, squashed: list[Any]) -> tuple[_Term, np.ndarray]:
+def _loss_term(function: Loss, output: np.ndarray, target: object, squashed: list[Any]) -> tuple[_Term, np.ndarray]:
     """A loss that would squash the output of a `Softmax` or a `Sigmoid` again gets that layer's input instead."""
     term, gradient = _call_loss(function, output, target)
     for each in squashed if term.scored and term.scored.gradient is gradient else ():
@@ -94,7 +94,7 @@ def _loss_term(function: Loss, output: np.ndarray, target: Any, squashed: list[A
     return term, gradient
 
 
-def _run_with_loss(model: Layer, x: np.ndarray, target: Any, loss: Losses) -> tuple[list[_Term], Any, Any]:
+def _run_with_loss(model: Layer, x: np.ndarray, target: object, loss: Losses) -> tuple[list[_Term], Any, Any]:
     """Inside a pass: each output's loss, the gradient, and the backward step."""
     context.squashed = squashed = []  # type: ignore[var-annotated]
     try:
@@ -122,18 +122,18 @@ class _MeanLoss:
         return sum(total / weight if weight else 0.0 for total, weight in self.sums.values())
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: object) -> None:
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a layer of fastconv.nn, got {type(model).__module__}.{type(model).__name__}")
 
 
-def _checked_optimizer(optimizer: Any) -> Optimizer:
+def _checked_optimizer(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be one such as nn.Adam(model.parameters()), got {optimizer!r:.60}")
     return optimizer
 
 
-def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: Any, loss: Losses = cross_entropy) -> float:
+def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: object, loss: Losses = cross_entropy) -> float:
     """Run one batch forward and backward in training mode, update the weights, and return the loss before the update.
 
     A step is taken whole or not at all: after an error or Ctrl-C, weights, running statistics and optimiser agree.
@@ -165,7 +165,7 @@ def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
             )
 
 
-def _step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: Any, loss: Losses) -> list[_Term]:
+def _step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: object, loss: Losses) -> list[_Term]:
     steps = optimizer.steps
     journal: list[tuple[Layer, str, np.ndarray]] = []
     start_training(model)
@@ -224,7 +224,7 @@ class _Samples:
             yield self.x[chosen], targets if self.has_heads else targets[0]
 
 
-def _source(x: Any, y: Any, batch_size: int, passes: int) -> Any:
+def _source(x: object, y: object, batch_size: int, passes: int) -> Any:
     if y is not None:
         return _Samples(x, y, batch_size)
     if isinstance(x, np.ndarray) or not (callable(x) or isinstance(x, Iterable)):
@@ -242,7 +242,7 @@ def _batches(source: Any, shuffle: bool) -> tuple[Iterable[Any], int | None]:
     return batches, len(batches) if hasattr(batches, "__len__") else None
 
 
-def _pair(batch: Any) -> tuple[np.ndarray, Any]:
+def _pair(batch: object) -> tuple[np.ndarray, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(f"each batch must be a pair (x, target), got {type(batch).__name__}")
     return checked_batch(batch[0], "x"), batch[1]
@@ -257,7 +257,7 @@ def _right_labels(terms: list[_Term]) -> tuple[int, int]:
     return 0, 0
 
 
-def _score(model: Layer, source: Any, loss: Losses) -> Score:
+def _score(model: Layer, source: object, loss: Losses) -> Score:
     mean, counts = _MeanLoss(), np.zeros(2, np.int64)
     for x, target in map(_pair, _batches(source, False)[0]):
         with setting(predicting=True):
@@ -268,20 +268,20 @@ def _score(model: Layer, source: Any, loss: Losses) -> Score:
     return Score(mean.value(), float(counts[0] / counts[1]) if counts[1] else None)
 
 
-def evaluate(model: Layer, x: Any, y: Any = None, *, batch_size: int = 64, loss: Losses = cross_entropy) -> Score:
+def evaluate(model: Layer, x: object, y: object = None, *, batch_size: int = 64, loss: Losses = cross_entropy) -> Score:
     """Return the loss and the accuracy in evaluation mode. The arguments are as in `fit`."""
     _check_model(model)
     return _score(model, _source(x, y, batch_size, 1), loss)
 
 
-def _is_batch(value: Any) -> bool:
+def _is_batch(value: object) -> bool:
     """Tell (x, target) from samples. PyTorch's loaders give lists, but a list of two samples has one shape."""
     if isinstance(value, list) and len(value) == 2 and hasattr(value[0], "shape"):
         return value[0].shape != getattr(value[1], "shape", None)
     return isinstance(value, tuple)
 
 
-def _validation_source(validation: Any, batch_size: int, epochs: int) -> Any:
+def _validation_source(validation: object, batch_size: int, epochs: int) -> Any:
     if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(validation[0]):
         return _Samples(validation[0], validation[1], batch_size)
     if isinstance(validation, np.ndarray) or not (callable(validation) or isinstance(validation, Iterable)):
@@ -291,14 +291,14 @@ def _validation_source(validation: Any, batch_size: int, epochs: int) -> Any:
 
 def fit(
     model: Layer,
-    x: Any,
-    y: Any = None,
+    x: object,
+    y: object = None,
     *,
     epochs: int = 1,
     batch_size: int = 64,
     optimizer: Optimizer | None = None,
     loss: Losses = cross_entropy,
-    validation: Any = None,
+    validation: object = None,
     seed: int | None = None,
     shuffle: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,

@@ -112,7 +112,7 @@ def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
 class _Exporter(functools.partial):
     """Gives NumPy the capsule that it makes. `Tensor.__dlpack__` would spend longer on checks than on that."""
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, **_: object) -> Any:
         return self()
 
 
@@ -139,7 +139,7 @@ def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
     return torch.from_numpy(array).contiguous(memory_format=memory_format)
 
 
-def _on_pytorch_threads(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _on_pytorch_threads(function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
     count = torch.get_num_threads()
     if count == get_num_threads():
         return function(*arguments, **keywords)
@@ -164,7 +164,7 @@ class Operator:
         self.function = self._eager_function(name)
         self._register(name, f"Tensor input, {'Tensor weight, Tensor? bias, ' * self.convolves}{options}")
 
-    def __call__(self, tensors: tuple[Any, ...], *options: Any) -> Any:
+    def __call__(self, tensors: tuple[Any, ...], *options: object) -> Any:
         compiles = is_compiling()
         # A tracer would record the arithmetic on sizes.
         if not compiles and not _is_tracing() and self._is_tiny(tensors, options):
@@ -272,7 +272,7 @@ class Operator:
     def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
         return arguments[: self.tensor_count], arguments[self.tensor_count :]
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
         tensors, ctx.options = self._split(inputs)
         if self.averages:
             # The values are not needed, so the caller may free or overwrite them.
@@ -293,7 +293,7 @@ class Operator:
     def _eager_function(self, name: str) -> Any:
         """A registered operator's way through the dispatcher would cost more than a small convolution."""
 
-        def forward(ctx: Any, *arguments: Any) -> Any:
+        def forward(ctx: Any, *arguments: object) -> Any:
             self._save(ctx, arguments)
             return self.forward(*self._split(arguments))
 
@@ -307,10 +307,10 @@ class Operator:
     def _register(self, name: str, parameters: str) -> None:
         """Define ``torch.ops.fastconv.<name>`` and its backward, with strides that the compiler can foresee."""
 
-        def forward(*arguments: Any) -> Any:
+        def forward(*arguments: object) -> Any:
             return self.forward(*self._split(arguments), is_registered=True)
 
-        def fake_forward(*arguments: Any) -> Any:
+        def fake_forward(*arguments: object) -> Any:
             result, memory_format = self.theirs(*arguments), self._result_format(self._split(arguments)[0])
             if self.with_indices:
                 return tuple(torch.empty_like(part, memory_format=memory_format) for part in result)
@@ -320,12 +320,12 @@ class Operator:
             formats = [_memory_format(self.rank, arguments[0]), torch.contiguous_format, torch.contiguous_format]
             return [(arguments[index], formats[index]) for index, needed in enumerate(needs) if needed]
 
-        def backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+        def backward(gradient: Tensor, needs: Sequence[bool], *arguments: object) -> list[Tensor]:
             found = self.backward(gradient, *self._split(arguments), needs)
             pairs = zip(found, gradient_formats(needs, arguments), strict=True)
             return [tensor.contiguous(memory_format=order) for tensor, (_, order) in pairs]
 
-        def fake_backward(gradient: Tensor, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+        def fake_backward(gradient: Tensor, needs: Sequence[bool], *arguments: object) -> list[Tensor]:
             return [torch.empty_like(like, memory_format=order) for like, order in gradient_formats(needs, arguments)]
 
         def define(name: str, schema: str, real: Any, fake: Any) -> Any:

@@ -26,7 +26,7 @@ ctypedef struct ChainJob:
     Size scratch
 
 
-cdef ConvJob prepared_job(Bound bound) except *:
+cdef ConvJob prepared_job(BoundConv bound) except *:
     cdef ConvJob job = bound.job
     if job.prepared == NULL:
         raise ValueError("the weights must be prepared beforehand")
@@ -88,11 +88,11 @@ cdef class Chain(Work):
 
 
 cdef class ConvolutionWork(Work):
-    """The round of one `Bound`, without its `earlier` ones. It halts the program if Winograd's guard refuses a tile."""
+    """The round of one `BoundConv`, without its `earlier` ones. It halts if Winograd's guard refuses a tile."""
 
     cdef AnyJob work
 
-    def __init__(self, Bound bound, int threads):
+    def __init__(self, BoundConv bound, int threads):
         cdef ConvJob* job = &self.work.job
         self.kept, self.threads = bound, threads
         job[0] = prepared_job(bound)
@@ -107,7 +107,7 @@ cdef class ConvolutionWork(Work):
         free(self.work.job.redo)
 
     cdef int resume(self, int threads) except -1:
-        cdef Kernel kernel = (<Bound>self.kept).kernel
+        cdef Kernel kernel = (<BoundConv>self.kept).kernel
         cdef ConvJob* job = &self.work.job
         with nogil:
             kernel.redo(job, threads)
