@@ -134,7 +134,7 @@ class Convolve(Step):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual, addend, factor, term = inputs
-        arrays = [input, self._like_input(out, input.ndim), None, None]
+        arrays: list[Any] = [input, self._like_input(out, input.ndim), None, None]
         if residual is not None or addend is not None:
             arrays[2:] = [None if array is None else self._like_input(array, input.ndim) for array in inputs[1:3]]
         is_product = self.is_matrix_product and input.size and (factor is None or len(factor) == len(term) == 1)

@@ -157,7 +157,7 @@ class Network:
         results = self._run_stage(pipeline, first, arrays, timings)
         if pipeline.split_at is None:
             return results
-        values = first.values(
+        values: dict[str, Any] = first.values(
             [np.asarray(array, input.dtype) for array, input in zip(arrays, graph.inputs, strict=True)]
         )
         values.update(zip(first.outputs, results, strict=True))

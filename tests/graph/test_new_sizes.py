@@ -1,5 +1,8 @@
 """A network that meets a new size at every call."""
 
+import itertools
+import sys
+
 import numpy as np
 import pytest
 from onnx_models import NETWORKS, Builder, assert_close, random, reference
@@ -87,3 +90,53 @@ def test_lengths_of_one_change_what_is_fused():
         network(random(1, 4, 5, 5), random(1, 4, 6, 6))
     with pytest.raises(ValueError, match=r"in Conv.*3 channels"):
         network(random(1, 3, 5, 5), random(1, 4, 5, 5))
+
+
+@pytest.mark.sanitized
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(32, 40, 3, padding=1), (1, 32, 40, 40)),
+        (lambda: nn.Conv2d(3, 2, 3), (1, 3, 9, 70)),
+        (lambda: nn.Conv2d(22, 44, 3, groups=22), (1, 22, 12, 20)),
+        (lambda: nn.Conv2d(24, 36, 1, groups=2), (1, 24, 6, 7)),
+        (lambda: nn.ConvTranspose2d(32, 20, 4, 2, groups=2), (1, 32, 24, 24)),
+        (lambda: nn.ConvTranspose2d(64, 24, 3, 2), (2, 64, 3, 3)),
+        (lambda: nn.Conv2d(2, 3, 31), (1, 2, 90, 90)),
+    ],
+)
+def test_a_batch_norm_scales_weights_of_every_format(layer, shape, instruction_set):
+    convolution = layer()
+    norm = nn.BatchNorm2d(convolution.out_channels)
+    norm.weight.data[...] = random(convolution.out_channels)
+    model, input = nn.Sequential(convolution, norm), random(*shape)
+    network = model.freeze()
+    assert_close(network(input), [model.predict(input)])
+    input[0, 0, 2, 2] = np.nan  # Winograd's fallback packs the weights for itself
+    np.testing.assert_allclose(network(input), model.predict(input), rtol=1e-3, atol=1e-4)
+
+
+def test_planning_grows_in_proportion_to_the_nodes():
+    def lines_run(count):
+        b, x, lines = Builder(), "x", itertools.count()
+        for _ in range(count):
+            x = b.Slice(x, [0], [99], [2])
+        parts = [b.Relu(b.conv(x, 2, 2)) for _ in range(count)]
+        network = load(b.model(b.Concat(*parts, axis=2)))
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            for size in (4, 5, 6):
+                network(random(1, 2, size, size))
+        finally:
+            sys.settrace(previous)
+        return next(lines)
+
+    lines_run(2)
+    assert lines_run(240) < 9 * lines_run(30)
