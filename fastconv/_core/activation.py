@@ -68,7 +68,7 @@ def parse_activation(activation: object, channels: int) -> Activation:
         case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
             return Activation(float(slope))
         case ("prelu", given):
-            slopes = np.atleast_1d(given)
+            slopes = np.atleast_1d(np.asarray(given))
             if slopes.dtype.kind not in "fiu" or not np.isfinite(slopes).all():
                 raise ValueError(f'the slopes of activation "prelu" must be finite real numbers, got {given!r:.60}')
             if slopes.shape not in ((1,), (channels,)):

@@ -154,12 +154,12 @@ def _without_splits(values: Sequence[Value]) -> list[Value]:
         if not (isinstance(value, Tensor) and value.parent and value.section and value.section[0] == 1):
             stop = 0
             continue
-        channels = value.section[1]
-        if not (stop and getattr(kept[start], "parent", None) is value.parent):
+        whole, channels = value.parent, value.section[1]
+        if not (stop and getattr(kept[start], "parent", None) is whole):
             start, stop = len(kept) - 1, 0
         stop = channels.stop if (channels.start, channels.step) == (stop, 1) else 0
-        if stop and stop == value.parent.shape[1]:
-            kept[start:], stop = [value.parent], 0
+        if stop == whole.shape[1] > 0:
+            kept[start:], stop = [whole], 0
     return kept
 
 

@@ -19,6 +19,8 @@ class TorchContainer(torch.nn.Module):
         layer, children = self.ours[0], dict(self.named_children())
         if self.kind == "Gain":
             return x * self.gain
+        if self.kind == "Hardsigmoid":  # PyTorch's own has a slope of 1/6 in single precision
+            return torch.nn.functional.relu6(x + 3) / 6
         if self.kind == "Standardize":
             mean, std = (torch.tensor(values, dtype=x.dtype)[:, None, None] for values in (layer.mean, layer.std))
             return (x - mean) / std
@@ -33,7 +35,7 @@ class TorchContainer(torch.nn.Module):
 
 def _architecture(layer):
     name = type(layer).__name__
-    if layer.children() or not hasattr(torch.nn, name):
+    if layer.children() or name == "Hardsigmoid" or not hasattr(torch.nn, name):
         return TorchContainer(layer)
     arguments = layer.arguments()
     if name == "AvgPool1d":
