@@ -48,7 +48,7 @@ FORWARD = [
     ({"bias": np.ones(5)}, ["bias", "5", "6"]),
     ({"bias": np.ones((6, 6))}, ["bias"]),
     ({"bias": np.ones(6) * 1j}, ["bias", "complex"]),
-    ({"activation": "gelu"}, ["activation", "gelu", "relu6"]),
+    ({"activation": "softsign"}, ["activation", "softsign", "relu6"]),
     ({"activation": ("leaky_relu", "steep")}, ["activation", "steep"]),
     ({"activation": ("relu", 0.1)}, ["activation"]),
     ({"activation": np.tanh}, ["activation"]),
