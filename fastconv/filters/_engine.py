@@ -38,6 +38,8 @@ Compute = Callable[[np.ndarray, tuple[int, ...]], np.ndarray]
 
 def correlate(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules) -> None:
     """Write the correlation into `out`, which overlaps neither argument. No array may be empty."""
+    if 1 in weights.shape and weights.size > 1:
+        weights, window = _without_idle_axes(input, weights, out, window)
     module = _usual_stencil(input.dtype, weights.dtype, out.dtype, rules.rounding, window.method)
     if module:
         cycles, is_float = direct_cycles(module, out.size, weights.size), input.dtype.kind == "f"
@@ -81,6 +83,20 @@ def correlate_each(input: np.ndarray, weights: np.ndarray, out: np.ndarray, wind
     return None
 
 
+def _without_idle_axes(
+    input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window
+) -> tuple[np.ndarray, Window]:
+    """One tap that shifts nothing leaves its axis to be a batch or channels, which is far quicker for a short one."""
+    axes, befores, index = [], [], []
+    for axis, before, taps in zip(window.axes, window.before, weights.shape, strict=True):
+        is_idle = taps == 1 and not before and input.shape[axis] == out.shape[axis]
+        index.append(0 if is_idle else slice(None))
+        if not is_idle:
+            axes.append(axis)
+            befores.append(before)
+    return weights[tuple(index)], window._replace(axes=tuple(axes), before=tuple(befores))
+
+
 @per_instruction_set
 def _usual_stencil(source: np.dtype, weights: np.dtype, target: np.dtype, rounding: int, method: int) -> Any:
     if is_common(source) and is_common(weights) and is_common(target):
@@ -117,6 +133,12 @@ def _correlate_any(input: np.ndarray, weights: np.ndarray, out: np.ndarray, wind
     characters = input.dtype.char + weights.dtype.char + out.dtype.char
     working = working_dtype(input.dtype, out.dtype, rules.rounding, window.method)
     is_plain = any(character in "OgG" for character in characters)
+    has_bad_weights = window.skips_border and weights.dtype.kind in "fc" and not np.isfinite(weights).all()
+    if has_bad_weights and "e" in characters and not is_plain:
+        # Only on whole arrays can the FFT keep such weights local, and it reads and writes no float16.
+        sums = np.empty(out.shape, np.promote_types(out.dtype, FLOAT32))
+        correlate(_without_float16(input), _without_float16(weights), sums, window, Rules())
+        return store(sums, out, rules)
     if not is_plain and "c" in input.dtype.kind + weights.dtype.kind:
         return _correlate_complex(input, weights, out, window, rules)
     is_compiled = not is_plain and weights.ndim <= 3 and is_common(input.dtype) and is_writable(out)
@@ -126,7 +148,7 @@ def _correlate_any(input: np.ndarray, weights: np.ndarray, out: np.ndarray, wind
     whole = measure(weights)
     bound = integer_bound(input, whole and whole.total, fill)
     compute: Compute
-    if window.skips_border and weights.dtype.kind in "fc" and not np.isfinite(weights).all():
+    if has_bad_weights:
         return _correlate_bad_weights(input, weights, out, window, rules)
     if bound is not None and bound >= EXACT_IN_FLOAT64 and (rules.rounding or out.dtype.kind == "O"):
         working, fill = np.dtype(np.int64 if bound < 2**62 else object), int(fill)
@@ -139,6 +161,10 @@ def _correlate_any(input: np.ndarray, weights: np.ndarray, out: np.ndarray, wind
     else:
         compute = functools.partial(_compiled_sums, weights, valid, bound)
     return _correlate_blocks(input, weights.shape, out, window, rules._replace(fill=fill), working, compute)
+
+
+def _without_float16(array: np.ndarray) -> np.ndarray:
+    return array.astype(FLOAT32) if array.dtype.char == "e" else array
 
 
 def _correlate_complex(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules) -> None:
@@ -168,7 +194,7 @@ def _correlate_real(
         weights = weights.astype(weights.dtype.name if is_common(weights.dtype) else np.float64)
     found = Factors(weights, 1.0, None, (), None)
     if (input.dtype.kind != "f" and weights.size < 1 << 18) or (window.method == FASTEST and may_have_lines(weights)):
-        found = factors(weights, working, window.method != FASTEST)
+        found = factors(weights, working, window.method != FASTEST, input.dtype.kind != "f")
     whole = found.whole or (measure(weights) if input.dtype.kind != "f" else None)
     bound = integer_bound(input, whole and whole.total, rules.fill)
     rules, module = rules._replace(divisor=rules.divisor * found.divisor), stencil(working)
@@ -181,12 +207,19 @@ def _correlate_real(
         module = stencil(_UINT16)
 
     is_exact = bound is not None and bound < (EXACT_IN_FLOAT64 if module is stencil(FLOAT64) else EXACT_IN_FLOAT32)
-    passes = _as_passes(found.lines, window, rules) if is_exact or window.method == FASTEST else ()
-    taps = sum(map(_effective_taps, found.lines)) if passes else weights.size
-    cycles = direct_cycles(module, out.size, taps) if module else direct_cycles(stencil(FLOAT64), out.size, taps)
-    if correlate_if_faster(input, _with_all_axes(weights, window, out.ndim), out, window, rules, cycles):
+    passes = _as_passes(found.lines, window, rules) if module and (is_exact or window.method == FASTEST) else ()
+
+    def is_transformed(taps: float) -> bool:
+        cycles = direct_cycles(module or stencil(FLOAT64), out.size, taps)
+        return correlate_if_faster(input, _with_all_axes(weights, window, out.ndim), out, window, rules, cycles)
+
+    if passes and (
+        is_transformed(sum(map(_effective_taps, found.lines)))
+        or run_passes(module, input, passes, out, rules, DIRECT, False, division)
+    ):
         return True
-    if module and passes and run_passes(module, input, passes, out, rules, DIRECT, False, division):
+    # The stencil declines passes on some layouts, and then the FFT has dense sums to beat.
+    if is_transformed(weights.size):
         return True
     return bool(module) and any(
         run_dense(each, input, found.weights, out, window, rules, division) for each in (module, stencil(FLOAT64))
@@ -266,10 +299,12 @@ def _compiled_sums(
 
 
 def _sum_of_slices(weights: np.ndarray, window: Window, region: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Sum a kernel of four or more axes as kernels of one axis less."""
+    """Sum a kernel of four or more axes as kernels without its shortest."""
     sums, term = np.zeros((2, *shape), region.dtype)
-    axis, rest = window.axes[0], window._replace(axes=window.axes[1:], before=window.before[1:])
-    for offset, part in enumerate(weights):
+    shortest = int(np.argmin(weights.shape))
+    axis = window.axes[shortest]
+    rest = window._replace(axes=window.axes[:shortest] + window.axes[shortest + 1 :], before=window.before[1:])
+    for offset, part in enumerate(np.moveaxis(weights, shortest, 0)):
         correlate(region[(*[slice(None)] * axis, slice(offset, offset + shape[axis]))], part, term, rest, Rules())
         sums += term
     return sums

@@ -25,12 +25,15 @@ class Factors(NamedTuple):
     division: Division | None  # for sums of bytes in 16-bit lanes, if those hold them
 
 
-def factors(kernel: np.ndarray, dtype: np.dtype, is_exact: bool) -> Factors:
-    """For finite weights and sums in `dtype`. If `is_exact`, not even the kernel's own rounding is forgiven."""
+def factors(kernel: np.ndarray, dtype: np.dtype, is_exact: bool, may_divide: bool) -> Factors:
+    """For finite weights and sums in `dtype`. If `is_exact`, not even the kernel's own rounding is forgiven.
+
+    A divisor suits integer inputs. A sum of floats could overflow before it is divided.
+    """
     error = 0.0 if is_exact else 4 * float(np.finfo(dtype).eps)
     if kernel.nbytes > _MOST_KEPT_BYTES:
-        return _factors(kernel.astype(np.float64), error)
-    return _kept_factors(kernel.tobytes(), kernel.dtype, kernel.shape, error)
+        return _factors(kernel.astype(np.float64), error, may_divide)
+    return _kept_factors(kernel.tobytes(), kernel.dtype, kernel.shape, error, may_divide)
 
 
 def may_have_lines(kernel: np.ndarray) -> bool:
@@ -44,13 +47,13 @@ def may_have_lines(kernel: np.ndarray) -> bool:
 
 
 @capped_cache(4 << 20)
-def _kept_factors(memory: bytes, dtype: np.dtype, shape: tuple[int, ...], error: float) -> Factors:
-    return _factors(np.frombuffer(memory, dtype).reshape(shape).astype(np.float64), error)
+def _kept_factors(memory: bytes, dtype: np.dtype, shape: tuple[int, ...], error: float, may_divide: bool) -> Factors:
+    return _factors(np.frombuffer(memory, dtype).reshape(shape).astype(np.float64), error, may_divide)
 
 
-def _factors(weights: np.ndarray, error: float) -> Factors:
+def _factors(weights: np.ndarray, error: float, may_divide: bool) -> Factors:
     whole, divisor = measure(weights), 1.0
-    if not whole and error:
+    if not whole and error and may_divide:
         # Such as a box or a binomial kernel over its sum.
         smallest = float(np.abs(weights).min(where=weights != 0, initial=1))
         guess = round(1 / smallest) if smallest > 2**-24 else 1
@@ -71,7 +74,7 @@ def _lines(weights: np.ndarray, is_whole: bool, error: float) -> tuple[np.ndarra
     if not may_have_lines(weights):
         return ()
     if weights.ndim == 1:
-        return (weights,) if weights.size >= _SHORTEST_BOX and (weights == weights[0]).all() else ()
+        return (weights,) if weights.size >= _SHORTEST_BOX and weights[0] and (weights == weights[0]).all() else ()
     peak = np.unravel_index(np.abs(weights).argmax(), weights.shape)
     if weights[peak] == 0:
         return ()

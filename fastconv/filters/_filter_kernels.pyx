@@ -225,7 +225,7 @@ cdef bint read_weights(const Weights* array, char* elements, double* weights) no
                 is_finite &= isfinite(weights[index]) != 0
                 index += -1 if array.is_flipped else 1
     if sizeof(real) < 8:
-        return is_finite and 1e-30 < largest < 1e26
+        return is_finite and (largest == 0 or 1e-30 < largest < 1e26)
     return is_finite or not array.skips_border
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
-from fastconv._core.borders import WRAP
+from fastconv._core.borders import CONSTANT, WRAP
 from fastconv._core.replay import note
 from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
 from fastconv.filters import _engine
@@ -219,7 +219,7 @@ class Combined(Filter):
         if sum(bounds) >= EXACT_IN_FLOAT64 and not self.is_magnitude:
             dtype = np.dtype(object)
         for block, kept, target in self.blocks(input, out):
-            total, part = np.zeros((2, *block.shape), dtype)
+            total, part = -np.zeros((2, *block.shape), dtype)  # the sign of a zero chooses a complex root
             with np.errstate(all="ignore"):
                 for term in self.terms:
                     term.write(block, part, rules)
@@ -233,6 +233,8 @@ def apply(filter: Filter, input: np.ndarray, out: np.ndarray, rules: Rules, omit
         return
     if not out.ndim:
         input, out = input[None], out[None]
+    if rules.fill and all(border != CONSTANT for *_, border in filter.extents()):
+        rules = rules._replace(fill=0.0)  # or a value that is never read could rule out exact sums
     if omits:
         filter = _Omitting(filter)
     try:

@@ -80,10 +80,10 @@ def integer_bound(input: np.ndarray, gain: float | None, fill: Any) -> float | N
     """A bound on every partial sum of an integer input with whole weights of this `gain`, and otherwise None."""
     if gain is None or input.dtype.kind not in "biu" or not is_whole_fill(fill):
         return None
-    largest = float(max(map(abs, value_range(input.dtype))))
+    gain, largest = max(gain, 1), float(max(map(abs, value_range(input.dtype))))
     if gain * largest >= EXACT_IN_FLOAT64:
         largest = stencil(FLOAT64).measure(input)[0]  # type: ignore[index]
-    return max(gain, 1) * max(largest, abs(fill), 1)
+    return gain * max(largest, abs(fill), 1)
 
 
 def store(values: np.ndarray, out: np.ndarray, rules: Rules) -> None:

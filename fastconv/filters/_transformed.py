@@ -124,8 +124,9 @@ class Transformed:
     ) -> None:
         """With a zero border the arrays may change places, so that the guard keeps extreme weights local too."""
         is_extreme, axes = ~(np.abs(weight) <= ceiling), tuple(range(3, input.ndim))
-        # A sign, where a zero would make NaN of an infinite input.
-        tame = np.where(is_extreme, np.where(np.isinf(weight), np.sign(weight), 0), weight)
+        # An infinite weight keeps its sign, since a zero would make NaN of an infinite input.
+        stand_ins = np.where(np.isinf(weight), np.copysign(ceiling or 2.0**-100, weight), 0)
+        tame = np.where(is_extreme, stand_ins, weight)
         Spectra(problem, tame, OUTLIERS).correlate(input, out, self.padding)
         extremes = np.flip(np.where(is_extreme, weight, 0), axes).swapaxes(0, 1)
         sizes = zip(input.shape[3:], weight.shape[3:], self.padding.before, strict=True)
@@ -223,8 +224,9 @@ def correlate_if_faster(
     whole = measure(weights) if is_whole_fill(rules.fill) else None
     size = measure(input, is_rough=True) if whole else None
     is_float = input.dtype.kind in "fc"
-    # Other data that happens to be whole gets exact sums too, where they cost nothing.
-    must_be_exact = window.method != FASTEST or (whole is not None and not is_float and rules.divisor == 1)
+    # Other data that happens to be whole, as every huge float is, gets exact sums only where they cost nothing.
+    has_integer_weights = whole is not None and (weights.dtype.kind != "f" or whole.largest <= EXACT_IN_FLOAT64)
+    must_be_exact = window.method != FASTEST or (has_integer_weights and not is_float and rules.divisor == 1)
     if whole and size and _correlate_whole(job, size, whole, rules, cycles, working, must_be_exact):
         return True
     if must_be_exact or (not is_float and job.cycles(working) >= cycles):

@@ -12,6 +12,7 @@ from isolation import MEGABYTE, linux_only, memory_cap, run_isolated
 
 import fastconv as fc
 from fastconv._core import runtime
+from fastconv._core.borders import BORDERS
 
 pytestmark = linux_only
 
@@ -88,8 +89,24 @@ def pool_beside_protected_pages(instruction_set):
             assert np.array_equal(case.forward(image, out=fenced(arrange(expected * 0, order), side)), expected)
 
 
+def filter_beside_protected_pages(instruction_set):
+    runtime.use_instruction_set(instruction_set)
+    random = np.random.default_rng(0)
+    kernels = ["blur", "sharpen", np.ones((11, 11)) / 121, random.random((1, 70)), random.random((35, 35))]
+    shapes, dtypes = [(130, 131), (33, 301, 3), (7, 2501), (900, 11, 2)], ["u1", "u2", "f4", "f8"]
+    for shape, dtype, side, order in itertools.product(shapes, dtypes, ("start", "end"), "CF"):
+        print(shape, dtype, side, order, flush=True)
+        image = random.integers(256, size=shape).astype(dtype, order)
+        input, out = fenced(image, side), fenced(image, side)
+        for kernel, border in zip(kernels, random.permutation(BORDERS).tolist(), strict=True):
+            assert np.array_equal(*(fc.filter2d(each, kernel, border=border, dtype=dtype) for each in (input, image)))
+        assert np.array_equal(fc.ndimage.gaussian_filter(input, 1, output=out), fc.ndimage.gaussian_filter(image, 1))
+
+
 @pytest.mark.sanitized
-@pytest.mark.parametrize("body", [convolve_beside_protected_pages, pool_beside_protected_pages])
+@pytest.mark.parametrize(
+    "body", [convolve_beside_protected_pages, pool_beside_protected_pages, filter_beside_protected_pages]
+)
 def test_arrays_that_border_on_protected_pages(body, instruction_set):
     run_isolated(body, instruction_set)
 

@@ -36,6 +36,11 @@ CALLS = {
     "into Fortran order": lambda module, image: module.correlate(
         image, PHOTO[:4, :3], np.empty(image.shape, "f4", "F")
     ),
+    "idle axes": lambda module, image: module.convolve(
+        image.reshape(15, 5, 106, 5, order="A"), PHOTO[:3, :4].reshape(1, 3, 4, 1), mode="constant", cval=0.3
+    ),
+    "infinite pair": lambda module, image: module.correlate1d(image - image.dtype.type(300), [np.inf, 1, np.inf]),
+    "complex magnitude": lambda module, image: module.gaussian_gradient_magnitude(image * -1j, 1.5),
     "volume": lambda module, image: module.gaussian_filter(image.reshape(75, 10, 53, order="A"), 1.2),
     "dense volume": lambda module, image: module.correlate(
         image.reshape(75, 10, 53, order="A"), PHOTO[:3, :6].reshape(3, 2, 3)
@@ -51,6 +56,30 @@ def test_scipys_bits(name, dtype, order):
     result, expected = CALLS[name](ndimage, image), CALLS[name](scipy.ndimage, image)
     assert (result.dtype, result.strides) == (expected.dtype, expected.strides)
     assert result.tobytes() == expected.tobytes()
+
+
+def test_axes_of_one_tap_stay_compiled(monkeypatch):
+    monkeypatch.delattr(_engine, "_plain_sums")
+    assert (ndimage.convolve(np.ones((2, 9, 9, 3)), np.ones((1, 3, 3, 1))) == 9).all()
+
+
+def test_a_derivative_of_one_tap_is_zero():
+    assert not ndimage.gaussian_filter(PHOTO.astype(np.int16), 0.1, order=(0, 1)).any()
+
+
+def test_a_border_of_negative_zero(monkeypatch):
+    monkeypatch.setattr(_engine, "_SMALL_JOB_CYCLES", 0)
+    arguments = PHOTO.astype(np.uint16), np.ones((5, 5)), np.int32, "constant", -0.0
+    assert_array_equal(ndimage.correlate(*arguments), scipy.ndimage.correlate(*arguments))
+
+
+def test_an_unused_cval_leaves_integers_exact():
+    assert (ndimage.correlate1d(np.arange(3) + 2**60, [1, 1, 1], cval=np.nan) - 3 * 2**60).tolist() == [1, 3, 5]
+
+
+def test_a_mean_of_huge_floats_is_finite():
+    image = np.full((300, 300), -3e38, np.float32)
+    assert_allclose(fc.filter2d(image, np.ones((7, 7)) / 49), image, rtol=1e-6)
 
 
 def test_flat_images_stay_flat():

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.signal
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastconv as fc
 from fastconv import _fft, ndimage, signal
+from fastconv.filters import _engine
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 SHAPES = [((3000,), (101,)), ((700,), (700,)), ((70, 90), (11, 14)), ((12, 20, 25), (4, 5, 6))]
@@ -210,3 +212,52 @@ def test_direct_functions_never_transform_fractions(prefer_fft):
         signal.convolve2d(np.float32(np.rint(image * 1e6)), np.float32(np.rint(kernel))),
     )
     assert not prefer_fft
+
+
+@pytest.fixture
+def only_fft(monkeypatch):
+    """Fail on dense direct sums, whose cost is the product of the two sizes."""
+    for name in ("run_dense", "_plain_sums", "_correlate_bad_weights"):
+        monkeypatch.setattr(_engine, name, lambda *arguments, name=name: pytest.fail(f"{name} ran"))
+
+
+def test_a_box_that_the_stencil_declines_is_transformed(only_fft):
+    counts = np.random.default_rng(0).integers(2**45, size=20000)
+    sums = np.cumsum(np.pad(counts, (5000, 4999)))
+    assert_array_equal(signal.convolve(counts, np.ones(5000, int)), sums[5000:] - sums[:-5000])
+    assert not signal.convolve(counts, np.zeros(5000, int)).any()
+    result = signal.fftconvolve(np.float32(counts), np.full(5000, 2.0**-120, np.float32))
+    assert_near(result, (sums[5000:] - sums[:-5000]) * 2.0**-120)
+
+
+def test_an_outer_product_on_many_channels_is_transformed(only_fft):
+    cube, line = noise((90, 100, 40), 61)
+    kernel = np.outer(line, line)[..., None]
+    assert_near(signal.fftconvolve(cube, kernel, "same"), scipy.signal.fftconvolve(cube, kernel, "same"))
+
+
+def test_huge_floats_do_not_count_as_integers(only_fft):
+    values, kernel = noise(9000, 3000)
+    counts = (values * 100).astype(np.int16)
+    assert_near(signal.fftconvolve(counts, kernel * 1e100), np.convolve(counts, kernel * 1e100))
+
+
+def test_gaps_in_float16_are_transformed(only_fft):
+    values, kernel = noise(9000, 3000, dtype=np.float16)
+    kernel[:1000:3] = np.nan
+    expected = np.convolve(np.float64(values), np.float64(kernel))
+    assert_allclose(signal.fftconvolve(values, kernel), expected, rtol=0, atol=1e-3)
+    assert_allclose(signal.convolve(values, kernel), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_four_axes_are_sliced_along_the_shortest(prefer_fft):
+    first, second = noise((300, 3, 4, 2), (200, 3, 3, 2))
+    assert_near(signal.convolve(first, second), convolved(first, second))
+    assert len(prefer_fft) == 2
+
+
+def test_an_infinite_weight_leaves_tiny_ones_their_digits(prefer_fft):
+    values, kernel = noise(500, 300)
+    kernel *= 1e-20
+    kernel[-1] = np.inf
+    assert_near(signal.fftconvolve(values, kernel), convolved(values, kernel), slice(299))

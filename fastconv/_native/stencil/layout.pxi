@@ -1,6 +1,8 @@
 # Gives an array's axes their roles in a `Job` of tasks.pxi, and cuts the job into tasks.
 # Builds on base/convert.pxi, rows.pxi, sums.pxi and tasks.pxi.
 
+from libc.math cimport signbit
+
 from fastconv._core.shared cimport ADD, KEEP, PLAIN, REPLACE, SATURATE
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport ZEROS, Size
@@ -107,9 +109,11 @@ cdef void choose_stores(Job* job) noexcept:
 
 
 cdef Store raw_source(const Job* job) noexcept:
-    """For the first of two passes. A constant row is given as `real`, which only for zeros is the same."""
+    """For the first of two passes. A constant row is given as `real`, which only for +0 is the same."""
     cdef const Source* source = &job.source
-    if sizeof(real) == 8 or source.format.is_foreign or source.rows.length > MOST_ROWS_IN_PLACE or source.rows.fill:
+    if sizeof(real) == 8 or source.format.is_foreign or source.rows.length > MOST_ROWS_IN_PLACE:
+        return REALS
+    if source.rows.fill or signbit(<double>source.rows.fill):
         return REALS
     if job.middle.scaling != UNSCALED or job.is_across_first or source.reading != PLAIN or not is_packed(
         source.columns.stride, source.channels.stride, source.channels.size, source.format.size

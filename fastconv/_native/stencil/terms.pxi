@@ -73,9 +73,11 @@ cdef void list_terms(Sum* sum, const Taps* taps, Term* terms, double smallest) n
 cdef Form symmetry(const Taps* taps, double tolerance) noexcept nogil:
     cdef bint is_even = taps.count % 2, is_odd = is_even
     cdef Size index
+    cdef double left, right
     for index in range(taps.count // 2):
-        is_even &= fabs(taps.weights[index] - taps.weights[taps.count - 1 - index]) <= tolerance
-        is_odd &= fabs(taps.weights[index] + taps.weights[taps.count - 1 - index]) <= tolerance
+        left, right = taps.weights[index], taps.weights[taps.count - 1 - index]
+        is_even &= left == right or fabs(left - right) <= tolerance
+        is_odd &= left == -right or fabs(left + right) <= tolerance
     return EVEN if is_even else ODD if is_odd else LISTED
 
 
