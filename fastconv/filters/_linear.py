@@ -287,7 +287,7 @@ class _Omitting(Filter):
 
     def __init__(self, inner: Filter) -> None:
         if isinstance(inner, Dense):
-            self.total = (inner.weights * 1.0).sum().item()
+            self.total = inner.weights.sum(dtype=np.promote_types(inner.weights.dtype, FLOAT64)).item()
         else:
             assert isinstance(inner, Separable)
             self.total = math.prod(float(step.weights.sum()) / step.divisor for step in inner.passes)

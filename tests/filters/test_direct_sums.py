@@ -168,6 +168,12 @@ def test_omitting_along_several_axes(mode, cval, shape):
         assert_allclose(result, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_omitting_nothing_changes_nothing_whatever_the_weights_dtype(dtype):
+    kernel = (PHOTO[:15, :15] * 1.1).astype(dtype)
+    assert_allclose(ndimage.convolve(PHOTO, kernel, nan_policy="omit"), ndimage.convolve(PHOTO, kernel), rtol=1e-13)
+
+
 BINOMIAL = np.array([1, 4, 6, 4, 1])
 WHOLE_KERNELS = {  # name: whole weights and their divisor
     "blur": ([[1, 2, 1], [2, 4, 2], [1, 2, 1]], 16),
