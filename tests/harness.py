@@ -32,8 +32,7 @@ every_kernel = pytest.mark.parametrize(("algorithm", "instruction_set"), KERNELS
 
 # Costs that leave the planner one way to do a layer, wherever that way can.
 FORCING = {
-    "channel vectors": {"row": 1e12, "group_store": 1e12, "scatter_source": 1e15, "skipping_product": 1e3},
-    "skipping": {"row": 1e12, "group_store": 1e12, "scatter_source": 1e15, "skipping_product": 1e-3},
+    "channel vectors": {"row": 1e12, "group_store": 1e12, "scatter_source": 1e15},
     "joined rows": {"row": 1e4, "position": 1e12, "group_store": 1e12, "scatter_source": 1e15},
     "group vectors": {"row": 1e12, "position": 1e12, "scatter_source": 1e15},
     "scatter": {"row": 1e9, "position": 1e9, "group_store": 1e9},

@@ -21,7 +21,6 @@ class Costs(NamedTuple):
     row: float = 50.0  # of pixel vectors
     group_tap: float = 0.65  # a multiply-add of group vectors
     permuted_tap: float = 1.2  # the same, where each needs a load and a permutation of its own
-    padding_block: float = 100.0  # a product of outputs that leave out the same taps
     winograd_tile: float = 100.0  # setting up and guarding one
     winograd_point: float = 4.0  # finding one element of a tile
     scatter_source: float = 10.0  # finding where a position's products land
@@ -43,7 +42,6 @@ class Costs(NamedTuple):
     scatter: float = 2.5  # of products that are added where they land
     # Products, relative to those of channel vectors:
     pixel_product: float = 1.1
-    skipping_product: float = 1.04
     winograd_product: float = 1.09
     scatter_product: float = 1.05
     gradient_product: float = 1.1

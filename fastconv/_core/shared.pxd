@@ -8,7 +8,6 @@ cpdef enum:
     MOST_DEPTH = 256  # longer sums are made in parts, which keeps their rounding error small
     MOST_UNCARRIED = 1 << 16  # terms of a sum whose parts are added plainly
     MOST_SPARSE_VECTORS = 64
-    MOST_BLOCKS = 128  # of outputs that leave out the same taps, in a whole layer
     CLASHING_BYTES = 2048  # pixels that lie a multiple of this apart crowd the same sets of the first-level cache
     STRIP = 8  # neighbouring outputs that group vectors keep in registers
     LONG_STRIP = 16  # where there are 32 registers

@@ -92,7 +92,7 @@ class Chain(Step):
                 with runtime.threads(1):
                     options = whole.options._replace(algorithm="direct")
                     routes.append(route_for(whole.layer._replace(axes=axes), "forward", options))
-                if routes[-1].weight_formats != whole.weight_formats or routes[-1].kernels[0].choice.skipped_axes:
+                if routes[-1].weight_formats != whole.weight_formats:
                     return []
             kinds.append((cuts, routes))
         return kinds
@@ -152,7 +152,7 @@ def _is_link(step: Step | None) -> bool:
         return False
     # Which zeros of the padding are multiplied, and the order of dilated taps, would depend on the size of the bands.
     choice, row = route.kernels[0].choice, route.layer.axes[-1]
-    return row.reach == row.kernel < 7 if choice.method == GROUP_VECTORS else not choice.skipped_axes
+    return choice.method != GROUP_VECTORS or row.reach == row.kernel < 7
 
 
 def _follows(links: list[Convolve], step: Convolve) -> bool:

@@ -1,4 +1,4 @@
-"""The kernels that only some shapes reach: scatters, sums that leave out padding, and each kind of depthwise strip."""
+"""The kernels that only some shapes reach: scatters, windows that are mostly padding, and each kind of depthwise strip."""
 
 import numpy as np
 import pytest
@@ -35,11 +35,11 @@ BORDERED = [
     Layer(2, 17, 33, (9,), 4, 1, "causal", 3, padding_mode="replicate"),
     Layer(1, 5, 33, (3, 3, 4), 3, 1, 2, padding_mode="symmetric"),
 ]
-SKIPPING = [
+PADDED = [
     Layer(2, 40, 64, (4, 6), 3, 1, 1),
     Layer(1, 33, 48, (7, 6), 3, 1, (6, 1), (6, 1)),
     Layer(9, 20, 64, (3, 3), 5, 1, 2),
-    Layer(12, 6, 40, (4, 5, 4), 5, 1, 2),  # with about the most blocks
+    Layer(12, 6, 40, (4, 5, 4), 5, 1, 2),
     Layer(2, 17, 64, (2, 5, 6), 3, (1, 2, 1), 1),
     Layer(1, 3, 64, (7, 7, 6), (7, 7, 1), 1, (3, 3, 0)),
 ]
@@ -60,12 +60,17 @@ DEPTHWISE = {
     Layer(1, 32, 32, (3, 16), 3, 1, (4, 1), 1, 32): 1,
     Layer(1, 512, 512, (5, 18), 3, 1, 2, 2, 512): 2,  # pixels that clash in the cache are copied
 }
-LAYERS = [*TRANSPOSED, *BORDERED, *SKIPPING, *JOINING, *DEPTHWISE]
+LAYERS = [*TRANSPOSED, *BORDERED, *PADDED, *JOINING, *DEPTHWISE]
 
 
 @pytest.fixture
 def forced(layer, instruction_set):
-    ways = {"group vectors": DEPTHWISE, "joined rows": JOINING, "skipping": SKIPPING, "scatter": TRANSPOSED + BORDERED}
+    ways = {
+        "group vectors": DEPTHWISE,
+        "joined rows": JOINING,
+        "channel vectors": PADDED,
+        "scatter": TRANSPOSED + BORDERED,
+    }
     with forcing(next(way for way, layers in ways.items() if layer in layers)):
         yield
 
@@ -84,8 +89,8 @@ def test_the_intended_kernel_is_reached(layer, forced):
         assert (choice.detail, choice.spacing) == ("group vectors", DEPTHWISE[layer])
     elif layer in JOINING:
         assert choice.joins_rows
-    elif layer in SKIPPING:
-        assert choice.detail == "channel vectors" and choice.skipped_axes
+    elif layer in PADDED:
+        assert choice.detail == "channel vectors"
     else:
         assert choice.detail == "scatter"
         assert layer != IN_SEVERAL_PRODUCTS or choice.source_box[2] < layer.output_shape[2]
@@ -124,7 +129,7 @@ def test_a_nan_reaches_only_its_windows(layer, forced):
     [
         (Layer(20, 130, 17, (4, 4), 4, 2, 1, output_padding=0), "scatter"),
         (Layer(9, 19, 70, (5, 7), 3, 1, 1, padding_mode="reflect"), "scatter"),
-        (Layer(5, 40, 64, (5, 6), 3, 1, 1), "skipping"),
+        (Layer(5, 40, 64, (5, 6), 3, 1, 1), "channel vectors"),
         (Layer(1, 32, 32, (31, 150), 3, 1, 4, 4, 32), "group vectors"),
         (Layer(1, 32, 32, (900,), 31, 1, 200, 3, 32), "group vectors"),
         (Layer(1, 32, 32, (5, 21, 40), 3, 1, 1, 1, 32), "group vectors"),

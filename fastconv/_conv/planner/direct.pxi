@@ -7,7 +7,6 @@ cdef double SHRINKING = 0.7  # of a box whose patch is too large
 cdef Size FEWEST_POSITIONS = 24, MOST_OVERGROWTH = 8
 cdef Size FEWEST_PATCH_WINDOWS = 4
 cdef Size TYPICAL_POSITIONS = 160  # in a box, for the estimate of how much patches overlap
-cdef double LEAST_UNSKIPPED_SHARE = 0.3
 # Channel vectors. Weights that take more than a share of the cache stream through it once per box.
 cdef double STREAMING_SHARE = 0.5
 cdef Size CHANNEL_POSITIONS = 120, STREAMING_POSITIONS = 400, MOST_CHANNEL_POSITIONS = 1024  # in a box
@@ -33,7 +32,6 @@ cdef Size MOST_GRADIENT_ROWS = 640, MOST_GRADIENT_CHUNK = 256, FEW_GRADIENT_ROWS
 # The cycles of each kind of vectors.
 ctypedef struct Estimates:
     double channels, pixels, groups
-    Size skipped_axes
     bint joins_rows
 
 
@@ -102,14 +100,9 @@ cdef Estimates estimate(const Problem* problem, bint unfold, bint gradient):
     cdef const Axis* axes = problem.axes
     cdef Size depth = problem.inputs * problem.taps, vectors
     cdef double positions = problem.positions, padded, per_vector
-    cdef Estimates found = Estimates(0, 0, INFINITY, 0, False)
+    cdef Estimates found = Estimates(0, 0, INFINITY, False)
     found.channels = multiplying(&problem.machine, problem.positions, vectors_of(problem, problem.columns), depth)
     found.channels = problem.groups * (found.channels + costs.position * positions + costs.task)
-    if not gradient:
-        vectors = vectors_of(problem, panel_of(problem, problem.columns))
-        found.channels *= max(
-            skipping(problem, vectors, direct_chunk(problem), &found.skipped_axes), LEAST_UNSKIPPED_SHARE
-        )
     found.pixels = pixel_cycles(problem, not (unfold or gradient), &found.joins_rows)
     if min(groups_per_vector(problem), problem.groups) < 2:
         return found
@@ -156,7 +149,6 @@ cdef Candidate plan_direct(const Problem* problem, bint unfold):
     elif problem.positions == 1 and problem.finite:
         cut_for_sparse_row(problem, &found)
     else:
-        found.skipped_axes = estimates.skipped_axes
         cut_for_channels(problem, vectors * problem.lanes * problem.itemsize, &found)
     return found
 
@@ -197,10 +189,9 @@ cdef void cut_for_channels(const Problem* problem, double weight_bytes, Candidat
     found.panel = even_split(problem.columns, divide_up(problem.columns, panels), problem.lanes)
     found.panel = min(found.panel, panel_of(problem, problem.columns))
     cdef Size tasks_per_box = problem.groups * divide_up(problem.columns, found.panel)
-    cdef bint streams = weight_bytes > STREAMING_SHARE * cache_bytes, has_blocks = found.skipped_axes > 1
+    cdef bint streams = weight_bytes > STREAMING_SHARE * cache_bytes
     cdef double wanted = TASK_CYCLES * positions * tasks_per_box / found.cycles
     wanted = min(max(wanted, STREAMING_POSITIONS if streams else CHANNEL_POSITIONS), MOST_CHANNEL_POSITIONS)
-    wanted = max(wanted, SKIPPING_POSITIONS * has_blocks)
     cdef bint is_resident = weight_bytes <= RESIDENT_SHARE * cache_bytes
     if problem.uncached and is_resident and positions >= FEWEST_OWN_POSITIONS * threads:
         # In a network, a thread that keeps to its positions finds its input in its own cache.
@@ -222,7 +213,7 @@ cdef void cut_for_channels(const Problem* problem, double weight_bytes, Candidat
     # Where few boxes matter more, the patch may take half of the cache, or all of it if a panel reads it only once.
     cdef bint is_read_once = found.panel <= problem.machine.tile_vectors * problem.lanes
     cdef double room = patch_room(problem, problem.inputs, cache_bytes)
-    room *= 4 if streams and is_read_once else 2 if streams or has_blocks else 1
+    room *= 4 if streams and is_read_once else 2 if streams else 1
     box_within(problem, wanted, room, multiple, found)
     found.keeps = not problem.reused and weight_bytes <= KEPT_BYTES and volume(found.box) < positions
     if found.keeps or (not problem.reused and volume(found.box) * MOST_REPACKING_BOXES >= positions):

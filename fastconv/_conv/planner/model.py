@@ -23,7 +23,6 @@ class Choice(NamedTuple):
     keeps: bool = False
     joins_rows: bool = False
     skips_zeros: bool = False
-    skipped_axes: int = 0
     source_box: Sequence[int] = (1, 1, 1, 1)
     spacing: int = 1
     fallback: "Choice | None" = None

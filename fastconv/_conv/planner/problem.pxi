@@ -13,9 +13,9 @@ cdef double PARTITION_CYCLES = 100_000, PARTITION_CYCLES_PER_BYTE = 6  # of prod
 
 # These two are filled by name from the records in _core/machine.py.
 ctypedef struct Costs:
-    double task, register_tile, position, row, group_tap, permuted_tap, padding_block, winograd_tile, winograd_point
+    double task, register_tile, position, row, group_tap, permuted_tap, winograd_tile, winograd_point
     double pack, pack_phase, unpack, fetch, unhidden_fetch, reread, load, store, transpose, group_load, group_store
-    double spread, gather, evaluate, pixel_product, skipping_product, winograd_product, gradient_product
+    double spread, gather, evaluate, pixel_product, winograd_product, gradient_product
 
 ctypedef struct Machine:
     Size registers, tile_vectors, tile_rows, cache_bytes
@@ -32,7 +32,7 @@ ctypedef struct Problem:
     Size positions, taps, groups, inputs, outputs, columns
     Size tap_phases  # the stride phases whose taps lie among this one's
     double input_positions
-    bint pads_zeros, is_pointwise, has_gaps  # between a row's outputs
+    bint is_pointwise, has_gaps  # between a row's outputs
     Size lanes, itemsize, threads
     bint channels_last, reused, uncached, finite, sizes_vary
     Machine machine
@@ -44,7 +44,7 @@ ctypedef struct Candidate:
     Size box[AXES]
     Size tile_outputs[AXES]
     Size tile_taps[AXES]
-    Size panel, chunk, block, partitions, skipped_axes, spacing
+    Size panel, chunk, block, partitions, spacing
     bint unfold, keeps, joins_rows, skips_zeros
 
 

@@ -5,8 +5,8 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from fastconv._core.shared cimport (
-    CHANNEL_VECTORS, CLASHING_BYTES, GROUP_VECTORS, LONG_STRIP, MOST_BLOCKS, MOST_DEPTH, MOST_INTERLEAVED, MOST_POINTS,
-    MOST_REACH, MOST_SEGMENTS, MOST_SPARSE_VECTORS, MOST_UNCARRIED, PACKED, PANEL_BYTES, PIXEL_VECTORS, RAW, STRIP,
+    CHANNEL_VECTORS, CLASHING_BYTES, GROUP_VECTORS, LONG_STRIP, MOST_DEPTH, MOST_INTERLEAVED, MOST_POINTS,
+    MOST_REACH, MOST_SEGMENTS, MOST_SPARSE_VECTORS, PACKED, PANEL_BYTES, PIXEL_VECTORS, RAW, STRIP,
     TRANSFORMED, WINOGRAD,
 )
 
@@ -19,7 +19,6 @@ cdef enum:
     AXES = 4, X = 3  # the batch and three spatial axes; the last of them
 
 include "problem.pxi"
-include "padding.pxi"
 include "direct.pxi"
 include "winograd.pxi"
 
@@ -60,7 +59,7 @@ cdef void describe(layer, setting, Problem* problem):
         problem.tap_phases *= abs(<Size>placements[axis].tap_step)
         problem.is_pointwise &= window.input == window.output and window.kernel == window.stride == 1
         problem.is_pointwise &= window.before == 0
-    problem.pads_zeros, problem.has_gaps = layer.border == "zeros", placements[X].output_step > 1
+    problem.has_gaps = placements[X].output_step > 1
     machine, problem.itemsize, problem.threads, problem.channels_last = setting[:4]
     problem.reused, problem.uncached, problem.finite, problem.sizes_vary = setting[4:]
     problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
@@ -74,7 +73,7 @@ cdef as_choice(Candidate found, fallback=None):
     return _model.Choice(
         found.cycles, found.method, found.stage, as_tuple(found.box), found.panel, found.chunk, found.unfold,
         as_tuple(found.tile_outputs), as_tuple(found.tile_taps), found.block, found.partitions, found.keeps,
-        found.joins_rows, found.skips_zeros, found.skipped_axes, (1, 1, 1, 1), found.spacing, fallback,
+        found.joins_rows, found.skips_zeros, (1, 1, 1, 1), found.spacing, fallback,
     )
 
 

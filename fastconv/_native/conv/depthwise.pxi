@@ -1,6 +1,6 @@
 # Depthwise and narrow-group convolution, and its weight gradient. A vector holds the channels of several whole
 # groups. Pixels are reached through a grid of pointers, so a channels-last input is read where it lies.
-# Builds on depthwise_strips.pxi, job.pxi, padding.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on depthwise_strips.pxi, job.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
@@ -45,6 +45,16 @@ ctypedef struct Depthwise:
     Size totals
 
 include "depthwise_strips.pxi"
+
+
+cdef inline void find_taps(const Axis* axes, int axis, Size output, bint skips, Taps* taps) noexcept nogil:
+    cdef const Axis* window = &axes[axis]
+    cdef Size first = output * window.stride - window.before
+    taps.first[axis], taps.stop[axis] = 0, window.kernel
+    if skips and first < 0:
+        taps.first[axis] = divide_up(-first, window.dilation)
+    if skips and first + (window.kernel - 1) * window.dilation >= window.input:
+        taps.stop[axis] = divide_up(window.input - first, window.dilation)
 
 
 cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:

@@ -1,13 +1,18 @@
 # The arithmetic of depthwise.pxi: a strip of neighbouring outputs, which stay in registers.
-# Builds on depthwise.pxi and padding.pxi.
+# Builds on depthwise.pxi.
 
 from fastconv._native.base.activation cimport Clamp, clamp, leak
 from fastconv._native.base.simd cimport (
     LANES, TILE_VECTORS, lane_integer, load, load_part, opaque, permute, prefetch_far, real, splat, store, store_part,
     vec,
 )
-from fastconv._native.base.tensor cimport X, Size
+from fastconv._native.base.tensor cimport AXES, X, Size
 from fastconv._native.conv.plan cimport ConvJob, Plan
+
+# The taps that meet the input.
+ctypedef struct Taps:
+    Size first[AXES]
+    Size stop[AXES]
 
 # One vector of channels at neighbouring outputs.
 ctypedef struct Strip:

@@ -1,5 +1,5 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
-# Builds on job.pxi, padding.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on job.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport CHANNEL_VECTORS, MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
@@ -23,8 +23,6 @@ ctypedef struct Direct:
     Size bias
     Size row_offsets
     Size depth_offsets
-    Size out_offsets
-    Size blocks
 
 
 cdef bint is_pointwise(const Plan* plan) noexcept nogil:
@@ -66,8 +64,6 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     direct.cache = reserve_cache(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
-    direct.out_offsets = reserve(&total, pixels if plan.skipped_axes else 0, sizeof(Size))
-    direct.blocks = reserve(&total, plan.skipped_axes > 0, sizeof(Blocks))
     return total
 
 
@@ -114,10 +110,7 @@ cdef void multiply_panel(
             product.ahead = queued + chunk * ahead_bytes
         elif streams:
             product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
-        if job.plan.skipped_axes:
-            multiply_blocks(job, <Blocks*>(scratch + direct.blocks), product, ahead_bytes)
-        else:
-            multiply(product, ahead_bytes)
+        multiply(product, ahead_bytes)
         product.addend = product.out
 
 
@@ -219,29 +212,24 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef real* patch = <real*>(worker.scratch + direct.patch)
     cdef Size* row_offsets = <Size*>(worker.scratch + direct.row_offsets)
     cdef Size* depth_offsets = <Size*>(worker.scratch + direct.depth_offsets)
-    cdef Size* out_offsets = <Size*>(worker.scratch + direct.out_offsets)
     cdef Size step[AXES]
     cdef Size offset = place_outputs(job, box.start, &panel, step)
     cdef Product product = plain_product()
     cdef Staging staging
-    cdef Blocks* blocks = <Blocks*>(worker.scratch + direct.blocks)
     cdef PrefetchQueue queue
     cdef Box following, room
     cdef int axis
 
     if worker.holds < 0:
         clear_cache(&direct.cache, worker.scratch)
-        if plan.skipped_axes:
-            blocks.listed = 0
         list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
-    cdef bint is_new_box = worker.holds != index // job.panels
-    if is_new_box:
+    if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         if job.input_map.factors:
             read_mapped_box(direct, &box, patch)
         elif not direct.reads_in_place:
             read_box(&direct.reader, &box, panel.group * plan.inputs, plan.inputs, patch)
-        if not (by_pixels or plan.skipped_axes):
+        if not by_pixels:
             list_pixels(box.count, direct.window_step, row_offsets)
     if direct.reads_in_place:
         patch = job.input.data + panel.group * plan.inputs + offset_of(box.start, direct.window_step)
@@ -249,7 +237,6 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
             patch -= plan.axes[axis].before * job.input.step[axis]
 
     product.out_step = job.output.channel_step if by_pixels else single_step(box.count, step)
-    product.out_step = 1 if plan.skipped_axes else product.out_step
     staged = job.phases > 1 or (step[X] != 1 if by_pixels else job.output.channel_step != 1 or not product.out_step)
     staged |= plan.joins_rows
     if staged:
@@ -266,12 +253,6 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     else:
         product.out = job.output.data + offset
         product.addend = job.residual + offset if job.residual else NULL
-    cdef const Size* out_step = &staging.step[0] if staged else &step[0]
-    product.out_offsets = out_offsets
-    if plan.skipped_axes and is_new_box:
-        cut_into_blocks(
-            Cutting(job, &box, depth_offsets, &direct.window_step[0], out_step, row_offsets, out_offsets, blocks)
-        )
     clear_queue(&queue)
     if panel_index == plan.groups * job.panels - 1 and box_index + 1 < box_count(job.size, plan.box) and not job.redo:
         following = box_at(job.size, plan.box, box_index + 1)
@@ -286,7 +267,7 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     product.bias = bias_of(job, &panel, <real*>(worker.scratch + direct.bias))
     if by_pixels:
         product.pixel_columns, product.rows = True, panel.count
-        multiply_rows(direct, panel_index, box, patch, &product, out_step)
+        multiply_rows(direct, panel_index, box, patch, &product, &staging.step[0] if staged else &step[0])
     else:
         product.rows, product.columns, product.vector_step = volume(box.count), panel.count, plan.panel
         product.skips_zeros = plan.skips_zeros

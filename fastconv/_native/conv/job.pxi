@@ -20,7 +20,7 @@ cdef Plan read_plan(layer, choice) except *:
         plan.tile_outputs[index], plan.tile_taps[index] = choice.tile_outputs[index], choice.tile_taps[index]
     plan.groups, plan.inputs, plan.outputs = layer.groups, layer.inputs, layer.outputs
     plan.transposed, plan.method, plan.unfold = layer.transposed, choice.method, choice.unfold
-    plan.joins_rows, plan.skips_zeros, plan.skipped_axes = choice.joins_rows, choice.skips_zeros, choice.skipped_axes
+    plan.joins_rows, plan.skips_zeros = choice.joins_rows, choice.skips_zeros
     plan.keeps, plan.panel, plan.chunk = choice.keeps, choice.panel, choice.chunk
     plan.spacing, plan.block, plan.partitions = choice.spacing, choice.block, choice.partitions
     return plan

@@ -36,7 +36,6 @@ ctypedef struct Plan:
     Size chunk  # input channels in one product; for a weight gradient, in a task
     Size tile_outputs[AXES]
     Size tile_taps[AXES]
-    int skipped_axes  # of depth, height and width, so many leave out the taps that meet only zeros
     Size source_box[AXES]  # inputs that are scattered after one product
     Size spacing  # of the outputs that group vectors compute together, and of a row's taps
     Size block  # Winograd tiles in a task

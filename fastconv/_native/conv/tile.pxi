@@ -15,13 +15,13 @@ cdef enum:
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
 
 cdef enum Columns:
-    CHANNELS, LISTED_CHANNELS, PIXELS
+    CHANNELS, PIXELS
 
 # out[row, column] = activation(addend[row, column] + bias + sum over k of scalar(row, k) * vector(k, column)).
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
 #   with channels along the columns, scalars[row_offsets[row] + depth_offsets[k]] and vectors[k * vector_step + column];
 #   with `pixel_columns`, scalars[row_offsets[row] + k] and vectors[depth_offsets[k] + column].
-# `vector_offsets[k]` and `out_offsets[row]` may stand for multiples of the steps. `vectors` is read in whole vectors.
+# `vectors` is read in whole vectors.
 ctypedef struct Product:
     bint pixel_columns
     bint skips_zeros  # among the scalars of the only row
@@ -33,8 +33,6 @@ ctypedef struct Product:
     const Size* depth_offsets
     const real* vectors
     Size vector_step
-    const Size* vector_offsets  # optional, with `out_offsets`
-    const Size* out_offsets
     real* out
     Size out_step
     const real* addend  # optional, laid out like `out`
@@ -52,22 +50,19 @@ cdef inline void finish_tile(
     const Product* product, vec sums[][TILE_VECTORS], Size first_row, Size first_column,
     int rows, int vectors, Columns kind,
 ) noexcept nogil:
-    cdef Size offsets[TALL_ROWS]
     cdef int row, column, last = vectors - 1
     cdef int last_lanes = min(product.columns - first_column - last * LANES, LANES)
-    cdef Size step = product.out_step, start = first_column + (0 if kind == LISTED_CHANNELS else first_row * step)
+    cdef Size step = product.out_step, start = first_column + first_row * step
     cdef const real* addend = product.addend
     cdef const real* bias = product.bias
     cdef const Clamp* activation = product.activation
     cdef real* out = product.out + start
-    for row in range(rows):
-        offsets[row] = product.out_offsets[first_row + row] if kind == LISTED_CHANNELS else row * step
     if addend:
         addend += start
         for row in range(rows):
             for column in range(last):
-                sums[row][column] += load(addend + offsets[row] + column * LANES)
-            sums[row][last] += load_part(addend + offsets[row] + last * LANES, last_lanes)
+                sums[row][column] += load(addend + row * step + column * LANES)
+            sums[row][last] += load_part(addend + row * step + last * LANES, last_lanes)
     if bias:
         for row in range(rows):
             for column in range(vectors):
@@ -87,8 +82,8 @@ cdef inline void finish_tile(
                 sums[row][column] = clamp(sums[row][column], activation)
     for row in range(rows):
         for column in range(last):
-            store(out + offsets[row] + column * LANES, sums[row][column])
-        store_part(out + offsets[row] + last * LANES, sums[row][last], last_lanes)
+            store(out + row * step + column * LANES, sums[row][column])
+        store_part(out + row * step + last * LANES, sums[row][last], last_lanes)
 
 
 cdef inline void multiply_tile(
@@ -100,7 +95,6 @@ cdef inline void multiply_tile(
     cdef const real* scalars[TALL_ROWS]
     cdef const real* columns = product.vectors + first_column
     cdef const Size* depth_offsets = product.depth_offsets
-    cdef const Size* vector_offsets = product.vector_offsets
     cdef const char* ahead = product.ahead
     cdef Size vector_step = product.vector_step, ahead_step = product.ahead_step
     cdef Size depth = product.depth, k, offset, place
@@ -112,12 +106,11 @@ cdef inline void multiply_tile(
             sums[row][column] = splat(0)
     # Counting up to zero frees a register, and a tall tile has none to spare.
     depth_offsets = <Size*>opaque(depth_offsets + depth)
-    vector_offsets += depth if kind == LISTED_CHANNELS else 0
     for row in range(rows if kind == PIXELS else 0):
         scalars[row] += depth
     for k in range(-depth, 0):
         offset = depth_offsets[k]
-        place = offset if kind == PIXELS else vector_offsets[k] if kind == LISTED_CHANNELS else 0
+        place = offset if kind == PIXELS else 0
         for column in range(vectors):
             line[column] = load(columns + column * LANES + place)
         for row in range(rows):
@@ -183,10 +176,6 @@ cdef inline void multiply_strips(Product* product, Columns kind) noexcept nogil:
 
 cdef void multiply_channel_columns(Product* product) noexcept nogil:
     multiply_strips(product, CHANNELS)
-
-
-cdef void multiply_listed_columns(Product* product) noexcept nogil:
-    multiply_strips(product, LISTED_CHANNELS)
 
 
 cdef void multiply_pixel_columns(Product* product) noexcept nogil:
@@ -275,9 +264,6 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
         if part.pixel_columns:
             multiply_pixel_columns(&part)
             part.scalars += part.depth
-        elif part.vector_offsets:
-            multiply_listed_columns(&part)
-            part.vector_offsets += part.depth
         else:
             (multiply_sparse_row if part.skips_zeros else multiply_channel_columns)(&part)
             part.vectors += part.depth * part.vector_step
@@ -293,6 +279,5 @@ cdef inline Product plain_product() noexcept nogil:
     product.ahead = NULL
     product.queue = NULL
     product.totals = NULL
-    product.vector_offsets = NULL
     product.vector_step = 0
     return product
