@@ -1,4 +1,4 @@
-"""Convolution, transposed convolution and their gradients. Each rank is a thin wrapper of one body."""
+"""Convolution, transposed convolution and their gradients. The 1-D and 3-D forms follow from the 2-D ones."""
 
 from collections.abc import Collection
 
@@ -10,21 +10,11 @@ from fastconv._conv.forward import convolve
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.activation import ActivationArgument
 from fastconv._core.geometry import Padding, Sizes
+from fastconv._core.ranks import RANK, other_ranks
 from fastconv._core.runtime import replayed
 
-# One argument a line would bury the twelve wrappers in their signatures.
+# One argument a line would bury the functions in their signatures.
 # fmt: off
-
-
-@replayed
-def conv1d(
-    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
-    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """Convolve signals of shape (batch, channels, length). `conv2d` describes the arguments."""
-    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
-    return convolve(spec, input, weight, bias, out)
 
 
 @replayed
@@ -76,30 +66,13 @@ def conv2d(
     array([[[ 8., 12.],
             [20., 24.]]])
     """
-    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
+    spec = ConvSpec(
+        RANK, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode
+    )
     return convolve(spec, input, weight, bias, out)
 
 
-@replayed
-def conv3d(
-    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
-    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """Convolve volumes of shape (batch, channels, depth, height, width). `conv2d` describes the arguments."""
-    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode)
-    return convolve(spec, input, weight, bias, out)
-
-
-@replayed
-def conv_transpose1d(
-    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """The adjoint of `conv1d`, on (batch, channels, length). See `conv_transpose2d`."""
-    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
-    return convolve(spec, input, weight, bias, out)
+conv1d, conv3d = other_ranks(conv2d)
 
 
 @replayed
@@ -128,30 +101,11 @@ def conv_transpose2d(
     array([[[1., 1., 2., 2.],
             [1., 1., 2., 2.]]])
     """
-    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
+    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
     return convolve(spec, input, weight, bias, out)
 
 
-@replayed
-def conv_transpose3d(
-    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """The adjoint of `conv3d`, on (batch, channels, depth, height, width). See `conv_transpose2d`."""
-    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
-    return convolve(spec, input, weight, bias, out)
-
-
-@replayed
-def conv1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
-    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
-) -> Gradients:
-    """The gradients of `conv1d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
-    return convolve_backward(spec, grad_output, input, weight, needs)
+conv_transpose1d, conv_transpose3d = other_ranks(conv_transpose2d)
 
 
 @replayed
@@ -183,30 +137,11 @@ def conv2d_backward(
     >>> fc.conv2d_backward(np.ones((1, 2, 2)), image, weight, needs=["bias"])
     Gradients(input=None, weight=None, bias=array([4.]))
     """
-    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
+    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
-@replayed
-def conv3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
-    dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
-) -> Gradients:
-    """The gradients of `conv3d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
-    return convolve_backward(spec, grad_output, input, weight, needs)
-
-
-@replayed
-def conv_transpose1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
-) -> Gradients:
-    """The gradients of `conv_transpose1d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(1, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
-    return convolve_backward(spec, grad_output, input, weight, needs)
+conv1d_backward, conv3d_backward = other_ranks(conv2d_backward)
 
 
 @replayed
@@ -216,16 +151,8 @@ def conv_transpose2d_backward(
     algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv_transpose2d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(2, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
+    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
-@replayed
-def conv_transpose3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
-) -> Gradients:
-    """The gradients of `conv_transpose3d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(3, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
-    return convolve_backward(spec, grad_output, input, weight, needs)
+conv_transpose1d_backward, conv_transpose3d_backward = other_ranks(conv_transpose2d_backward)

@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling, and their gradients. Each rank is a thin wrapper of one body."""
+"""Max, average and adaptive pooling, and their gradients. The 1-D and 3-D forms follow from the 2-D ones."""
 
 from typing import Any
 
@@ -6,22 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.geometry import Padding, Sizes
+from fastconv._core.ranks import RANK, other_ranks
 from fastconv._core.runtime import replayed
 from fastconv._pool.pooling import OutputSize, PoolSpec, pool, pool_backward
 
-# One argument a line would bury the wrappers in their signatures.
+# One argument a line would bury the functions in their signatures.
 # fmt: off
-
-
-@replayed
-def max_pool1d(
-    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
-    ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> Any:
-    """`max_pool2d` on (batch, channels, length)."""
-    spec = PoolSpec(1, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
-    return pool(spec, input, out, return_indices)
 
 
 @replayed
@@ -53,30 +43,11 @@ def max_pool2d(
     >>> fc.max_pool2d(np.arange(8, dtype=np.uint8).reshape(1, 2, 4), 2)
     array([[[5, 7]]], dtype=uint8)
     """
-    spec = PoolSpec(2, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    spec = PoolSpec(RANK, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
     return pool(spec, input, out, return_indices)
 
 
-@replayed
-def max_pool3d(
-    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
-    ceil_mode: bool = False, return_indices: bool = False, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> Any:
-    """`max_pool2d` on (batch, channels, depth, height, width)."""
-    spec = PoolSpec(3, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
-    return pool(spec, input, out, return_indices)
-
-
-@replayed
-def max_pool1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
-    dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `max_pool1d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(1, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
-    return pool_backward(spec, grad_output, input, indices)
+max_pool1d, max_pool3d = other_ranks(max_pool2d)
 
 
 @replayed
@@ -86,31 +57,11 @@ def max_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `max_pool2d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(2, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
+    spec = PoolSpec(RANK, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
     return pool_backward(spec, grad_output, input, indices)
 
 
-@replayed
-def max_pool3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
-    dilation: Sizes = 1, ceil_mode: bool = False, *, indices: ArrayLike | None = None,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `max_pool3d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(3, "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
-    return pool_backward(spec, grad_output, input, indices)
-
-
-@replayed
-def avg_pool1d(
-    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """`avg_pool2d` on (batch, channels, length)."""
-    spec = PoolSpec(1, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
-                    divisor_override)
-    return pool(spec, input, out)
+max_pool1d_backward, max_pool3d_backward = other_ranks(max_pool2d_backward)
 
 
 @replayed
@@ -136,33 +87,12 @@ def avg_pool2d(
     >>> fc.avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 2)
     array([[[2.5, 4.5]]])
     """
-    spec = PoolSpec(2, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+    spec = PoolSpec(RANK, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
                     divisor_override)
     return pool(spec, input, out)
 
 
-@replayed
-def avg_pool3d(
-    input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """`avg_pool2d` on (batch, channels, depth, height, width)."""
-    spec = PoolSpec(3, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
-                    divisor_override)
-    return pool(spec, input, out)
-
-
-@replayed
-def avg_pool1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
-    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `avg_pool1d`'s input."""
-    spec = PoolSpec(1, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
-                    divisor_override)
-    return pool_backward(spec, grad_output, input)
+avg_pool1d, avg_pool3d = other_ranks(avg_pool2d)
 
 
 @replayed
@@ -172,29 +102,12 @@ def avg_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `avg_pool2d`'s input."""
-    spec = PoolSpec(2, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
+    spec = PoolSpec(RANK, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
                     divisor_override)
     return pool_backward(spec, grad_output, input)
 
 
-@replayed
-def avg_pool3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
-    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `avg_pool3d`'s input."""
-    spec = PoolSpec(3, "average", data_format, kernel_size, stride, padding, 1, ceil_mode, count_include_pad,
-                    divisor_override)
-    return pool_backward(spec, grad_output, input)
-
-
-@replayed
-def adaptive_avg_pool1d(
-    input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """`adaptive_avg_pool2d` on (batch, channels, length)."""
-    return pool(PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size), input, out)
+avg_pool1d_backward, avg_pool3d_backward = other_ranks(avg_pool2d_backward)
 
 
 @replayed
@@ -211,24 +124,10 @@ def adaptive_avg_pool2d(
     >>> fc.adaptive_avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 1)
     array([[[3.5]]])
     """
-    return pool(PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size), input, out)
+    return pool(PoolSpec(RANK, "average", data_format, adaptive=True, output_size=output_size), input, out)
 
 
-@replayed
-def adaptive_avg_pool3d(
-    input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first", out: np.ndarray | None = None,
-) -> np.ndarray:
-    """`adaptive_avg_pool2d` on (batch, channels, depth, height, width)."""
-    return pool(PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size), input, out)
-
-
-@replayed
-def adaptive_avg_pool1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `adaptive_avg_pool1d`'s input."""
-    spec = PoolSpec(1, "average", data_format, adaptive=True, output_size=output_size)
-    return pool_backward(spec, grad_output, input)
+adaptive_avg_pool1d, adaptive_avg_pool3d = other_ranks(adaptive_avg_pool2d)
 
 
 @replayed
@@ -236,26 +135,11 @@ def adaptive_avg_pool2d_backward(
     grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_avg_pool2d`'s input."""
-    spec = PoolSpec(2, "average", data_format, adaptive=True, output_size=output_size)
+    spec = PoolSpec(RANK, "average", data_format, adaptive=True, output_size=output_size)
     return pool_backward(spec, grad_output, input)
 
 
-@replayed
-def adaptive_avg_pool3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `adaptive_avg_pool3d`'s input."""
-    spec = PoolSpec(3, "average", data_format, adaptive=True, output_size=output_size)
-    return pool_backward(spec, grad_output, input)
-
-
-@replayed
-def adaptive_max_pool1d(
-    input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> Any:
-    """`adaptive_max_pool2d` on (batch, channels, length)."""
-    return pool(PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
+adaptive_avg_pool1d_backward, adaptive_avg_pool3d_backward = other_ranks(adaptive_avg_pool2d_backward)
 
 
 @replayed
@@ -264,26 +148,10 @@ def adaptive_max_pool2d(
     out: np.ndarray | None = None,
 ) -> Any:
     """Like `max_pool2d`, on the windows of `adaptive_avg_pool2d`."""
-    return pool(PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
+    return pool(PoolSpec(RANK, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
 
 
-@replayed
-def adaptive_max_pool3d(
-    input: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, data_format: str = "channels_first",
-    out: np.ndarray | None = None,
-) -> Any:
-    """`adaptive_max_pool2d` on (batch, channels, depth, height, width)."""
-    return pool(PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size), input, out, return_indices)
-
-
-@replayed
-def adaptive_max_pool1d_backward(
-    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `adaptive_max_pool1d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(1, "max", data_format, adaptive=True, output_size=output_size)
-    return pool_backward(spec, grad_output, input, indices)
+adaptive_max_pool1d, adaptive_max_pool3d = other_ranks(adaptive_max_pool2d)
 
 
 @replayed
@@ -292,15 +160,8 @@ def adaptive_max_pool2d_backward(
     data_format: str = "channels_first",
 ) -> np.ndarray:
     """The gradient of `adaptive_max_pool2d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(2, "max", data_format, adaptive=True, output_size=output_size)
+    spec = PoolSpec(RANK, "max", data_format, adaptive=True, output_size=output_size)
     return pool_backward(spec, grad_output, input, indices)
 
 
-@replayed
-def adaptive_max_pool3d_backward(
-    grad_output: ArrayLike, input: ArrayLike, output_size: OutputSize, *, indices: ArrayLike | None = None,
-    data_format: str = "channels_first",
-) -> np.ndarray:
-    """The gradient of `adaptive_max_pool3d`'s input. Without `indices`, it finds the maxima again."""
-    spec = PoolSpec(3, "max", data_format, adaptive=True, output_size=output_size)
-    return pool_backward(spec, grad_output, input, indices)
+adaptive_max_pool1d_backward, adaptive_max_pool3d_backward = other_ranks(adaptive_max_pool2d_backward)

@@ -1,4 +1,4 @@
-"""The kernels that only some shapes reach: scatters, windows that are mostly padding, and each kind of depthwise strip."""
+"""The kernels that only some shapes reach: scatters, mostly padded windows, and each kind of depthwise strip."""
 
 import numpy as np
 import pytest
