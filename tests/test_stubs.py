@@ -27,6 +27,8 @@ def declared(body):
             yield node.name
         elif isinstance(node, ast.AnnAssign) and not ast.unparse(node.annotation).startswith("type["):
             yield node.target.id
+        elif isinstance(node, ast.Assign) and ast.unparse(node.value) == "...":  # a member of an enum
+            yield node.targets[0].id
 
 
 def built(owner):

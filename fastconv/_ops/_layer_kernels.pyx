@@ -15,7 +15,7 @@ include "../_native/ops/updates.pxi"
 
 
 cdef int bind_windows(Windows* windows, const Size[::1] origins, const Size[::1] offsets, real[::1] chosen) except -1:
-    windows.count, windows.cells = origins.shape[0], offsets.shape[0]
+    windows.count, windows.pixels = origins.shape[0], offsets.shape[0]
     windows.origins, windows.offsets, windows.chosen = &origins[0], &offsets[0], &chosen[0]
     return 0
 
@@ -37,7 +37,7 @@ def sweep(
     """Run one operation of sweep.pxi. `windows` is None or (origins, offsets, chosen)."""
     cdef Sweep job
     memset(&job, 0, sizeof(Sweep))
-    job.operation, job.values, job.count = <Operation>operation, &values[0], values.shape[0]
+    job.operation, job.values, job.count = <SweepKind>operation, &values[0], values.shape[0]
     job.channels, job.width, job.tasks = channels, width, tasks
     job.slope, job.lower, job.upper = activation.slope, activation.lower, activation.upper
     job.other = NULL if other is None else &other[0]
@@ -47,7 +47,7 @@ def sweep(
         job.coefficients, job.coefficient_count = &coefficients[0, 0], coefficients.shape[0]
     if windows is not None:
         bind_windows(&job.windows, windows[0], windows[1], windows[2])
-        job.windows.slab = job.windows.count * job.windows.cells * channels
+        job.windows.slab = job.windows.count * job.windows.pixels * channels
     with nogil:
         run_tasks(sweep_task, &job, tasks, sweep_scratch(&job), threads)
 

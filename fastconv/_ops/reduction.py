@@ -1,6 +1,5 @@
 """Sums, norms and softmax of floats, along any axes of an array in any memory order."""
 
-import enum
 import functools
 import itertools
 import math
@@ -13,24 +12,11 @@ from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.geometry import Shape
 from fastconv._core.program import Work
 from fastconv._ops import reduction_kernels
+from fastconv._ops.operations import Operation
 
 _LONGEST_ROW = 16384  # that stays in the cache between its passes
 _LONGEST_RUN = 128
 _SMALLEST_MATRIX = 256
-
-
-class Operation(enum.IntEnum):
-    """In the order of `Operation` in _native/ops/terms.pxi. Those from `NORMALIZE` on keep the input's shape."""
-
-    SUM = 0
-    MEAN = 1
-    PRODUCT = 2
-    MAXIMUM = 3
-    MINIMUM = 4
-    INVERSE_DEVIATION = 5  # one over the root of the variance plus epsilon
-    NORMALIZE = 6  # ``activation((input - mean) * inverse deviation * weight + bias) + addend``
-    SOFTMAX = 7
-    LOG_SOFTMAX = 8
 
 
 def bind_reduction(

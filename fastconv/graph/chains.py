@@ -99,7 +99,7 @@ class Chain(Step):
 
     @property
     def pays(self) -> bool:
-        """Neighbouring bands both compute the cells that their windows share, and some threads may get none."""
+        """Neighbouring bands both compute the pixels that their windows share, and some threads may get none."""
         threads, bands, cycles = runtime.get_num_threads(), 0, 0.0
         for cuts, routes in self._kinds:
             count = math.prod(len(cut.output_starts) for cut in cuts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastconv._core.activation import IDENTITY, Activation, prelu
 from fastconv._core.arrays import FLOAT64
-from fastconv._ops.reduction import Operation
+from fastconv._ops.operations import Operation
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import Elementwise, Map
 from fastconv.graph.gates import as_affine, is_moderate, recognise_gate, sole_opcode

@@ -1,4 +1,4 @@
-"""Layers that move cells about: reshaping, joining, padding and resampling."""
+"""Layers that move elements about: reshaping, joining, padding and resampling."""
 
 import itertools
 import math
@@ -179,11 +179,11 @@ def _with_length(value: Value, axis: int, length: int) -> tuple[int, ...]:
 
 
 def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any = 0) -> Value:
-    """Add cells before and after each axis, or remove them where a count is negative. "zeros" adds `fill`."""
+    """Add elements before and after each axis, or remove them where a count is negative. "zeros" adds `fill`."""
     kept, added = {}, []
     for axis, (length, (before, after)) in enumerate(zip(value.shape, pairs, strict=True)):
         if before + length + after < 0:
-            raise ValueError(f"pads {list(pairs)} remove more cells than shape {value.shape} has")
+            raise ValueError(f"pads {list(pairs)} remove more elements than shape {value.shape} has")
         if min(before, after) < 0:
             kept[axis] = slice(max(-before, 0), max(length + min(after, 0), 0))
         # Where more is removed than the axis has, the rest comes off the other end's padding.
@@ -194,8 +194,8 @@ def pad(value: Value, pairs: Sequence[tuple[int, int]], border: str, fill: Any =
         if not before + after:
             continue
         if border == "zeros":
-            cell = np.asarray(fill).astype(value.dtype)
-            first, last = (broadcast(cell, _with_length(result, axis, count)) for count in (before, after))
+            element = np.asarray(fill).astype(value.dtype)
+            first, last = (broadcast(element, _with_length(result, axis, count)) for count in (before, after))
             result = concatenate(first, result, last, axis=axis)
         elif length:
             check_constant_size([before + length + after], np.dtype(np.intp))
@@ -241,7 +241,7 @@ def resample(value: Value, matrices: dict[int, SparseRows]) -> Value:
     return Elementwise([value], repeats=True).emit(shape, value.dtype, memory_order(value))
 
 
-def take(value: Value, cells: Value, axis: int) -> Value:
+def take(value: Value, indices: Value, axis: int) -> Value:
     """Like `np.take`."""
     axis = checked_axis(axis, value.ndim)
     length = value.shape[axis]
@@ -254,10 +254,10 @@ def take(value: Value, cells: Value, axis: int) -> Value:
     def gather(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
         out[...] = array.take(checked(indices), axis)
 
-    if cells.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, got {cells.dtype}")
-    shape = (*value.shape[:axis], *cells.shape, *value.shape[axis + 1 :])
-    if isinstance(value, Tensor) and isinstance(cells, np.ndarray) and is_float(value.dtype):
-        result = resample(value, {axis: SparseRows.picking(checked(cells).ravel() % max(length, 1), value.dtype)})
-        return result if cells.ndim == 1 else reshape(result, shape)
-    return Function(gather, value, cells).emit(shape, value.dtype)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got {indices.dtype}")
+    shape = (*value.shape[:axis], *indices.shape, *value.shape[axis + 1 :])
+    if isinstance(value, Tensor) and isinstance(indices, np.ndarray) and is_float(value.dtype):
+        result = resample(value, {axis: SparseRows.picking(checked(indices).ravel() % max(length, 1), value.dtype)})
+        return result if indices.ndim == 1 else reshape(result, shape)
+    return Function(gather, value, indices).emit(shape, value.dtype)

@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time, by tables of which cells each output mixes."""
+"""Resizing, one axis at a time, by tables of which elements each output mixes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ class Interpolation(NamedTuple):
         return shift + (outputs + 0.5) / scale - 0.5
 
     def nearest(self, positions: np.ndarray, length: int, scale: float) -> np.ndarray:
-        """The cell that each position rounds to."""
+        """The element that each position rounds to."""
         # A position that is a tie but for the rounding of a float32 scale is a tie.
         ties = np.rint(2 * positions) / 2
         positions = np.where(np.abs(positions - ties) <= (ties + 0.5) * 2.0**-24, ties, positions)
@@ -53,12 +53,12 @@ class Interpolation(NamedTuple):
         return _ROUNDINGS[rounding](positions).clip(0, length - 1).astype(np.intp)
 
     def table(self, positions: np.ndarray, length: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
-        """The cells around each position, and their weights."""
+        """The elements around each position, and their weights."""
         narrowing = min(scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
         check_constant_size([len(positions), 2 * reach], FLOAT64)
-        cells = np.floor(positions).astype(np.intp)[:, None] + np.arange(1 - reach, 1 + reach)
-        distance = np.abs(cells - positions[:, None]) * narrowing
+        sources = np.floor(positions).astype(np.intp)[:, None] + np.arange(1 - reach, 1 + reach)
+        distance = np.abs(sources - positions[:, None]) * narrowing
         if self.mode == "linear":
             weights = np.maximum(1 - distance, 0)
         else:
@@ -67,8 +67,8 @@ class Interpolation(NamedTuple):
             far = self.cubic_coefficient * (distance - 1) * (distance - 2) ** 2
             weights = np.where(distance <= 1, near, far * (distance < 2))
         if self.exclude_outside:
-            weights *= (cells >= 0) & (cells < length)
-        return cells.clip(0, length - 1), weights / weights.sum(axis=1, keepdims=True)
+            weights *= (sources >= 0) & (sources < length)
+        return sources.clip(0, length - 1), weights / weights.sum(axis=1, keepdims=True)
 
 
 def _round_into(floats: np.ndarray, out: np.ndarray) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64, is_native
 from fastconv._core.geometry import Shape
-from fastconv._ops.reduction import Operation, bind_reduction
+from fastconv._ops.operations import Operation
+from fastconv._ops.reduction import bind_reduction
 from fastconv._pool.pooling import PoolPlan, PoolSpec, plan_pooling
 from fastconv.graph import elementwise
 from fastconv.graph.elementwise import Map, apply, cast, check_float, common_dtype, is_float, multiply, number, subtract

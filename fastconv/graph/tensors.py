@@ -246,7 +246,7 @@ def cut(value: Value, parts: dict[int, slice]) -> Value:
     if isinstance(value, np.ndarray):
         return value[index]
     ranges = [range(length)[part] for length, part in zip(value.shape, index, strict=False)]
-    strides = tuple(stride * cells.step for stride, cells in zip(value.strides, ranges, strict=True))
+    strides = tuple(stride * kept.step for stride, kept in zip(value.strides, ranges, strict=True))
     result = view_of(value, lambda array: array[index], tuple(map(len, ranges)), strides)
     if len(parts) == 1:
         result.section = next((axis, ranges[axis]) for axis in parts)
@@ -274,19 +274,19 @@ def reshaped_strides(tensor: Tensor, shape: Shape) -> Shape | None:
     """The strides of `tensor` in another shape, or None if that takes a copy."""
     if not tensor.size:
         return Tensor.dense(shape, tensor.dtype).strides
-    runs: list[list[int]] = []  # evenly spaced cells, as length and stride, outermost first
+    runs: list[list[int]] = []  # evenly spaced elements, as length and stride, outermost first
     for length, stride in zip(tensor.shape, tensor.strides, strict=True):
         if length > 1 and runs and runs[-1][1] == length * stride:
             runs[-1] = [runs[-1][0] * length, stride]
         elif length > 1:
             runs.append([length, stride])
     strides: list[int] = []
-    cells, stride = 1, tensor.dtype.itemsize
+    left, stride = 1, tensor.dtype.itemsize
     for length in reversed(shape):
-        if cells == 1 < length:
-            cells, stride = runs.pop()
-        if cells % length:
+        if left == 1 < length:
+            left, stride = runs.pop()
+        if left % length:
             return None
         strides.insert(0, stride)
-        cells, stride = cells // length, stride * length
+        left, stride = left // length, stride * length
     return tuple(strides)

@@ -4,7 +4,6 @@ An activation has PyTorch's shape, (batch, channels, *spatial). It is *dense* if
 gaps, which is how the built-in layers hand it to one another.
 """
 
-import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._ops import layer_kernels, reduction
 from fastconv._ops.elementwise import Instruction, bind_copy, bind_pass
+from fastconv._ops.operations import Operation, SweepKind
 from fastconv.graph.tensors import memory_order
 from fastconv.nn._context import allocate
 
@@ -26,16 +26,6 @@ _NUMBERS_IN_A_TASK = 1 << 15
 _MOST_TASKS = 128
 _SHORTEST_ROW = 256
 _MOST_PLAIN_TERMS = 32
-
-
-class Operation(enum.IntEnum):
-    """What a sweep does with `values` and `other`. "Normalised" is ``(values - center) * scale + shift``."""
-
-    MASK = 0  # the gradient `other` before the activation; its sum
-    MOMENTS = 1  # the sums of ``values - center`` and of its square
-    NORMALIZE = 2  # the activation of the normalised values
-    GRADIENT_SUMS = 3  # the sums of the masked gradient, and of it times ``values - center``
-    NORMALIZE_GRADIENT = 4  # ``masked * scale + (values - center) * drift + offset``
 
 
 class Windows(NamedTuple):
@@ -97,7 +87,7 @@ def _partition(count: int, channels: int, slab: int) -> tuple[int, int]:
 
 
 def sweep(
-    operation: Operation,
+    operation: SweepKind,
     values: np.ndarray,
     other: np.ndarray | None = None,
     out: np.ndarray | None = None,
@@ -134,7 +124,7 @@ def long_sum(values: np.ndarray, axis: int) -> np.ndarray:
         return values.sum(axis, keepdims=True)
     axis %= values.ndim
     total = np.empty_like(values, shape=(*values.shape[:axis], 1, *values.shape[axis + 1 :]))
-    reduction.bind_reduction(reduction.Operation.SUM, total, values, (axis,), memory_order(values))()
+    reduction.bind_reduction(Operation.SUM, total, values, (axis,), memory_order(values))()
     return total
 
 
@@ -151,7 +141,7 @@ def mapped(opcode: str, *values: np.ndarray, activation: Activation = IDENTITY) 
 
 def clamp_gradient(gradient: np.ndarray, values: np.ndarray, clamp: Activation) -> np.ndarray:
     """The gradient before a clamp, given its dense input or output."""
-    return sweep(Operation.MASK, values, dense(gradient, values.dtype), new_dense(values.shape, values.dtype), clamp)
+    return sweep(SweepKind.MASK, values, dense(gradient, values.dtype), new_dense(values.shape, values.dtype), clamp)
 
 
 @capped_cache()

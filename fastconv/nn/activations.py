@@ -7,11 +7,12 @@ import numpy as np
 from fastconv._core.activation import ACTIVATIONS, Activation
 from fastconv._core.geometry import Shape, one_of, whole_number
 from fastconv._ops import reduction
+from fastconv._ops.operations import Operation, SweepKind
 from fastconv.graph import elementwise, statistics
 from fastconv.graph.tensors import Value, memory_order
 from fastconv.nn._arguments import number
 from fastconv.nn._context import context
-from fastconv.nn._passes import Operation, dense, long_sum, mapped, new_dense, sweep
+from fastconv.nn._passes import dense, long_sum, mapped, new_dense, sweep
 from fastconv.nn._running import Applied, Backward
 from fastconv.nn.layer import Layer
 from fastconv.nn.parameter import Parameter, learns
@@ -35,7 +36,7 @@ class Rectifier(Layer):
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             result, gradient = new_dense(values.shape, values.dtype), dense(gradient, values.dtype)
-            sums = sweep(Operation.MASK, values, gradient, result, activation, summing=learns(bias))
+            sums = sweep(SweepKind.MASK, values, gradient, result, activation, summing=learns(bias))
             if bias and learns(bias):
                 bias.accumulate(sums[0])
             return result
@@ -182,7 +183,7 @@ class Softmax(Layer):
         x = dense(x)
         output = new_dense(x.shape, x.dtype)
         if x.size:
-            reduction.bind_reduction(reduction.Operation.SOFTMAX, output, x, (self.dim % x.ndim,), memory_order(x))()
+            reduction.bind_reduction(Operation.SOFTMAX, output, x, (self.dim % x.ndim,), memory_order(x))()
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             result = np.multiply(gradient, output, out=new_dense(output.shape, output.dtype))

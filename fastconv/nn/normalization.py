@@ -4,11 +4,12 @@ import numpy as np
 
 from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.geometry import is_sequence, whole_number
+from fastconv._ops.operations import SweepKind
 from fastconv.graph import statistics
 from fastconv.graph.tensors import Value, checked_axis
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
-from fastconv.nn._passes import Operation, Windows, channels_last, dense, new_dense, sweep, tiling_windows
+from fastconv.nn._passes import Windows, channels_last, dense, new_dense, sweep, tiling_windows
 from fastconv.nn._running import Applied, run
 from fastconv.nn.freezing import unfused
 from fastconv.nn.layer import Layer
@@ -28,7 +29,7 @@ def _moments(x: np.ndarray, coefficients: np.ndarray, windows: Windows | None) -
     mean = np.add.reduce(sample, dtype=np.float64) / len(sample)
     for _ in range(2):
         coefficients[CENTER] = mean
-        sums = sweep(Operation.MOMENTS, x, coefficients=coefficients, summing=True, windows=windows)
+        sums = sweep(SweepKind.MOMENTS, x, coefficients=coefficients, summing=True, windows=windows)
         distance, square = sums / len(pixels)
         mean, excess = coefficients[CENTER] + distance, distance * distance
         variance = np.maximum(square - excess, 0)
@@ -116,14 +117,14 @@ class BatchNorm(Layer):
         rounding = mean - coefficients[CENTER]
         coefficients[SCALE], coefficients[SHIFT] = scale, shift - rounding * scale
         kept = x if windows is None else windows.chosen
-        output = sweep(Operation.NORMALIZE, kept, None, new_dense(kept.shape, x.dtype), activation, coefficients)
+        output = sweep(SweepKind.BATCH_NORM, kept, None, new_dense(kept.shape, x.dtype), activation, coefficients)
         wanted = needed or learns(self.weight) or learns(self.bias)
         output, unpool = run(pool, output, wanted) if pool else (output, None)
 
         @np.errstate(all="ignore")
         def backward(gradient: np.ndarray) -> np.ndarray | None:
             gradient = dense(unpool(gradient) if unpool else gradient, x.dtype)
-            total, moment = sweep(Operation.GRADIENT_SUMS, kept, gradient, None, activation, coefficients, True)
+            total, moment = sweep(SweepKind.GRADIENT_SUMS, kept, gradient, None, activation, coefficients, True)
             moment = (moment - rounding * total) * inverse
             if self.weight and self.bias:
                 self.weight.accumulate(moment)
@@ -136,7 +137,7 @@ class BatchNorm(Layer):
                 drift = moment * inverse * scale / -count
                 coefficients[DRIFT], coefficients[OFFSET] = drift, total * scale / -count - rounding * drift
             result = x if source else new_dense(x.shape, x.dtype)
-            return sweep(Operation.NORMALIZE_GRADIENT, x, gradient, result, activation, coefficients, windows=windows)
+            return sweep(SweepKind.BATCH_NORM_GRADIENT, x, gradient, result, activation, coefficients, windows=windows)
 
         return output, backward if wanted else None
 
@@ -189,7 +190,7 @@ class Standardize(Layer):
             coefficients = np.zeros((3, values.shape[1]), values.dtype)
             coefficients[CENTER], coefficients[SCALE] = center, np.reciprocal(self.std)
             result = new_dense(values.shape, values.dtype)
-            return sweep(Operation.NORMALIZE, values, None, result, IDENTITY, coefficients)
+            return sweep(SweepKind.BATCH_NORM, values, None, result, IDENTITY, coefficients)
 
         return scaled(x, self.mean), scaled if needed else None
 

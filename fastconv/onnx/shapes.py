@@ -1,4 +1,4 @@
-"""ONNX's constants, shape arithmetic, and operators that move cells about."""
+"""ONNX's constants, shape arithmetic, and operators that move elements about."""
 
 import itertools
 import math
@@ -122,8 +122,8 @@ def expand(input: Value, shape: np.ndarray) -> Value:
 @operator("Tile")
 def tile(input: Value, repeats: np.ndarray) -> Value:
     pairs = list(zip(integers(repeats), input.shape, strict=True))
-    spread = movement.reshape(input, [length for _, cells in pairs for length in (1, cells)])
-    return movement.reshape(broadcast(spread, [*itertools.chain(*pairs)]), [count * cells for count, cells in pairs])
+    spread = movement.reshape(input, [length for _, size in pairs for length in (1, size)])
+    return movement.reshape(broadcast(spread, [*itertools.chain(*pairs)]), [count * size for count, size in pairs])
 
 
 @operator("DepthToSpace", refusals=below(1, "blocksize"))
@@ -159,7 +159,7 @@ def split(
     even = divide_up(length, outputs)
     lengths = integers(sizes) or [*[even] * (outputs - 1), length - even * (outputs - 1)]
     if sum(lengths) != length or min(lengths) < 0 or len(lengths) != outputs or num_outputs not in (None, outputs):
-        raise ValueError(f"cannot split {length} cells into {outputs} outputs of lengths {lengths}")
+        raise ValueError(f"cannot split {length} elements into {outputs} outputs of lengths {lengths}")
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return tuple(cut(input, {axis: slice(*pair)}) for pair in bounds)
 

@@ -10,10 +10,7 @@ from fastconv._native.base.simd cimport (
     LANES, if_equal, if_greater, load, load_part, real, splat, store, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport Size
-
-# `Operation` in nn/_passes.py describes them.
-cdef enum Operation:
-    MASK, MOMENTS, NORMALIZE, GRADIENT_SUMS, NORMALIZE_GRADIENT
+from fastconv._ops.operations cimport BATCH_NORM, BATCH_NORM_GRADIENT, GRADIENT_SUMS, MASK, MOMENTS, SweepKind
 
 cdef enum:
     CENTER, SCALE, SHIFT, DRIFT, OFFSET, COEFFICIENTS
@@ -24,13 +21,13 @@ cdef enum:
 ctypedef struct Windows:
     Size slab
     Size count  # in a slab
-    Size cells  # in a window
+    Size pixels  # in a window
     const Size* origins
     const Size* offsets
     real* chosen  # each window's winner
 
 ctypedef struct Sweep:
-    Operation operation
+    SweepKind operation
     const real* values
     const real* other
     real* out
@@ -94,10 +91,10 @@ cdef inline void add_to_sum(const Lines* lines, int which, Size column, vec term
 
 
 cdef inline void sweep_vector(
-    const Sweep* job, const Lines* lines, Operation operation, Size index, Size column, int lanes,
+    const Sweep* job, const Lines* lines, SweepKind operation, Size index, Size column, int lanes,
 ) noexcept nogil:
     cdef vec value = get(job.values + index, lanes), other = value
-    if operation != MOMENTS and operation != NORMALIZE:
+    if operation != MOMENTS and operation != BATCH_NORM:
         other = get(job.other + index, lanes)
     if operation == MASK:
         other = masked(job, other, value)
@@ -108,7 +105,7 @@ cdef inline void sweep_vector(
         value -= coefficient(lines, CENTER, column)
         add_to_sum(lines, 0, column, value, lanes)
         add_to_sum(lines, 1, column, value * value, lanes)
-    elif operation == NORMALIZE:
+    elif operation == BATCH_NORM:
         put(job.out + index, clamped(job, normalized(lines, value, column)), lanes)
     else:
         other = masked(job, other, normalized(lines, value, column))
@@ -128,7 +125,7 @@ cdef void flush_sums(Lines lines) noexcept nogil:
 
 
 cdef inline void sweep_rows(
-    const Sweep* job, const Lines* lines, Operation operation, Size start, Size stop,
+    const Sweep* job, const Lines* lines, SweepKind operation, Size start, Size stop,
 ) noexcept nogil:
     cdef Size length, vector, rows = 0
     while start < stop:
@@ -144,22 +141,22 @@ cdef inline void sweep_rows(
 
 
 cdef inline void visit_window(
-    const Sweep* job, const Lines* lines, Operation operation, Size origin, Size pooled, Size channel, int lanes,
+    const Sweep* job, const Lines* lines, SweepKind operation, Size origin, Size pooled, Size channel, int lanes,
 ) noexcept nogil:
-    """Find the cell that will be largest once it is normalised, or hand that cell the window's gradient."""
+    """Find the pixel that will be largest once it is normalised, or hand that pixel the window's gradient."""
     cdef vec scale = coefficient(lines, SCALE, channel), value, best, pending, own
-    cdef Size cell, index
+    cdef Size pixel, index
     if operation == MOMENTS:
         best = get(job.values + origin, lanes)
-        for cell in range(1, job.windows.cells):
-            value = get(job.values + origin + job.windows.offsets[cell], lanes)
+        for pixel in range(1, job.windows.pixels):
+            value = get(job.values + origin + job.windows.offsets[pixel], lanes)
             best = if_greater(value * scale, best * scale, value, best)
         put(job.windows.chosen + pooled, best, lanes)
         return
     best = get(job.windows.chosen + pooled, lanes)
     pending = masked(job, get(job.other + pooled, lanes), normalized(lines, best, channel)) * scale
-    for cell in range(job.windows.cells):
-        index = origin + job.windows.offsets[cell]
+    for pixel in range(job.windows.pixels):
+        index = origin + job.windows.offsets[pixel]
         value = get(job.values + index, lanes)
         own = if_equal(value, best, pending, splat(0))
         put(job.out + index, own + through_statistics(lines, value, channel), lanes)
@@ -167,9 +164,9 @@ cdef inline void visit_window(
 
 
 cdef inline void sweep_windows(
-    const Sweep* job, const Lines* lines, Operation operation, Size start, Size stop,
+    const Sweep* job, const Lines* lines, SweepKind operation, Size start, Size stop,
 ) noexcept nogil:
-    cdef Size pooled = start // job.windows.cells, window, origin, channel
+    cdef Size pooled = start // job.windows.pixels, window, origin, channel
     while start < stop:
         for window in range(job.windows.count):
             origin, channel = start + job.windows.origins[window], 0
@@ -229,13 +226,13 @@ cdef void sweep_task(const void* shared, Size index, Worker* worker) noexcept no
         sweep_rows(&job, &lines, MOMENTS, start, stop)
         if job.windows.chosen:
             sweep_windows(&job, &lines, MOMENTS, start, stop)
-    elif job.operation == NORMALIZE:
-        sweep_rows(&job, &lines, NORMALIZE, start, stop)
+    elif job.operation == BATCH_NORM:
+        sweep_rows(&job, &lines, BATCH_NORM, start, stop)
     elif job.operation == GRADIENT_SUMS:
         sweep_rows(&job, &lines, GRADIENT_SUMS, start, stop)
     elif job.windows.chosen:
-        sweep_windows(&job, &lines, NORMALIZE_GRADIENT, start, stop)
+        sweep_windows(&job, &lines, BATCH_NORM_GRADIENT, start, stop)
     else:
-        sweep_rows(&job, &lines, NORMALIZE_GRADIENT, start, stop)
+        sweep_rows(&job, &lines, BATCH_NORM_GRADIENT, start, stop)
     if job.totals:
         deliver_totals(<const Sweep*>shared, lines, index)

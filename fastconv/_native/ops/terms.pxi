@@ -7,10 +7,9 @@ from fastconv._native.base.functions cimport exp_nonpositive
 from fastconv._native.base.simd cimport (
     LANES, even_blocks, if_equal, load, load_part, maximum, minimum, odd_blocks, real, splat, store, vec,
 )
-
-# `Operation` in _ops/reduction.py describes them. Those from NORMALIZE on keep the input's shape.
-cdef enum Operation:
-    SUM, MEAN, PRODUCT, MAXIMUM, MINIMUM, INVERSE_DEVIATION, NORMALIZE, SOFTMAX, LOG_SOFTMAX
+from fastconv._ops.operations cimport (
+    INVERSE_DEVIATION, LOG_SOFTMAX, MAXIMUM, MEAN, MINIMUM, NORMALIZE, PRODUCT, SOFTMAX, SUM, Operation,
+)
 
 # NORMALIZE sums the terms' distances from the center, which lies near their mean so that nothing cancels, and their
 # squares. The center of SOFTMAX is the largest term, and it sums the distances' exponentials. LOG_SOFTMAX counts the

@@ -1,0 +1,1 @@
+"""The enums of operations.pxd, for Python."""
