@@ -120,8 +120,8 @@ def best_tile(problem: Problem) -> Tile:
             best = tile
         elif tile and best and size > 4 * best.size:
             break
-    assert best
-    return best
+    # No memory would hold a kernel that is larger than every size, as one with a huge dilation is.
+    return best or Tile(math.inf, volume, problem.taps, (1, 1, 1), 1)
 
 
 def rounding_error(problem: Problem) -> float:

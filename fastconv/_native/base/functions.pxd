@@ -108,22 +108,21 @@ cdef inline vec tanh(vec value) noexcept nogil:
 
 
 cdef inline vec erf(vec value) noexcept nogil:
-    cdef vec size, ratio
+    """1 - erf(x) is exp(-x * a smooth function of x), which keeps the last bits near 1 that GELU's tail is made of."""
+    cdef vec size = minimum(by_precision(4, 6), absolute(value)), rate
     if sizeof(real) == 4:
-        # Past the range of the fit the ratio stays as it is, so the product passes 1.
-        size = minimum(splat(15), value * value)
-        ratio = polynomial(size, 1.1283791, 0.18869765, 0.052564092, 0.0037029174, 0.00028536582, 2.0889147e-06)
-        ratio /= polynomial(size, 1.0, 0.5005618, 0.11344025, 0.014843042, 0.0011507901, 3.8516842e-05)
-        return clip(value * ratio, splat(-1), splat(1))
-    # 1 - erf(x) is exp(-x * (x + a smooth function of x / (x + 3))).
-    size = minimum(splat(6), absolute(value))
-    ratio = polynomial(
-        size / (size + splat(3)) - splat(0.25), 0.849605509933248, -1.1234026437251163, 0.030883644653365034,
-        0.23113535139032834, -0.16325005783614993, -0.23681916774852654, 0.08655538651830776, 0.14505585154859782,
-        -0.16320927274234515, -0.2246127272314109, 0.08864394246885186, 0.15696403705253426, -0.18283655519721798,
-        -0.2908689772102249, 0.02024311323052235, 0.14371336834697748,
-    )
-    return bits_or(absolute(expm1_nonpositive(-size * (size + ratio))), sign_bit(value))
+        rate = polynomial(
+            size, 1.1283792, 0.63661593, 0.10282083, -0.01934717, 0.00025144505, 0.0012114159, -0.0003640622,
+            3.8014732e-05,
+        )
+    else:
+        rate = size + polynomial(
+            size / (size + splat(3)) - splat(0.25), 0.849605509933248, -1.1234026437251163, 0.030883644653365034,
+            0.23113535139032834, -0.16325005783614993, -0.23681916774852654, 0.08655538651830776, 0.14505585154859782,
+            -0.16320927274234515, -0.2246127272314109, 0.08864394246885186, 0.15696403705253426, -0.18283655519721798,
+            -0.2908689772102249, 0.02024311323052235, 0.14371336834697748,
+        )
+    return bits_or(absolute(expm1_nonpositive(-size * rate)), sign_bit(value))
 
 
 cdef inline vec log(vec value) noexcept nogil:
