@@ -50,7 +50,7 @@ _BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def algorithms_to_run():
-    """What `every_kernel` gives the instruction set in use, for tests that loop."""
+    """For tests that loop over many layers. They run the FFT, which is slow to force, on the best target alone."""
     return ALGORITHMS if runtime.instruction_set() == runtime.instruction_sets()[0] else ALGORITHMS[:-1]
 
 

@@ -193,7 +193,8 @@ def inverted_residual(b, x, rank=2):
 
 
 @pytest.mark.parametrize("size", [(57, 61), (5, 1501), (7001,)])
-def test_default_settings_give_the_same_bits_on_any_threads(size, instruction_set, force):
+def test_default_bands_give_the_same_bits_on_any_threads(size, instruction_set, force, monkeypatch):
+    monkeypatch.setattr(chains, "_SAVED_CYCLES_PER_LAYER", np.inf)
     b, rank = Builder(), len(size)
     x = b.Sigmoid(b.conv("x", 3, 16, 1, rank=rank))
     model, input = b.model(b.Add(x, inverted_residual(b, x, rank))), random(1, 3, *size)

@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+from harness import forcing
 from onnx_models import Builder, assert_close, onnx, random, reference
 from reference import conv
 
@@ -234,6 +235,7 @@ def skips_zeros(network):
 @pytest.mark.parametrize(
     ("shape", "outputs"), [((7,), 33), ((257,), 1025), ((520,), 1024), ((100,), 2100), ((30, 3, 5), 130)]
 )
+@forcing("channel vectors")
 def test_products_that_skip_zeros(shape, outputs, dtype, instruction_set, monkeypatch):
     weight = random(outputs, np.prod(shape)).astype(dtype)
     network, bias = product_network(weight, monkeypatch, len(shape) > 1)
