@@ -8,7 +8,7 @@ from fastconv._core.geometry import LayerShape
 from fastconv._core.program import Work
 from fastconv._core.replay import BoundKernel
 
-class Kernel:
+class ConvKernel:
     def __init__(
         self,
         layer: LayerShape,
@@ -17,7 +17,7 @@ class Kernel:
         activation: Activation,
         slopes: np.ndarray | None,
         exact: bool,
-        fallback: Kernel | None,
+        fallback: ConvKernel | None,
     ) -> None: ...
     def bind(
         self,
@@ -67,6 +67,6 @@ class Module(Protocol):
     def hold_whole_numbers(self, left: np.ndarray, right: np.ndarray, divisor: float) -> bool: ...
     def multiply_add_peak(self, repeats: int, threads: int) -> int: ...
     def stream_copy(self, source: np.ndarray, target: np.ndarray, threads: int) -> None: ...
-    Kernel: type[Kernel]
+    ConvKernel: type[ConvKernel]
     Chain: type[Chain]
     ConvolutionWork: type[ConvolutionWork]

@@ -14,7 +14,7 @@ from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, divide_u
 from fastconv._native.base.tensor cimport (
     AXES, X, Box, Size, Tensor, add_totals, as_tensor, box_at, box_count, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, InputMap, Plan
+from fastconv._native.conv.plan cimport ConvJob, InputMap, KernelPlan
 from fastconv.api cimport Runner
 
 include "_native/base/copy.pxi"
@@ -156,7 +156,7 @@ cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) exc
         return_shared(memory)
 
 
-cdef class Kernel:
+cdef class ConvKernel:
     """One planned convolution, for arrays of fixed shapes.
 
     A Winograd kernel has a direct `fallback` with the same boxes, for what its guard refuses.
@@ -164,12 +164,12 @@ cdef class Kernel:
 
     cdef ConvJob job
     cdef Stage stage
-    cdef Kernel fallback
+    cdef ConvKernel fallback
     cdef const real[::1] slopes
 
-    def __init__(self, layer, int border, choice, activation, const real[::1] slopes, bint exact, Kernel fallback):
+    def __init__(self, layer, int border, choice, activation, const real[::1] slopes, bint exact, ConvKernel fallback):
         cdef Tiling tiling
-        cdef Plan plan = read_plan(layer, choice)
+        cdef KernelPlan plan = read_plan(layer, choice)
         cdef Activation epilogue = activation_from(activation)
         plan.border, plan.clamp, plan.exact = <Border>border, no_clamp(), exact
         if epilogue.kind == CLAMP:
@@ -305,7 +305,7 @@ cdef class Kernel:
 cdef class BoundConv(BoundKernel):
     """Kernels with their arrays: the input, the output, the weights and the bias."""
 
-    cdef Kernel kernel
+    cdef ConvKernel kernel
     cdef ConvJob job
     cdef int threads
     cdef readonly BoundConv earlier
@@ -362,7 +362,7 @@ cdef int run_bound(void* bound, const void* input, void* output, int threads) ex
 cdef class BoundGradient(BoundKernel):
     """A kernel with its arrays: the input, and the gradients of the output, the weights and the bias."""
 
-    cdef Kernel kernel
+    cdef ConvKernel kernel
     cdef ConvJob job
     cdef int threads
 

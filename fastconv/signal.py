@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._core.arrays import as_array, empty
 from fastconv._core.borders import CONSTANT, SYMMETRIC, WRAP
+from fastconv._core.geometry import Shape
 from fastconv._core.replay import note
 from fastconv._core.runtime import replayed
 from fastconv._core.shared import DIRECT, FASTEST
@@ -32,8 +33,6 @@ _BOUNDARIES = {
     "symm": SYMMETRIC,
     "symmetric": SYMMETRIC,
 }
-
-Shape = tuple[int, ...]
 
 
 class _Plan(NamedTuple):

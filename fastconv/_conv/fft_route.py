@@ -10,7 +10,7 @@ from fastconv._conv import conv_kernels
 from fastconv._conv.routes import Options, Route, cached_routes, compiled_route
 from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64, magnitude
-from fastconv._core.borders import BORDERS, PADDING_MODES, Padding
+from fastconv._core.borders import BORDERS, PADDING_MODES, Margins
 from fastconv._core.geometry import LayerShape, stride_phases
 from fastconv._core.shared import NO_GUARD, STRICT
 from fastconv._core.slabs import all_channels, crop
@@ -43,7 +43,7 @@ class FFTRoute(Route):
         )
         self.axes = self.layer.axes[1 + unused :]
         self.index: Any = (slice(None), slice(None), *[0] * unused)
-        self.padding = Padding([axis.before for axis in self.axes], BORDERS[PADDING_MODES[layer.border]])
+        self.padding = Margins([axis.before for axis in self.axes], BORDERS[PADDING_MODES[layer.border]])
         self.dilated_shape = (layer.groups * self.layer.outputs, self.layer.inputs, *(axis.reach for axis in self.axes))
         self.taps: Any = (..., *(slice(None, None, axis.dilation) for axis in self.axes))
         size, batch = tuple(axis.output for axis in self.axes), self.layer.size[0]

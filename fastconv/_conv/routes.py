@@ -18,7 +18,7 @@ from fastconv._core.runtime import FEWEST_SHARED_CYCLES
 from fastconv._core.shared import GROUP_VECTORS
 
 if TYPE_CHECKING:
-    from fastconv._kernels import BoundConv, Kernel
+    from fastconv._kernels import BoundConv, ConvKernel
 
 _MOST_SEPARATE_PHASES = 64
 _KERNEL_CYCLES = 6000
@@ -54,11 +54,11 @@ class PlannedKernel:
         self.weight_format = (type(self.compiled), choice.method, choice.stage, *blocks, *taps)
 
 
-def _compile(layer: LayerShape, choice: Choice, options: Options) -> "Kernel":
+def _compile(layer: LayerShape, choice: Choice, options: Options) -> "ConvKernel":
     activation, slopes = options.activation, options.activation.channel_slopes(options.dtype)
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
     border, exact = PADDING_MODES[layer.border], options.algorithm == "auto"
-    return conv_kernels(options.dtype).Kernel(layer, border, choice, activation, slopes, exact, fallback)
+    return conv_kernels(options.dtype).ConvKernel(layer, border, choice, activation, slopes, exact, fallback)
 
 
 Chosen = list[tuple[LayerShape, Choice]]

@@ -16,7 +16,7 @@ BORDERS = tuple(_NAMES[border] for border in range(len(_NAMES)))
 PADDING_MODES = {"zeros": CONSTANT, "reflect": REFLECT, "symmetric": SYMMETRIC, "replicate": EDGE, "circular": WRAP}
 
 
-class Padding(NamedTuple):
+class Margins(NamedTuple):
     """Elements before each axis (negative crops), `np.pad`'s name for what they hold, and the constant."""
 
     before: Sequence[int]

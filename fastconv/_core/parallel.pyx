@@ -62,7 +62,7 @@ cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 cdef double STALL_SECONDS = 0.0005, BACK_OFF_SECONDS = 0.1, ALONE_SECONDS = 0.001
 cdef double last_stall = 0, back_off_until = 0
 
-cdef enum Outcome:
+cdef enum LoopState:
     RUNNING, OUT_OF_MEMORY, INTERRUPTED
 
 # Tasks are numbered through all rounds, so no counter is ever reset.
@@ -75,7 +75,7 @@ ctypedef struct Loop:
     Py_ssize_t count
     size_t scratch_bytes
     int threads
-    Outcome outcome
+    LoopState outcome
     Counter* ended
     Counter* shares  # the first task of each thread's share that no one has taken
     double patience  # the seconds of a round after which the caller leaves off

@@ -2,12 +2,12 @@
 
 from fastconv._fft.gradient import gradient_cycles, weight_gradient
 from fastconv._fft.overlap_save import Output, Spectra, by_group
-from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, problem_for, rounding_error
+from fastconv._fft.tiling import CYCLES_PER_CALL, FftProblem, best_tile, problem_for, rounding_error
 
 __all__ = [
     "CYCLES_PER_CALL",
+    "FftProblem",
     "Output",
-    "Problem",
     "Spectra",
     "best_tile",
     "by_group",

@@ -27,8 +27,8 @@ cdef enum:
 
 lanes = LANES
 
-ctypedef struct Job:
-    const Tiling* tiling
+ctypedef struct FftJob:
+    const FftTiling* tiling
     Array input, out, kernels
     Size before[3]
     Size tiles[3]
@@ -41,14 +41,14 @@ ctypedef struct Job:
     const real* signs  # the spectra of the weights' signs
     bint has_holes
     Guard guard
-    Result result
+    TileResult result
     uint8_t* status
     Survey* surveys  # of the kernels
 
-ctypedef int (*TileWork)(const Job* job, Size index, char* scratch, int threads) except -1 nogil
+ctypedef int (*TileWork)(const FftJob* job, Size index, char* scratch, int threads) except -1 nogil
 
-ctypedef struct Loop:
-    const Job* job
+ctypedef struct FftLoop:
+    const FftJob* job
     TileWork work
 
 
@@ -56,25 +56,25 @@ cdef inline real largest_finite() noexcept nogil:
     return DBL_MAX if sizeof(real) == 8 else FLT_MAX
 
 
-cdef inline Size survey_bytes(const Tiling* tiling) noexcept nogil:
+cdef inline Size survey_bytes(const FftTiling* tiling) noexcept nogil:
     return divide_up(chunk_count(tiling) * sizeof(Survey), 64) * 64
 
 
-cdef int load_tile(Tile* tile, real ceiling, Survey* survey, int threads) except -1 nogil:
+cdef int load_tile(FftTile* tile, real ceiling, Survey* survey, int threads) except -1 nogil:
     tile.ceiling = ceiling
     run_each(load_task, tile, chunk_count(tile.tiling), threads)
     survey[0] = whole_survey(tile)
     return 0
 
 
-cdef int count_elements(Tile* tile, Survey* survey, int threads) except -1 nogil:
+cdef int count_elements(FftTile* tile, Survey* survey, int threads) except -1 nogil:
     tile.large = survey.largest / OUTLIER_RATIO
     run_each(count_task, tile, chunk_count(tile.tiling), threads)
     survey[0] = whole_survey(tile)
     return 0
 
 
-cdef int correlate_values(Tile* tile, Product product, Result* result, double largest, bint has_tails,
+cdef int correlate_values(FftTile* tile, SpectrumProduct product, TileResult* result, double largest, bint has_tails,
                           int threads) except -1 nogil:
     cdef int octave, half, index
     frexp(largest, &octave)
@@ -93,12 +93,12 @@ cdef int correlate_values(Tile* tile, Product product, Result* result, double la
     return run_each(store_task, result, chunk_count(tile.tiling), threads)
 
 
-cdef void place_tile(const Job* job, Size index, Tile* tile, Result* result) noexcept nogil:
+cdef void place_tile(const FftJob* job, Size index, FftTile* tile, TileResult* result) noexcept nogil:
     """Tiles are numbered by group, sample and position."""
-    cdef const Tiling* tiling = job.tiling
+    cdef const FftTiling* tiling = job.tiling
     cdef Size corner
     cdef int axis
-    memset(tile, 0, sizeof(Tile))
+    memset(tile, 0, sizeof(FftTile))
     result[0] = job.result
     result.tiling, result.target, result.elements = tiling, &job.out, job.out.data
     for axis in range(2, -1, -1):
@@ -114,13 +114,13 @@ cdef void place_tile(const Job* job, Size index, Tile* tile, Result* result) noe
     tile.border, tile.fill, tile.units = job.border, job.fill, job.units + group * tile.channels if job.units else NULL
 
 
-cdef inline Size tiles_in_scratch(const Job* job) noexcept nogil:
+cdef inline Size tiles_in_scratch(const FftJob* job) noexcept nogil:
     """The first run of a single channel works in place. The second also needs marks, and room to scatter."""
     cdef Size count = job.input.shape[2] + job.out.shape[2]
     return count + 2 if job.window else 1 if count == 2 else count
 
 
-cdef inline bint is_sparse(const Job* job, double nonzero) noexcept nogil:
+cdef inline bint is_sparse(const FftJob* job, double nonzero) noexcept nogil:
     """Whether a scatter is quicker than the two transforms that such a tile needs at least."""
     cdef const Size* taps = job.tiling.taps
     cdef double cycles = nonzero * job.out.shape[2] * taps[0] * taps[1] * (16 + 2.0 * taps[2] / LANES)
@@ -129,24 +129,24 @@ cdef inline bint is_sparse(const Job* job, double nonzero) noexcept nogil:
     )
 
 
-cdef int correlate_tile(const Job* job, Size index, char* scratch, int threads) except -1 nogil:
+cdef int correlate_tile(const FftJob* job, Size index, char* scratch, int threads) except -1 nogil:
     if job.status[index] == DONE:
         return 0
-    cdef const Tiling* tiling = job.tiling
+    cdef const FftTiling* tiling = job.tiling
     cdef Size step = tiling.step, channels = job.input.shape[2], out_channels = job.out.shape[2], level
     cdef Size group = index // (job.out.shape[0] * job.tiles[0] * job.tiles[1] * job.tiles[2])
     cdef Size spectra = group * out_channels * channels * step
-    cdef Tile tile
-    cdef Result result
+    cdef FftTile tile
+    cdef TileResult result
     cdef Survey survey, rest
     place_tile(job, index, &tile, &result)
     tile.surveys, tile.inputs = <Survey*>scratch, <real*>(scratch + survey_bytes(tiling))
     cdef real* outputs = tile.inputs + channels * step * (tiles_in_scratch(job) > 1)
     cdef real* marks = outputs + out_channels * step
-    cdef Product product = Product(
+    cdef SpectrumProduct product = SpectrumProduct(
         &tiling.transform, tile.inputs, outputs, channels, out_channels, step, job.spectra + spectra, 0, False
     )
-    cdef Product marking = Product(&tiling.transform, marks, marks, 1, 1, step, job.support, 0, False)
+    cdef SpectrumProduct marking = SpectrumProduct(&tiling.transform, marks, marks, 1, 1, step, job.support, 0, False)
     result.outputs, result.marks = outputs, marks
     load_tile(&tile, largest_finite(), &survey, threads)
     if survey.has_dropped and not job.window:
@@ -198,11 +198,11 @@ cdef void finish_kernel_task(const void* shared, Size index, Worker* worker) noe
     rescale_task(shared, index, worker)
 
 
-cdef int transform_kernel(const Job* job, Size index, char* scratch, int threads) except -1 nogil:
-    cdef const Tiling* tiling = job.tiling
+cdef int transform_kernel(const FftJob* job, Size index, char* scratch, int threads) except -1 nogil:
+    cdef const FftTiling* tiling = job.tiling
     cdef const Array* kernels = &job.kernels
-    cdef Tile tile
-    memset(&tile, 0, sizeof(Tile))
+    cdef FftTile tile
+    memset(&tile, 0, sizeof(FftTile))
     tile.tiling, tile.source, tile.channels, tile.border = tiling, kernels, 1, ZEROS
     tile.elements = kernels.data + index % kernels.shape[2] * kernels.strides[2]
     tile.elements += index // kernels.shape[2] % kernels.shape[1] * kernels.strides[1]
@@ -214,18 +214,18 @@ cdef int transform_kernel(const Job* job, Size index, char* scratch, int threads
     tile.smallest, tile.large = ldexp(job.surveys[index].largest, -64), job.surveys[index].largest / OUTLIER_RATIO
     run_each(finish_kernel_task, &tile, chunk_count(tiling), threads)
     job.surveys[index] = whole_survey(&tile)
-    return correlate_channels(Product(&tiling.transform, tile.inputs, NULL, 1, 0, 0, NULL, 0, False), threads)
+    return correlate_channels(SpectrumProduct(&tiling.transform, tile.inputs, NULL, 1, 0, 0, NULL, 0, False), threads)
 
 
 cdef void tile_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Loop* loop = <const Loop*>shared
+    cdef const FftLoop* loop = <const FftLoop*>shared
     loop.work(loop.job, index, worker.scratch, 1)
 
 
-cdef int run_tiles(const Job* job, TileWork work, Size count, Size tiles, int threads) except -1 nogil:
+cdef int run_tiles(const FftJob* job, TileWork work, Size count, Size tiles, int threads) except -1 nogil:
     """Each thread takes whole tiles, unless they are large and few. `tiles` is how many of them the scratch holds."""
     cdef Size size = survey_bytes(job.tiling) + tiles * job.tiling.step * sizeof(real), index
-    cdef Loop loop = Loop(job, work)
+    cdef FftLoop loop = FftLoop(job, work)
     if job.tiling.step < FEWEST_SHARED_ELEMENTS or size < 8 << 20 and (count >= 4 * threads or not count % threads):
         return run_tasks(tile_task, &loop, count, size, threads)
     cdef char* scratch = borrow_shared(size)
@@ -257,7 +257,7 @@ cdef Array describe(array, int flags) except *:
 cdef class Tiles:
     """Tiles of one extent, for kernels of one shape. `tables` is from _fft/tables.py, and must outlive this."""
 
-    cdef Tiling tiling
+    cdef FftTiling tiling
     cdef object tables
 
     def __init__(self, tables, extent, taps, outputs):
@@ -267,7 +267,7 @@ cdef class Tiles:
         transform.n, radices, (*stage_roots, pair_roots, lane_roots) = tables
         length = transform.n
         for radix, roots in zip(radices[:MOST_STAGES], stage_roots, strict=True):
-            transform.stages[transform.count] = Stage(radix, length, &roots[0])
+            transform.stages[transform.count] = Butterflies(radix, length, &roots[0])
             transform.count, length = transform.count + 1, length // radix
         roots = pair_roots
         transform.pair_roots = &roots[0]
@@ -285,7 +285,7 @@ cdef class Tiles:
 
         Returns the largest finite weight, whether all are finite, and how many are near their kernel's largest.
         """
-        cdef Job job
+        cdef FftJob job
         cdef Survey total = Survey(0, 0, 0, False, False)
         cdef Size count = spectra.shape[0], index
         cdef bytearray surveys = bytearray(count * sizeof(Survey))
@@ -303,7 +303,7 @@ cdef class Tiles:
         uint8_t[::1] status, int threads,
     ):
         """Do the tiles whose status is not DONE, and return whether the results fit. The tuples are of _fft/."""
-        cdef Job job
+        cdef FftJob job
         cdef bint fits = True
         cdef int axis
         memset(&job, 0, sizeof(job))

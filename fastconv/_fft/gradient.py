@@ -8,12 +8,13 @@ import math
 
 import numpy as np
 
-from fastconv._core.borders import Padding, read_padded
+from fastconv._core.borders import Margins, read_padded
 from fastconv._core.geometry import Shape, divide_up, even_split
 from fastconv._core.parallel import map_on_threads
 from fastconv._core.runtime import get_num_threads
 from fastconv._core.shared import NO_GUARD
-from fastconv._fft.overlap_save import Box, Spectra, by_group
+from fastconv._core.slabs import Box
+from fastconv._fft.overlap_save import Spectra, by_group
 from fastconv._fft.tiling import best_tile, problem_for
 
 _OUTLIER_RATIO = 250
@@ -43,14 +44,14 @@ def gradient_cycles(batch: int, weight_shape: Shape, out_size: Shape, dtype: np.
     samples, groups, *sides = piece = _piece(batch, weight_shape, out_size)
     _, out_channels, channels, *taps = weight_shape
     region = (channels, groups, samples, *(side + width - 1 for side, width in zip(sides, taps, strict=True)))
-    problem = problem_for(region, (groups, out_channels, samples, *sides), tuple(taps), Padding([0] * len(taps)), dtype)
+    problem = problem_for(region, (groups, out_channels, samples, *sides), tuple(taps), Margins([0] * len(taps)), dtype)
     guard = _CYCLES_PER_GUARDED_ELEMENT * math.prod(region) * (1 + out_channels / channels)
     count = math.prod(map(divide_up, (batch, weight_shape[0], *out_size), piece))
     return count * (best_tile(problem).cycles + guard + _CYCLES_PER_PIECE)
 
 
 def weight_gradient(
-    input: np.ndarray, grad_output: np.ndarray, out: np.ndarray, padding: Padding, groups: int = 1
+    input: np.ndarray, grad_output: np.ndarray, out: np.ndarray, padding: Margins, groups: int = 1
 ) -> bool:
     """Write the gradient of a correlation's weights into `out`, in whose precision it is computed.
 
@@ -60,7 +61,7 @@ def weight_gradient(
         out[...] = 0
         return True
     input, grad_output, grouped = by_group(input, 1, groups), by_group(grad_output, 1, groups), by_group(out, 0, groups)
-    taps, out_size, valid = out.shape[2:], grad_output.shape[3:], Padding([0] * (out.ndim - 2))
+    taps, out_size, valid = out.shape[2:], grad_output.shape[3:], Margins([0] * (out.ndim - 2))
     cuts = [
         [slice(start, min(start + span, size)) for start in range(0, size, span)]
         for span, size in zip(_piece(len(input), grouped.shape, out_size), (len(input), groups, *out_size), strict=True)

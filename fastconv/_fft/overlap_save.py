@@ -11,17 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, empty
-from fastconv._core.borders import BORDERS, Padding
+from fastconv._core.borders import BORDERS, Margins
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._core.runtime import threads_for
 from fastconv._core.shared import STRICT
+from fastconv._core.slabs import Box
 from fastconv._fft.tables import tables
-from fastconv._fft.tiling import CYCLES_PER_CALL, Problem, best_tile, fft_kernels, three_axes
+from fastconv._fft.tiling import CYCLES_PER_CALL, FftProblem, best_tile, fft_kernels, three_axes
 
 _SAFE_OCTAVES = 30  # from 1, within which no product of spectra overflows or underflows
 _MOST_COUNTED_IN_FLOAT32 = 1 << 19
-
-Box = tuple[slice, ...]
 
 
 class Output(NamedTuple):
@@ -68,7 +67,7 @@ def _in_even_units(weight: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
 class Spectra:
     """The transformed weights of a problem. They can correlate only if `is_finite`, and read the input times `unit`."""
 
-    def __init__(self, problem: Problem, weight: np.ndarray, guard: int, threads: int = 0, unit: float = 1) -> None:
+    def __init__(self, problem: FftProblem, weight: np.ndarray, guard: int, threads: int = 0, unit: float = 1) -> None:
         self.problem, self.tile, self.guard, self.scale = problem, best_tile(problem), guard, 1.0
         self.module, self.threads = (
             fft_kernels(problem.dtype),
@@ -94,7 +93,7 @@ class Spectra:
         self,
         input: np.ndarray,
         out: np.ndarray,
-        padding: Padding,
+        padding: Margins,
         support: np.ndarray | None = None,
         window: np.ndarray | None = None,
         output: Output = Output(),  # noqa: B008

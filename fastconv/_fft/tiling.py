@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastconv._core.borders import Padding
+from fastconv._core.borders import Margins
 from fastconv._core.geometry import Shape, divide_up
 from fastconv._core.runtime import kernels, per_instruction_set
 from fastconv._fft.tables import ODD_RADICES
@@ -35,7 +35,7 @@ def fft_kernels(dtype: np.dtype) -> "Module":
     return kernels(dtype, "_fft_kernels")
 
 
-class Problem(NamedTuple):
+class FftProblem(NamedTuple):
     """Sizes have three axes."""
 
     batch: int
@@ -60,7 +60,9 @@ def three_axes(sizes: Sequence[int], filler: int = 1) -> Shape:
     return (*[filler] * (3 - len(sizes)), *sizes)
 
 
-def problem_for(input_shape: Shape, weight_shape: Shape, out_size: Shape, padding: Padding, dtype: np.dtype) -> Problem:
+def problem_for(
+    input_shape: Shape, weight_shape: Shape, out_size: Shape, padding: Margins, dtype: np.dtype
+) -> FftProblem:
     """For an input of ``(batch, groups, channels, *size)`` and weights of ``(groups, outputs, channels, *taps)``."""
     margins = []
     for size, taps, outputs, before in zip(input_shape[3:], weight_shape[3:], out_size, padding.before, strict=True):
@@ -68,10 +70,10 @@ def problem_for(input_shape: Shape, weight_shape: Shape, out_size: Shape, paddin
         is_shared = padding.mode == "constant" and padding.fill == 0 and max(ends) < taps
         margins.append(max(min(*ends, outputs - 1), 0) * is_shared)
     sizes = three_axes(weight_shape[3:]), three_axes(out_size), three_axes(margins, 0)
-    return Problem(input_shape[0], weight_shape[0], weight_shape[1], weight_shape[2], *sizes, dtype)
+    return FftProblem(input_shape[0], weight_shape[0], weight_shape[1], weight_shape[2], *sizes, dtype)
 
 
-def _cut(problem: Problem, size: int) -> tuple[list[int], list[int]] | None:
+def _cut(problem: FftProblem, size: int) -> tuple[list[int], list[int]] | None:
     """A tile's extent and outputs, about in proportion to the kernel, if `size` elements can hold one."""
     taps, out_size = problem.taps, problem.out_size
     whole = [length + width - 1 - margin for length, width, margin in zip(out_size, taps, problem.margins, strict=True)]
@@ -89,7 +91,7 @@ def _cut(problem: Problem, size: int) -> tuple[list[int], list[int]] | None:
     return (extent, outputs) if size else None
 
 
-def _tile(problem: Problem, size: int, lanes: int) -> Tile | None:
+def _tile(problem: FftProblem, size: int, lanes: int) -> Tile | None:
     cut = _cut(problem, size)
     if not cut:
         return None
@@ -106,7 +108,7 @@ def _tile(problem: Problem, size: int, lanes: int) -> Tile | None:
 
 
 @per_instruction_set
-def best_tile(problem: Problem) -> Tile:
+def best_tile(problem: FftProblem) -> Tile:
     """The cheapest tile whose memory is a few MB, or a multiple of the kernel's."""
     lanes, volume = fft_kernels(problem.dtype).lanes, math.prod(problem.taps)
     room = _TILE_BYTES // (problem.dtype.itemsize * (problem.channels + problem.out_channels))
@@ -124,7 +126,7 @@ def best_tile(problem: Problem) -> Tile:
     return best or Tile(math.inf, volume, problem.taps, (1, 1, 1), 1)
 
 
-def rounding_error(problem: Problem) -> float:
+def rounding_error(problem: FftProblem) -> float:
     """No output errs by more than this times the 2-norms of a tile and of the kernel.
 
     Each level of the three transforms adds a rounded root, a complex product and a sum (Percival, 2003).

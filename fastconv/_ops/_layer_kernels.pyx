@@ -84,7 +84,7 @@ def cross_entropy(
 
 
 cdef Size cut_pieces(
-    Piece* pieces, real[::1] values, const real[::1] gradient, real[::1] first, real[::1] second,
+    ParameterPiece* pieces, real[::1] values, const real[::1] gradient, real[::1] first, real[::1] second,
 ) noexcept:
     cdef Size count = divide_up(values.shape[0], UPDATED_IN_A_TASK), index, start
     for index in range(count):
@@ -104,9 +104,9 @@ def update(list parameters, Rule rule, int threads):
     cdef Size count = 0, index
     for arrays in parameters:
         count += divide_up(len(arrays[0]), UPDATED_IN_A_TASK)
-    cdef Update job = Update(rule, <Piece*>PyMem_Malloc(count * sizeof(Piece)))
+    cdef Update job = Update(rule, <ParameterPiece*>PyMem_Malloc(count * sizeof(ParameterPiece)))
     if job.pieces == NULL:
-        raise MemoryError(f"cannot allocate {count * sizeof(Piece)} bytes of working memory")
+        raise MemoryError(f"cannot allocate {count * sizeof(ParameterPiece)} bytes of working memory")
     try:
         index = 0
         for values, gradient, first, second in parameters:

@@ -34,7 +34,7 @@ ctypedef struct Gate:
     real lower
     real upper
 
-ctypedef struct Layer:
+ctypedef struct RecurrentJob:
     Cell cell
     Gate gates[2][3]  # for each direction
     bint reversed[2]
@@ -53,7 +53,7 @@ ctypedef struct Layer:
 
 # A time step is one phase, or two where the reset gate is needed before the candidate's product.
 ctypedef struct Phases:
-    const Layer* layer
+    const RecurrentJob* layer
     Size first
     Size stop
 
@@ -106,7 +106,7 @@ cdef void multiply(
 
 
 cdef inline void update(
-    const Layer* layer, Size direction, const Sample* sample, Size unit, const vec* products, bint resets,
+    const RecurrentJob* layer, Size direction, const Sample* sample, Size unit, const vec* products, bint resets,
 ) noexcept nogil:
     """Finish one vector of units. The gates are in ONNX's order: i, o, f, c for an LSTM, and z, r, h for a GRU."""
     cdef const Gate* gates = layer.gates[direction]
@@ -145,7 +145,9 @@ cdef inline void update(
     store_part(sample.state + unit, state, lanes)
 
 
-cdef int running_samples(const Layer* layer, Size direction, Size block, Size step, Sample* found) noexcept nogil:
+cdef int running_samples(
+    const RecurrentJob* layer, Size direction, Size block, Size step, Sample* found
+) noexcept nogil:
     """List the samples of a block whose sequences have not ended, and return their number."""
     cdef Size row = layer.samples * layer.directions * layer.units, sample, place, time
     cdef bint reversed = layer.reversed[direction]
@@ -165,7 +167,7 @@ cdef int running_samples(const Layer* layer, Size direction, Size block, Size st
 
 
 cdef void run_panel(
-    const Layer* layer, Size direction, Size panel, const Sample* samples, int count, bint resets,
+    const RecurrentJob* layer, Size direction, Size panel, const Sample* samples, int count, bint resets,
 ) noexcept nogil:
     cdef vec sums[MOST_GATES][BLOCK_SAMPLES][PANEL_VECTORS]
     cdef vec products[MOST_GATES]
@@ -188,7 +190,7 @@ cdef void run_panel(
 
 cdef void phases_task(const void* shared, Size task, Worker* worker) noexcept nogil:
     cdef const Phases* phases = <const Phases*>shared
-    cdef const Layer* layer = phases.layer
+    cdef const RecurrentJob* layer = phases.layer
     cdef Sample samples[BLOCK_SAMPLES]
     cdef Size blocks = divide_up(layer.samples, BLOCK_SAMPLES), panels = divide_up(layer.units, PANEL_VECTORS * LANES)
     cdef Size block = task % blocks, part = task // blocks % layer.parts, direction = task // blocks // layer.parts
@@ -210,8 +212,8 @@ def recur(
     str cell, gates, reversed, real limit, const real[:, :, ::1] inputs, const real[:, :, :, :, ::1] weights,
     const real[:, :, ::1] extras, const Size[::1] lengths, real[:, :, :, ::1] states, int threads,
 ):
-    """Fill in `states`, as far as `lengths` go. `Layer` has the arrays' shapes, and none may be empty."""
-    cdef Layer layer
+    """Fill in `states`, as far as `lengths` go. `RecurrentJob` has the arrays' shapes, and none may be empty."""
+    cdef RecurrentJob layer
     layer.cell, layer.limit, layer.gate_count = CELLS[cell], limit, weights.shape[2]
     layer.steps, layer.samples = inputs.shape[0], inputs.shape[1]
     layer.directions, layer.units = states.shape[2], states.shape[3]

@@ -11,7 +11,7 @@ from fastconv._pool.pooling import PoolPlan
 class BoundPool(BoundKernel):
     def as_work(self) -> Work: ...
 
-class Kernel:
+class PoolKernel:
     def __init__(self, plan: PoolPlan, choice: PoolChoice, threads: int) -> None: ...
     def bind(
         self,
@@ -38,5 +38,5 @@ class Module(Protocol):
         clears: bool,
         threads: int,
     ) -> BoundKernel: ...
-    Kernel: type[Kernel]
+    PoolKernel: type[PoolKernel]
     BoundSums: type[BoundSums]

@@ -66,7 +66,7 @@ cdef BoundPool bound_pool(Task task, const PoolJob* pool, const Tensor* tensor, 
     return bound
 
 
-cdef class Kernel:
+cdef class PoolKernel:
     """One planned pool."""
 
     cdef PoolJob pool

@@ -16,7 +16,7 @@ from fastconv._core.slabs import SLAB_BYTES, Box, all_channels, slabs
 from fastconv._pool import planner, pool_kernels
 
 if TYPE_CHECKING:
-    from fastconv._pool._pool_kernels import BoundPool, Kernel
+    from fastconv._pool._pool_kernels import BoundPool, PoolKernel
 
 OutputSize = int | Sequence[int | None] | None
 _MOST_FLOAT32_TERMS = 256  # in one element of a gradient
@@ -79,9 +79,9 @@ class PoolPlan:
         self.cycles = math.prod(self.size) * vectors * (math.prod(axis.kernel for axis in axes) + 8) * 2
         input_bytes = math.prod(self.frame.shape) * self.dtype.itemsize
         self.cycles += input_bytes // (32 if self.frame.stored_channels_last else 12)
-        self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._kernels: dict[tuple[object, ...], PoolKernel] = {}
 
-    def kernel(self, gradient: bool, channels_last: bool, rows: int = planner.NO_ROWS) -> "Kernel":
+    def kernel(self, gradient: bool, channels_last: bool, rows: int = planner.NO_ROWS) -> "PoolKernel":
         threads = runtime.threads_for(self.cycles * (_GRADIENT_COST if gradient else 1))
         key = (gradient, channels_last, rows, threads)
         if key not in self._kernels:
@@ -91,7 +91,7 @@ class PoolPlan:
                 choice = planner.plan_gradient(self.axes, self.channels, self.averages, setting)
             else:
                 choice = planner.plan_forward(self.axes, self.channels, self.averages, rows, setting)
-            self._kernels[key] = module.Kernel(self, choice, threads)
+            self._kernels[key] = module.PoolKernel(self, choice, threads)
         return self._kernels[key]
 
     def check_indexable(self) -> None:

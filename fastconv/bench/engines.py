@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 
 #: It takes an array for each input, and returns an array or a tuple of them.
-Model = Callable[..., Any]
-Loader = Callable[[str, int], Model]
+Runner = Callable[..., Any]
+Loader = Callable[[str, int], Runner]
 
 
-def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
+def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
     import fastconv
 
     fastconv.set_num_threads(threads)
     return fastconv.onnx.load(path)
 
 
-def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
+def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
     import operator
     import os
 
@@ -41,7 +41,7 @@ def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] 
     return lambda *inputs: pick(session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Model:
+def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
     """It is faster when it is told the inputs' `shapes`."""
     import operator
     import sys
@@ -70,7 +70,7 @@ def import_engine(name: str) -> None:
     importlib.import_module("fastconv.onnx" if name == "fastconv" else name)
 
 
-def load_torch(path: str, threads: int) -> Model:
+def load_torch(path: str, threads: int) -> Runner:
     import torch
 
     torch.set_num_threads(threads)

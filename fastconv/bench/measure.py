@@ -14,7 +14,7 @@ from fastconv._conv import planner
 from fastconv._core import runtime
 from fastconv.bench import libraries
 from fastconv.bench.cases import Case
-from fastconv.bench.worker import Worker, WorkerError
+from fastconv.bench.worker import PeerProcess, WorkerError
 
 OURS, ONE_THREAD = "fastconv", "1 thread"
 ALGORITHMS = tuple(name for name in planner.ALGORITHMS if name != "auto")
@@ -132,7 +132,7 @@ def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray]) -
     return "" if share <= tolerance else f"{share:.1e} of the largest output"
 
 
-def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str]:
+def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> list[str]:
     """Set the case up in every worker, check the values, and return who can be timed."""
     ready, ours = [], []
     for name, worker in workers.items():
@@ -154,7 +154,7 @@ def _prepare(case: Case, workers: dict[str, Worker], result: Result) -> list[str
     return ready
 
 
-def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[str, Worker]) -> Result:
+def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[str, PeerProcess]) -> Result:
     """Time one case in workers whose first is fastconv's."""
     result = Result(case.name)
     ready = _prepare(case, workers, result)
@@ -183,17 +183,17 @@ def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[st
 
 def measure(cases: list[Case], method: Method) -> tuple[Hardware, list[Result]]:
     """Measure the machine's limits, then every case."""
-    workers: dict[tuple[str, bool], Worker] = {}
+    workers: dict[tuple[str, bool], PeerProcess] = {}
     with contextlib.ExitStack() as stack:
 
-        def worker(name: str, with_torch: bool = False) -> Worker:
+        def worker(name: str, with_torch: bool = False) -> PeerProcess:
             # Our PyTorch interface has a process apart, so that the other cases run without PyTorch loaded.
             library = name if name in libraries.PEERS else OURS
             key = name, with_torch and library == OURS
             if key not in workers:
                 threads = 1 if name == ONE_THREAD else method.threads
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fastconv-bench-"))
-                workers[key] = Worker(library, threads, folder, method.environment(threads))
+                workers[key] = PeerProcess(library, threads, folder, method.environment(threads))
                 stack.callback(workers[key].close)
             return workers[key]
 

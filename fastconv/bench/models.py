@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from fastconv.bench import engines, model_files, report
 from fastconv.bench.measure import OURS, TOLERANCES, Method, difference
-from fastconv.bench.worker import Worker, WorkerError
+from fastconv.bench.worker import PeerProcess, WorkerError
 
 PEERS = [name for name in engines.ONNX_LOADERS if name != OURS]
 SIZES_PER_TURN = 8
@@ -55,7 +55,7 @@ def measure(
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fastconv-bench-"))
             workers = {
-                name: Worker(name, method.threads, folder, environment) for name in (OURS, *(method.peers or ()))
+                name: PeerProcess(name, method.threads, folder, environment) for name in (OURS, *(method.peers or ()))
             }
             for worker in workers.values():
                 stack.callback(worker.close)
@@ -69,7 +69,7 @@ def measure(
 
 
 def _measure_file(
-    path: Path, inputs: model_files.Inputs, method: Method, workers: dict[str, Worker], result: FileResult
+    path: Path, inputs: model_files.Inputs, method: Method, workers: dict[str, PeerProcess], result: FileResult
 ) -> None:
     ready, sizes = dict(workers), inputs.shapes()
 

@@ -143,7 +143,7 @@ class WorkerError(OSError):
         return ": ".join(self.args)
 
 
-class Worker:
+class PeerProcess:
     """A process that runs only while it is being asked something, so that its idle threads cannot spin."""
 
     def __init__(self, library: str, threads: int, folder: str, environment: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ from fastconv._core.runtime import threads_for
 from fastconv._core.shared import DECLINED, DONE, OVERFLOWED, SCIPY
 from fastconv.filters._factors import Division
 from fastconv.filters._numbers import DoesNotFitError
-from fastconv.filters._window import Pass, Rules, Window
+from fastconv.filters._window import AxisFilter, Rules, Window
 
 _TAPS_PER_ELEMENT_MOVED = 12  # reading and writing an element costs as much as this many taps
 
@@ -49,7 +49,7 @@ def run_dense(
 def run_passes(
     module: Any,
     input: np.ndarray,
-    passes: Sequence[Pass],
+    passes: Sequence[AxisFilter],
     out: np.ndarray,
     rules: Rules,
     method: int = SCIPY,

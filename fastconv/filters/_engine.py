@@ -26,7 +26,7 @@ from fastconv.filters._numbers import (
     working_dtype,
 )
 from fastconv.filters._transformed import Transformed, correlate_if_faster, may_transform
-from fastconv.filters._window import Pass, Rules, Window, blocks
+from fastconv.filters._window import AxisFilter, Rules, Window, blocks
 
 _SMALL_KERNEL = 30  # on floats, nothing beats direct sums up to here
 _SMALL_JOB_CYCLES = 200_000  # looking for a better way would cost as much as it saves
@@ -230,12 +230,12 @@ def _effective_taps(line: np.ndarray) -> float:
     return min(len(line), 4 * math.log2(len(line) + 1)) if line[0] == line[len(line) // 2] == line[-1] else len(line)
 
 
-def _as_passes(lines: tuple[np.ndarray, ...], window: Window, rules: Rules) -> tuple[Pass, ...]:
+def _as_passes(lines: tuple[np.ndarray, ...], window: Window, rules: Rules) -> tuple[AxisFilter, ...]:
     if not lines or (rules.reading != PLAIN and window.border == CONSTANT):
         return ()
     gains = (1.0, float(lines[0].sum()) if rules.fill else 1.0)
     return tuple(
-        Pass(axis, line, before, window.border, 1.0, gain, window.skips_zeros)
+        AxisFilter(axis, line, before, window.border, 1.0, gain, window.skips_zeros)
         for axis, line, before, gain in zip(window.axes, lines, window.before, gains, strict=False)
     )
 

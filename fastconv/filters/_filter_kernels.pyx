@@ -31,7 +31,7 @@ cdef enum:
 lanes = LANES
 
 # An array of weights, as it lies in memory.
-ctypedef struct Weights:
+ctypedef struct StencilWeights:
     Format format
     int rank
     Size count
@@ -49,14 +49,14 @@ ctypedef struct Measure:
 cdef class Stencil(BoundKernel):
     """A job on an input, an output and perhaps dense weights. It returns DONE, OVERFLOWED or DECLINED."""
 
-    cdef Job job
+    cdef StencilJob job
     cdef int rank
     cdef int threads
     cdef int method
     cdef Size tasks
-    cdef Weights dense
+    cdef StencilWeights dense
     cdef bint is_dense, declines_products
-    cdef Axis* axes
+    cdef StencilAxis* axes
     cdef char* passes[2]
 
     def __dealloc__(self):
@@ -66,7 +66,7 @@ cdef class Stencil(BoundKernel):
 
     cdef int open(self, input, out, rules, int method) except -1:
         """Describe the axes as unfiltered. Returns whether both dtypes can be handled."""
-        cdef Job* job = &self.job
+        cdef StencilJob* job = &self.job
         cdef Py_buffer source, target
         cdef int axis
         self.method, job.middle, job.output = method, scratch_output(), scratch_output()
@@ -80,7 +80,7 @@ cdef class Stencil(BoundKernel):
                 raise ValueError("the input and the output must have the same number of axes, and hold elements")
             self.arrays[0], job.source.format = source.buf, format_of(&source)
             self.arrays[1], job.out_format = target.buf, format_of(&target)
-            self.rank, self.axes = source.ndim, <Axis*>allocate(source.ndim, sizeof(Axis))
+            self.rank, self.axes = source.ndim, <StencilAxis*>allocate(source.ndim, sizeof(StencilAxis))
             for axis in range(self.rank):
                 self.axes[axis] = unit_axis()
                 self.axes[axis].size, self.axes[axis].stride = source.shape[axis], source.strides[axis]
@@ -94,7 +94,7 @@ cdef class Stencil(BoundKernel):
         """Returns whether `real` holds the fill value."""
         if not 0 <= axis < self.rank or self.axes[axis].is_filtered:
             raise ValueError(f"cannot filter along axis {axis}")
-        cdef Axis* found = &self.axes[axis]
+        cdef StencilAxis* found = &self.axes[axis]
         found.is_filtered, found.number, found.length, found.before = True, number, length, before
         found.border, found.fill = border, as_real(fill)
         return fabs(<double>found.fill) != INFINITY or fabs(fill) == INFINITY
@@ -112,10 +112,10 @@ cdef class Stencil(BoundKernel):
             self.job.output.division = Division(division[0], division[1], division[2], division[3], division[4])
         return sizeof(real) > 2 or self.job.output.store == BYTES
 
-    cdef Taps taps(self, const Weights* array, const double* weights, int first_number) noexcept nogil:
+    cdef StencilTaps taps(self, const StencilWeights* array, const double* weights, int first_number) noexcept nogil:
         """Say where the axes of the weights, which are numbered from `first_number`, lie among the rows."""
-        cdef const Source* source = &self.job.source
-        cdef Taps taps
+        cdef const RowSource* source = &self.job.source
+        cdef StencilTaps taps
         cdef int axis, number
         taps.weights, taps.count = weights, array.count
         for axis in range(3):
@@ -128,9 +128,11 @@ cdef class Stencil(BoundKernel):
                 taps.row_step[axis] = 1 if source.rows.number == number else self.job.ring_rows
         return taps
 
-    cdef void order(self, Sum* sum, const Weights* array, char* memory, int number, bint has_group) noexcept nogil:
+    cdef void order(
+        self, Sum* sum, const StencilWeights* array, char* memory, int number, bint has_group
+    ) noexcept nogil:
         """`memory` holds what `read_weights` put there, and takes the terms."""
-        cdef Taps taps = self.taps(array, <double*>memory, number)
+        cdef StencilTaps taps = self.taps(array, <double*>memory, number)
         cdef Term* terms = <Term*>(memory + array.count * sizeof(double))
         cdef bint is_scipys = self.method == SCIPY
         cdef bint may_skip = self.job.source.format.kind < FLOAT32 and self.job.source.columns.border != ZEROS
@@ -143,7 +145,7 @@ cdef class Stencil(BoundKernel):
             share_loads(sum, &taps, <real*>(terms + array.count), has_group)
 
     cdef int run(self, void** arrays) except -1 nogil:
-        cdef Job job = self.job
+        cdef StencilJob job = self.job
         cdef Segment segment
         cdef bint fits = True
         cdef char* memory = allocate_terms(self.dense.count) if self.is_dense else NULL
@@ -173,14 +175,14 @@ cdef inline char* allocate_terms(Size count) except NULL nogil:
     return <char*>allocate(count, sizeof(double) + sizeof(Term) + sizeof(real))
 
 
-cdef void divide_by(const Job* job, Output* output, double divisor) noexcept:
+cdef void divide_by(const StencilJob* job, RowStore* output, double divisor) noexcept:
     """Multiplying is quicker, and as good unless the output has all the digits of the sums."""
     if divisor != 1:
         output.scaling = DIVIDED if job.out_format.kind == FLOAT64 else MULTIPLIED
         output.scale = as_real(divisor if output.scaling == DIVIDED else 1 / divisor)
 
 
-cdef char* describe_weights(array, int rank, Weights* weights) except? NULL:
+cdef char* describe_weights(array, int rank, StencilWeights* weights) except? NULL:
     """Returns where they start."""
     cdef Py_buffer view
     cdef int axis
@@ -197,11 +199,11 @@ cdef char* describe_weights(array, int rank, Weights* weights) except? NULL:
         PyBuffer_Release(&view)
 
 
-cdef inline bint is_readable(const Weights* weights) noexcept nogil:
+cdef inline bint is_readable(const StencilWeights* weights) noexcept nogil:
     return weights.format.kind != UNKNOWN and not weights.format.is_foreign
 
 
-cdef bint read_weights(const Weights* array, char* elements, double* weights) noexcept nogil:
+cdef bint read_weights(const StencilWeights* array, char* elements, double* weights) noexcept nogil:
     """Returns whether the sums can take these weights."""
     cdef Size plane, row, tap, index = array.count - 1 if array.is_flipped else 0
     cdef double largest = 0
@@ -229,7 +231,7 @@ cdef bint read_weights(const Weights* array, char* elements, double* weights) no
     return is_finite or not array.skips_border
 
 
-cdef bint may_be_product(const Weights* array, const double* weights) noexcept nogil:
+cdef bint may_be_product(const StencilWeights* array, const double* weights) noexcept nogil:
     """A glance at whether a kernel could be split into passes: it is constant, or its rows are multiples of one."""
     cdef Size width = array.shape[array.rank - 1], column
     cdef const double* middle = weights + array.count // width // 2 * width
@@ -273,14 +275,14 @@ def bind(input, weights, out, window, rules, int threads, division=None, bint de
 
 def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pass, int threads, division=None):
     """A call that runs one `Pass` of filters/_window.py, or two of which one is along the output's rows, or None."""
-    cdef Weights arrays[2]
+    cdef StencilWeights arrays[2]
     cdef Sum* sums[2]
     cdef Levels* levels
     cdef char* elements
     cdef bint is_across
     cdef int index, count = len(passes)
     cdef Stencil call = Stencil.__new__(Stencil)
-    cdef Job* job = &call.job
+    cdef StencilJob* job = &call.job
     if not 0 < count <= 2 or not call.open(input, out, rules, method):
         return None
     for index in range(count):

@@ -10,6 +10,7 @@ from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import CONSTANT, WRAP
 from fastconv._core.replay import note
 from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
+from fastconv._core.slabs import Box
 from fastconv.filters import _engine
 from fastconv.filters._direct import run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
@@ -25,12 +26,11 @@ from fastconv.filters._numbers import (
     store,
     value_range,
 )
-from fastconv.filters._window import Pass, Rules, Window, blocks
+from fastconv.filters._window import AxisFilter, Rules, Window, blocks
 
 _LARGE_BLOCKS = 8  # times the usual size, where the work on a block is compiled and its halo is what costs
 
 Bounds = tuple[float, float]
-Box = tuple[slice, ...]
 
 
 class Filter:
@@ -126,7 +126,7 @@ class Separable(Filter):
 
     __slots__ = ("is_fusable", "method", "passes", "whole_gain")
 
-    def __init__(self, passes: Sequence[Pass], method: int = SCIPY) -> None:
+    def __init__(self, passes: Sequence[AxisFilter], method: int = SCIPY) -> None:
         self.passes, self.method = tuple(passes), method
         self.is_fusable = all(len(step.weights) <= LONGEST_FUSED_PASS for step in passes)
         wholes = [measure(step.weights) if step.divisor == 1 else None for step in passes]

@@ -16,7 +16,7 @@ from fastconv._core.runtime import planned
 from fastconv._core.shared import SCIPY, WIDE
 from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
-from fastconv.filters._window import Pass, Rules, Window
+from fastconv.filters._window import AxisFilter, Rules, Window
 
 _BORDERS = {
     "reflect": SYMMETRIC,
@@ -197,7 +197,7 @@ def _gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate:
                 raise ValueError(f"the radius must be an integer of at least 0, got {reach!r}")
             width = width if isinstance(width, np.floating) else float(width)
             weights = _gaussian_weights(width, operator.index(derivative), int(reach))
-            passes.append(Pass(axis, weights, int(reach), _border(border)))
+            passes.append(AxisFilter(axis, weights, int(reach), _border(border)))
     return Separable(passes)
 
 
@@ -254,7 +254,7 @@ def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: i
             # A power of two scales exactly, and keeps a sum of huge values finite. This one is never 1 / taps.
             scale = 0.5 ** taps.bit_length()
             weights = np.broadcast_to(scale, (taps,))
-            passes.append(Pass(axis, weights, _before(taps, shift), _border(border), divisor=taps * scale))
+            passes.append(AxisFilter(axis, weights, _before(taps, shift), _border(border), divisor=taps * scale))
     return Separable(passes, WIDE)
 
 
@@ -262,9 +262,9 @@ def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: i
 def edge_detector(rank: int, axis: int, mode: Any, middle: int) -> Separable:
     """A central difference along `axis`, then ``[1, middle, 1]`` along the others."""
     (axis,), modes = _axes(axis, rank), _each(mode, rank, "mode")
-    smoothing = [Pass(other, np.array([1.0, middle, 1.0]), 1, _border(modes[other])) for other in range(rank)]
+    smoothing = [AxisFilter(other, np.array([1.0, middle, 1.0]), 1, _border(modes[other])) for other in range(rank)]
     del smoothing[axis]
-    return Separable([Pass(axis, np.array([-1.0, 0.0, 1.0]), 1, _border(modes[axis])), *smoothing])
+    return Separable([AxisFilter(axis, np.array([-1.0, 0.0, 1.0]), 1, _border(modes[axis])), *smoothing])
 
 
 @planned
@@ -275,7 +275,9 @@ def laplacian(rank: int, axes: Any, mode: Any, is_exact: bool) -> Filter:
     if not axes:
         return Separable(())
     if len(axes) > 3 or len(set(borders)) > 1 or not is_exact:
-        passes = [Pass(axis, np.array([1.0, -2.0, 1.0]), 1, border) for axis, border in zip(axes, borders, strict=True)]
+        passes = [
+            AxisFilter(axis, np.array([1.0, -2.0, 1.0]), 1, border) for axis, border in zip(axes, borders, strict=True)
+        ]
         return Combined([Separable([step]) for step in passes], is_magnitude=False)
     steps_from_centre = np.abs(np.indices((3,) * len(axes)) - 1).sum(axis=0)
     cross = np.select([steps_from_centre == 0, steps_from_centre == 1], [-2 * len(axes), 1])

@@ -10,11 +10,11 @@ import numpy as np
 
 from fastconv import _fft
 from fastconv._core.arrays import FLOAT32, FLOAT64
-from fastconv._core.borders import BORDERS, Padding
+from fastconv._core.borders import BORDERS, Margins
 from fastconv._core.geometry import Shape
 from fastconv._core.runtime import per_instruction_set
 from fastconv._core.shared import FASTEST, KEEP, NO_GUARD, OUTLIERS, PLAIN, REPLACE, WIDE
-from fastconv._fft import Output, Problem, Spectra
+from fastconv._fft import FftProblem, Output, Spectra
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT32,
     EXACT_IN_FLOAT64,
@@ -37,7 +37,7 @@ _FEWEST_CYCLES_PER_OUTPUT = 2
 class _Plan(NamedTuple):
     order: Shape  # the axes as ``(*looped, samples, groups, parts, *filtered)``, after three more were added at the end
     looped: Shape  # the sizes of those axes
-    problem: Problem
+    problem: FftProblem
     cycles: float
 
 
@@ -52,7 +52,7 @@ def _plan(shapes: tuple[Shape, ...], parts: Shape, window: Window, has_zero_fill
     groups = [rank + 1, *(axis for axis in others if weights[axis] > 1)][-1]
     looped = [axis for axis in (*others, rank, rank + 1) if axis not in (samples, groups)]
     size, taps, out_size = (tuple(shape[axis] for axis in window.axes) for shape in shapes)
-    padding = Padding(window.before, BORDERS[window.border], not has_zero_fill)
+    padding = Margins(window.before, BORDERS[window.border], not has_zero_fill)
     input, weights = (out[samples], out[groups], parts[0], *size), (out[groups], parts[1], parts[0], *taps)
     problem, counts = _fft.problem_for(input, weights, out_size, padding, dtype), tuple(out[axis] for axis in looped)
     order = *looped, samples, groups, rank + 2, *window.axes
@@ -64,7 +64,7 @@ class Transformed:
 
     def __init__(self, input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, fill: float) -> None:
         self.input, self.weights, self.out, self.window = input, weights, out, window
-        self.padding = Padding(window.before, BORDERS[window.border], fill)
+        self.padding = Margins(window.before, BORDERS[window.border], fill)
         self.parts = 1 + (input.dtype.kind == "c"), 1 + (out.dtype.kind == "c")
 
     def plan(self, dtype: np.dtype) -> _Plan:
@@ -120,7 +120,7 @@ class Transformed:
         return math.inf if spectra.is_finite else spectra.largest
 
     def _run_in_two(
-        self, problem: Problem, input: np.ndarray, weight: np.ndarray, out: np.ndarray, ceiling: float
+        self, problem: FftProblem, input: np.ndarray, weight: np.ndarray, out: np.ndarray, ceiling: float
     ) -> None:
         """With a zero border the arrays may change places, so that the guard keeps extreme weights local too."""
         is_extreme, axes = ~(np.abs(weight) <= ceiling), tuple(range(3, input.ndim))
@@ -130,7 +130,7 @@ class Transformed:
         Spectra(problem, tame, OUTLIERS).correlate(input, out, self.padding)
         extremes = np.flip(np.where(is_extreme, weight, 0), axes).swapaxes(0, 1)
         sizes = zip(input.shape[3:], weight.shape[3:], self.padding.before, strict=True)
-        padding = Padding([size - taps + before for size, taps, before in sizes])
+        padding = Margins([size - taps + before for size, taps, before in sizes])
         input = np.broadcast_to(input, (*out.shape[:2], *input.shape[2:]))
         kernels = np.flip(np.nan_to_num(input, nan=0, posinf=1, neginf=-1), axes).swapaxes(0, 1)
         sums = np.empty(out.shape, problem.dtype)

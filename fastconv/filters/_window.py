@@ -30,7 +30,7 @@ class Window(NamedTuple):
     method: int = FASTEST
 
 
-class Pass(NamedTuple):
+class AxisFilter(NamedTuple):
     """One axis of a separable filter. Its constant border holds the fill value times `fill_gain`."""
 
     axis: int

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.caches import ForkSafeLock
-from fastconv.graph.memory import Block
+from fastconv.graph.memory import Activations
 from fastconv.graph.plans import Plan, allocations
 from fastconv.graph.stages import Stage
 
@@ -20,7 +20,7 @@ class PlanCache:
 
     def __init__(self, exempt: Iterable[np.ndarray]) -> None:
         self.plans: dict[Hashable, Plan] = {}
-        self._idle: list[Block] = []
+        self._idle: list[Activations] = []
         self._lock = ForkSafeLock()
         # How many plans keep each of their `allocations` alive, and the bytes of those and of the plans.
         self._users = collections.Counter(allocations(exempt).keys())
@@ -35,16 +35,16 @@ class PlanCache:
         count = self._uses[hash(key)] = self._uses.get(hash(key), 0) + 1
         return count
 
-    def borrow(self, nbytes: int) -> Block:
+    def borrow(self, nbytes: int) -> Activations:
         """A block that no other caller is using."""
         try:
             block = self._idle.pop()
         except IndexError:
-            return Block(nbytes)
+            return Activations(nbytes)
         # Plans must be bound again to a new block, so it grows in large steps. Untouched pages cost nothing.
-        return block if block.nbytes >= nbytes else Block(nbytes + nbytes // 2)
+        return block if block.nbytes >= nbytes else Activations(nbytes + nbytes // 2)
 
-    def give_back(self, block: Block) -> None:
+    def give_back(self, block: Activations) -> None:
         self._idle.append(block)
 
     def keep(self, key: Hashable, plan: Plan) -> None:

@@ -119,17 +119,17 @@ def _may_overwrite(step: Step, root: Tensor) -> bool:
     return all(tensor is root for tensor in step.tensors if tensor.root is root)
 
 
-class Block:
+class Activations:
     """The activations of one caller, whatever their shapes."""
 
     def __init__(self, nbytes: int) -> None:
         self.memory, self.nbytes = Arena().empty(nbytes, np.dtype(np.uint8)), nbytes
 
 
-class Placement:
+class ActivationViews:
     """The arrays of a layout in one block."""
 
-    def __init__(self, layout: Layout, block: Block) -> None:
+    def __init__(self, layout: Layout, block: Activations) -> None:
         self._arrays = {
             tensor: np.ndarray(tensor.shape, tensor.dtype, block.memory, offset, tensor.strides)
             for tensor, offset in layout.offsets.items()

@@ -14,7 +14,7 @@ from fastconv._ops.elementwise import bind_copy
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.fusion import count_readers
-from fastconv.graph.memory import Block, Layout, Placement
+from fastconv.graph.memory import Activations, ActivationViews, Layout
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.templates import fused_stage
 from fastconv.graph.tensors import Tensor, release
@@ -58,7 +58,7 @@ class Plan:
         self.nbytes = _BYTES_PER_STEP * len(self.steps) + sum(arrays[index].nbytes for index in stage.static)
         #: The `allocations` of its constants, tables and packed weights, which other plans may share.
         self.allocations: dict[int, int] = {}
-        self.workspaces: weakref.WeakKeyDictionary[Block, Workspace] = weakref.WeakKeyDictionary()
+        self.workspaces: weakref.WeakKeyDictionary[Activations, Workspace] = weakref.WeakKeyDictionary()
         self.last_use = 0
 
 
@@ -76,8 +76,8 @@ def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
 class Workspace:
     """A plan, bound to one caller's block."""
 
-    def __init__(self, plan: Plan, block: Block) -> None:
-        array = Placement(plan.layout, block).array
+    def __init__(self, plan: Plan, block: Activations) -> None:
+        array = ActivationViews(plan.layout, block).array
         self.inputs = [(index, array(tensor)) for index, tensor in plan.inputs.items()]
         self.results = [array(result) for result in plan.results]
         with np.errstate(all="ignore"):

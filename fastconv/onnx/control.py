@@ -97,7 +97,7 @@ def _with_axes(arrays: Arrays, axes: Ints, directions: Ints) -> list[tuple[np.nd
     return list(zip(arrays, axes or [0] * len(arrays), directions or [0] * len(arrays), strict=True))
 
 
-class Operator(NamedTuple):
+class ControlOperator(NamedTuple):
     """An operator that runs subgraphs."""
 
     function: Callable[..., Arrays]
@@ -110,7 +110,7 @@ class Operator(NamedTuple):
 
 
 OPERATORS = {
-    "If": Operator(_if, ("then_branch", "else_branch"), lambda dtypes: ()),
-    "Loop": Operator(_loop, ("body",), lambda dtypes: (np.dtype(np.int64), np.dtype(bool), *dtypes[2:]), 1),
-    "Scan": Operator(_scan, ("body",), lambda dtypes: dtypes),
+    "If": ControlOperator(_if, ("then_branch", "else_branch"), lambda dtypes: ()),
+    "Loop": ControlOperator(_loop, ("body",), lambda dtypes: (np.dtype(np.int64), np.dtype(bool), *dtypes[2:]), 1),
+    "Scan": ControlOperator(_scan, ("body",), lambda dtypes: dtypes),
 }

@@ -12,7 +12,7 @@ from fastconv.graph.tensors import Function, Value, checked_axis, transpose
 from fastconv.onnx.registry import Flag, integers, operator
 
 Index = Callable[[np.ndarray], tuple[np.ndarray, ...]]
-Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+ScatterReduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _INT64 = np.dtype(np.int64)
 
@@ -69,7 +69,7 @@ def _average_into(out: np.ndarray, index: tuple[np.ndarray, ...], updates: np.nd
 
 def _scatter(
     index: Index,
-    reduction: Reduction,
+    reduction: ScatterReduction,
     input: np.ndarray,
     indices: np.ndarray,
     updates: np.ndarray,
@@ -100,7 +100,7 @@ def gather_nd(input: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return Function(function, input, indices, operation="gather").emit(shape, input.dtype)
 
 
-def _scattered(index: Index, reduction: Reduction, shape: tuple[int, ...], *inputs: Value) -> Value:
+def _scattered(index: Index, reduction: ScatterReduction, shape: tuple[int, ...], *inputs: Value) -> Value:
     input, _, updates = inputs
     if updates.shape != shape:
         raise ValueError(f"its updates must have shape {shape}, got {updates.shape}")
@@ -111,14 +111,14 @@ def _scattered(index: Index, reduction: Reduction, shape: tuple[int, ...], *inpu
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
-    input: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+    input: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: ScatterReduction = "none"
 ) -> Value:
     index = functools.partial(_along, axis=_elements_axis(input, indices, axis))
     return _scattered(index, reduction, indices.shape, input, indices, updates)
 
 
 @operator("ScatterND")
-def scatter_nd(input: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
+def scatter_nd(input: Value, indices: Value, updates: Value, *, reduction: ScatterReduction = "none") -> Value:
     return _scattered(_by_rows, reduction, _rows_shape(input, indices), input, indices, updates)
 
 

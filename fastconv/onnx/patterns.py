@@ -17,7 +17,7 @@ from fastconv.graph.tensors import Value, broadcasts_to, checked_axes
 from fastconv.onnx import registry
 from fastconv.onnx.arithmetic import divide
 
-Operator = Callable[..., Any]
+OperatorFunction = Callable[..., Any]
 
 
 def recognize(graph: Graph) -> None:
@@ -146,11 +146,11 @@ def _readings(node: Node) -> Iterator[Sequence[str]]:
         yield node.inputs[::-1]
 
 
-def _replaced(last: Node, kind: str, function: Operator, inputs: list[str], attributes: dict[str, Any]) -> Node:
+def _replaced(last: Node, kind: str, function: OperatorFunction, inputs: list[str], attributes: dict[str, Any]) -> Node:
     return last._replace(kind=kind, function=function, inputs=inputs, attributes=attributes)
 
 
-def _operator(node: Node) -> Operator:
+def _operator(node: Node) -> OperatorFunction:
     return functools.partial(node.function, **node.attributes)
 
 
@@ -159,7 +159,13 @@ def _norm(input: Value, weight: Value | None, bias: Value | None, *, axes: Seque
 
 
 def _group_norm(
-    input: Value, weight: Any, bias: Any, *known: np.ndarray, split: Operator, join: Operator, epsilon: float
+    input: Value,
+    weight: Any,
+    bias: Any,
+    *known: np.ndarray,
+    split: OperatorFunction,
+    join: OperatorFunction,
+    epsilon: float,
 ) -> Value:
     """Reshape, InstanceNormalization and Reshape, with their other inputs in `known`."""
     group_weight, group_bias, grouped_shape, shape = known
@@ -196,7 +202,7 @@ def _factored(first: Value, second: Value | None) -> tuple[Value, float]:
     return elementwise.multiply(first, second), 1
 
 
-def _attention(*inputs: Any, softmax: Operator, axis: int) -> Value:
+def _attention(*inputs: Any, softmax: OperatorFunction, axis: int) -> Value:
     (queries, first), (keys, second) = _factored(*inputs[:2]), _factored(*inputs[2:4])
     factor, divisor, mask, values = inputs[4:]
     numbers: list[Any] = [1 if value is None else _scalar(value) for value in (factor, divisor)]

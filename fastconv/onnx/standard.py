@@ -32,7 +32,7 @@ def find(kind: str, domain: str, opsets: Mapping[str, int]) -> Any:
         return None
 
 
-class Node:
+class TypedUse:
     """One use of an operator, on inputs of known dtypes. Its values are named by their places."""
 
     def __init__(

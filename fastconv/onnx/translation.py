@@ -58,7 +58,7 @@ class Scope(NamedTuple):
         return {name: attribute for name, attribute in pairs if attribute is not None}
 
 
-class Call(NamedTuple):
+class NodeUse(NamedTuple):
     """A node, as its scope sees it."""
 
     name: str
@@ -137,7 +137,7 @@ class Translation:
             self.add_constant(outputs[0], attributes["value"].t)
             return []
         name = scope.prefix + proto.name if proto.name else max(outputs, key=bool)
-        call = Call(name, kind, scope.named(proto.input), outputs, attributes)
+        call = NodeUse(name, kind, scope.named(proto.input), outputs, attributes)
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.inlined(function, call, scope)
         if kind == "Scan" and scope.opsets.get("") == 8:
@@ -158,7 +158,7 @@ class Translation:
     def dtypes_of(self, names: Sequence[str]) -> tuple[np.dtype, ...]:
         return tuple(self.dtypes.get(name, FLOAT32) for name in names)
 
-    def inlined(self, function: Any, call: Call, scope: Scope) -> list[Node]:
+    def inlined(self, function: Any, call: NodeUse, scope: Scope) -> list[Node]:
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
             raise ValueError(f"{call.kind} {call.name!r} has more inputs or outputs than its function")
         arguments = dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False))
@@ -167,7 +167,7 @@ class Translation:
         prefix, opsets = f"{max(call.outputs, key=bool)}/{function.name}/", {**scope.opsets, **opsets_of(function)}
         return self.nodes(function.node, Scope(opsets, prefix, arguments, attributes, scope.depth + 1))
 
-    def standard_nodes(self, schema: Any, call: Call, scope: Scope) -> list[Node]:
+    def standard_nodes(self, schema: Any, call: NodeUse, scope: Scope) -> list[Node]:
         """An operator that we lack runs as the function that ONNX defines for it, or else on `onnx.reference`."""
         if schema is not None:
             dtypes = self.dtypes_of(call.inputs)
@@ -190,7 +190,7 @@ class Translation:
         self.unsupported.add(f"the operator {call.kind}")
         return []
 
-    def control_node(self, call: Call, scope: Scope) -> Node:
+    def control_node(self, call: NodeUse, scope: Scope) -> Node:
         """If, Loop or Scan. After its own inputs come the values that its subgraphs read from outside."""
         operator, bodies = control.OPERATORS[call.kind], {}
         for key in operator.graphs:
@@ -208,7 +208,7 @@ class Translation:
         function = functools.partial(control.run, operator.function, captured)
         return Node(call.name, call.kind, function, call.inputs + captured, call.outputs, attributes, eager=True)
 
-    def body(self, graph: Any, dtypes: Sequence[np.dtype], call: Call, scope: Scope) -> control.Body:
+    def body(self, graph: Any, dtypes: Sequence[np.dtype], call: NodeUse, scope: Scope) -> control.Body:
         if len(graph.input) != len(dtypes):
             raise ValueError(f"the subgraph of {call.kind} {call.name!r} needs {len(dtypes)} inputs")
         inner, scope = copy.copy(self), scope._replace(depth=scope.depth + 1)
@@ -241,7 +241,7 @@ class Translation:
             value.decode(errors="replace") if field == "s" else tuple(value) if field in ("floats", "ints") else value
         )
 
-    def attributes(self, function: Any, call: Call, **given: Any) -> tuple[dict[str, Any], bool]:
+    def attributes(self, function: Any, call: NodeUse, **given: Any) -> tuple[dict[str, Any], bool]:
         """The keyword arguments of an operator's function, and whether it takes them all."""
         attributes = {key: self.attribute(value) for key, value in call.attributes.items()}
         keywords = registry.parameters(function)[1]
@@ -257,7 +257,7 @@ class Translation:
                 raise ValueError(f"{call.kind} {call.name!r} lacks the attribute {key}")
         return attributes, not unknown
 
-    def own_node(self, operator: registry.Operator, call: Call, opset: int) -> Iterator[Node]:
+    def own_node(self, operator: registry.Operator, call: NodeUse, opset: int) -> Iterator[Node]:
         name, kind, inputs, outputs, protos = call
         for index, output in list(enumerate(outputs))[operator.outputs or len(outputs) :]:
             if output:
@@ -297,7 +297,7 @@ class Translation:
         yield Node(name, kind, function, inputs, outputs, attributes, static, measures, sized, any_size=any_size)
 
 
-def _without_old_attributes(call: Call) -> Iterator[Node]:
+def _without_old_attributes(call: NodeUse) -> Iterator[Node]:
     """Take the attributes of opsets 6 to 8 off a node, and yield the node that must come before it instead, if any.
 
     `onnx.version_converter` misplaces a broadcast axis, leaves PRelu's slopes as they are, and copies all weights.

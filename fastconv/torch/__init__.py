@@ -17,7 +17,7 @@ from fastconv._pool.pooling import OutputSize
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 7):
     raise ImportError(f"fastconv.torch needs PyTorch 2.7 or later, and {torch.__version__} is installed")
 
-from fastconv.torch._operators import Operator, share_pytorch_threads
+from fastconv.torch._operators import TorchOperator, share_pytorch_threads
 
 share_pytorch_threads()
 
@@ -28,8 +28,10 @@ _MAXIMUM = f"{_WINDOW}, SymInt[] dilation, bool ceil_mode"
 _AVERAGE = f"{_WINDOW}, bool ceil_mode, bool count_include_pad"
 
 
-def _ranks(name: str, options: str, ranks: Sequence[int] = (1, 2, 3), indices: bool = False) -> dict[int, Operator]:
-    return {rank: Operator(f"{name}{rank}d", options, indices) for rank in ranks}
+def _ranks(
+    name: str, options: str, ranks: Sequence[int] = (1, 2, 3), indices: bool = False
+) -> dict[int, TorchOperator]:
+    return {rank: TorchOperator(f"{name}{rank}d", options, indices) for rank in ranks}
 
 
 _CONV = _ranks("conv", "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups")

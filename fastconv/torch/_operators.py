@@ -23,7 +23,7 @@ from fastconv._core.shared import MOST_THREADS
 from fastconv._ops.elementwise import bind_copy
 
 Tensors = Sequence[Tensor | None]
-Options = Sequence[Any]
+Arguments = Sequence[Any]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _UNIT_STRIDES = (1, (1,), (1, 1), (1, 1, 1))
@@ -147,7 +147,7 @@ def _on_pytorch_threads(function: Callable[..., Any], *arguments: object, **keyw
         return function(*arguments, **keywords)
 
 
-class Operator:
+class TorchOperator:
     """One function of `torch.nn.functional`, on fastconv. `options` declares the arguments after the tensors."""
 
     def __init__(self, name: str, options: str, with_indices: bool = False) -> None:
@@ -186,7 +186,7 @@ class Operator:
         # PyTorch either takes what we refuse, or raises the error that its callers expect.
         return self.theirs(*tensors, *options)
 
-    def _is_tiny(self, tensors: tuple[Any, ...], options: Options) -> bool:
+    def _is_tiny(self, tensors: tuple[Any, ...], options: Arguments) -> bool:
         """Whether PyTorch would be done in the time that it takes to get to NumPy and back."""
         convolves = self.convolves
         input, last = tensors[0], tensors[convolves]
@@ -207,7 +207,7 @@ class Operator:
             return False
         return size < FEWEST_ELEMENTS or (last.requires_grad and torch.is_grad_enabled())
 
-    def _call_registered(self, tensors: tuple[Any, ...], options: Options) -> Any:
+    def _call_registered(self, tensors: tuple[Any, ...], options: Arguments) -> Any:
         listed = [
             [option] * self.rank if per_axis and not isinstance(option, (tuple, list)) else option
             for option, per_axis in zip(options, self.per_axis, strict=True)
@@ -228,13 +228,13 @@ class Operator:
             return torch.contiguous_format
         return _memory_format(self.rank, *tensors[:2])
 
-    def _new_result(self, arrays: list[Any], options: Options, memory_format: torch.memory_format) -> np.ndarray:
+    def _new_result(self, arrays: list[Any], options: Arguments, memory_format: torch.memory_format) -> np.ndarray:
         shape = self.output_shape(arrays[0].shape, arrays[1].shape, *options)
         if memory_format == torch.contiguous_format:
             return empty(shape, arrays[0].dtype)
         return np.moveaxis(empty((shape[0], *shape[2:], shape[1]), arrays[0].dtype), -1, 1)
 
-    def forward(self, tensors: Sequence[Any], options: Options, is_registered: bool = False) -> Any:
+    def forward(self, tensors: Sequence[Any], options: Arguments, is_registered: bool = False) -> Any:
         arrays, memory_format = _arrays(tensors), self._result_format(tensors)
         keywords: dict[str, Any] = {"return_indices": True} if self.with_indices else {}
         strides = arrays[0].strides
@@ -249,7 +249,7 @@ class Operator:
         keeps_order = self.rank == 1 and result.ndim == 3 and not (self.convolves or self.is_max_pool or is_registered)
         return torch.from_numpy(result) if keeps_order else _tensor(result, memory_format)
 
-    def backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> list[Tensor]:
+    def backward(self, gradient: Tensor, tensors: Tensors, options: Arguments, needs: Sequence[bool]) -> list[Tensor]:
         """The gradients that are needed, in the order of `tensors`."""
         arrays = _arrays([gradient, *tensors[:2]])
         if not self.convolves:
@@ -258,7 +258,7 @@ class Operator:
         gradients = _on_pytorch_threads(self.ours_backward, *arrays, *options, needs=names)
         return [torch.from_numpy(array) for array in gradients if array is not None]
 
-    def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+    def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Arguments, needs: Sequence[bool]) -> Any:
         """Like `backward`, in operators that PyTorch can differentiate again or batch."""
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
@@ -269,7 +269,7 @@ class Operator:
         output = result[0] if self.with_indices else result
         return torch.autograd.grad(output, wanted, gradient, create_graph=create_graph)
 
-    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Arguments]:
         return arguments[: self.tensor_count], arguments[self.tensor_count :]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
@@ -335,7 +335,7 @@ class Operator:
             operator.register_fake(fake)
             return operator
 
-        def call_backward(gradient: Tensor, tensors: Tensors, options: Options, needs: Sequence[bool]) -> Any:
+        def call_backward(gradient: Tensor, tensors: Tensors, options: Arguments, needs: Sequence[bool]) -> Any:
             return registered_backward(gradient, list(needs), *tensors, *options)
 
         results = "(Tensor, Tensor)" if self.with_indices else "Tensor"

@@ -12,7 +12,7 @@ import fastconv as fc
 from fastconv import cli
 from fastconv.bench import data, libraries, measure, networks, report, suites, sweep
 from fastconv.bench.cases import Case
-from fastconv.bench.worker import Server, Worker, WorkerError
+from fastconv.bench.worker import PeerProcess, Server, WorkerError
 
 TINY = "conv2d 2x8x9x11 out=16 kernel=3"
 METHOD = measure.Method(threads=1, rounds=3, seconds=1)
@@ -66,7 +66,8 @@ ADAPTED = {
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     started = {
-        name: Worker(name, 1, str(tmp_path_factory.mktemp(name)), METHOD.environment(1)) for name in libraries.LIBRARIES
+        name: PeerProcess(name, 1, str(tmp_path_factory.mktemp(name)), METHOD.environment(1))
+        for name in libraries.LIBRARIES
     }
     yield started
     for worker in started.values():

@@ -17,7 +17,7 @@ import fastconv as fc
 from fastconv._core import pages
 from fastconv._core.machine import pretending
 from fastconv.graph import convolutions
-from fastconv.graph.memory import Block
+from fastconv.graph.memory import Activations
 from fastconv.graph.plans import Plan, Workspace
 from fastconv.graph.stages import Pipeline
 from fastconv.onnx import load
@@ -182,7 +182,7 @@ def test_a_signal_ends_a_long_program(value):
     with fc.threads(2):
         pipeline = Pipeline(network._graph, network.outputs)
         plan = Plan(pipeline, pipeline.stages[0], [input])
-        workspace = Workspace(plan, Block(plan.layout.nbytes))
+        workspace = Workspace(plan, Activations(plan.layout.nbytes))
     (program,), (result,) = workspace.calls, workspace.results
     result[...] = -1
     workspace.fill([input])

@@ -254,7 +254,7 @@ LEFT_TO_PYTORCH = {
 @pytest.mark.parametrize("name", LEFT_TO_PYTORCH)
 def test_the_rest_stays_with_pytorch(name):
     tensors = draw("conv", {}, 2, torch.float32, size=LARGE[2])[:2]
-    with mock.patch.object(_operators.Operator, "forward", side_effect=AssertionError):
+    with mock.patch.object(_operators.TorchOperator, "forward", side_effect=AssertionError):
         actual = LEFT_TO_PYTORCH[name](ours.conv2d, *tensors)
     torch.testing.assert_close(actual, LEFT_TO_PYTORCH[name](functional.conv2d, *tensors), rtol=0, atol=0)
 

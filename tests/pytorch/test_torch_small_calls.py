@@ -11,7 +11,7 @@ from torch.nn import functional  # noqa: E402
 
 import fastconv.torch as ours  # noqa: E402
 from fastconv.torch import _operators  # noqa: E402
-from fastconv.torch._operators import Operator  # noqa: E402
+from fastconv.torch._operators import TorchOperator  # noqa: E402
 
 CALLS = [
     ("conv", {"padding": 1}),
@@ -35,7 +35,7 @@ def seed():
 @pytest.fixture
 def forward():
     """Counts the calls that fastconv computes."""
-    with mock.patch.object(Operator, "forward", autospec=True, side_effect=Operator.forward) as spy:
+    with mock.patch.object(TorchOperator, "forward", autospec=True, side_effect=TorchOperator.forward) as spy:
         yield spy
 
 

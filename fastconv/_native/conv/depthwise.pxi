@@ -10,7 +10,7 @@ from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, lane_int
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, byte_count, dense_steps, next_row, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, KernelPlan, Staging
 
 cdef enum:
     MOST_COPIED_BYTES = 2 << 20  # to part such pixels
@@ -59,7 +59,7 @@ cdef inline void find_taps(const Axis* axes, int axis, Size output, bint skips, 
 
 cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
     cdef const ConvJob* job = &depthwise.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef Reader* reader = &depthwise.reader
     cdef const Span* span = &reader.spans[X]
     cdef Size total = 0, member, lane, sums
@@ -175,7 +175,7 @@ cdef inline void run_box(
     bint permuted, bint gradient,
 ) noexcept nogil:
     """Visit a box's strips. `first` has the pointers for its first output and first channel."""
-    cdef const Plan* plan = &depthwise.job.plan
+    cdef const KernelPlan* plan = &depthwise.job.plan
     cdef const Span* down = &depthwise.reader.spans[2]
     cdef Size position[AXES]
     cdef Size offset, left, spacing = plan.spacing

@@ -7,7 +7,7 @@ from fastconv._native.base.simd cimport (
     vec,
 )
 from fastconv._native.base.tensor cimport AXES, X, Size
-from fastconv._native.conv.plan cimport ConvJob, Plan
+from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
 # The taps that meet the input.
 ctypedef struct Taps:
@@ -200,7 +200,7 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
 
 cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size groups, Form form) noexcept nogil:
     """Take a strip through all of a task's channels."""
-    cdef const Plan* plan = &depthwise.job.plan
+    cdef const KernelPlan* plan = &depthwise.job.plan
     cdef Size per_vector = depthwise.groups_per_vector if form.permuted else LANES
     cdef Size inputs = plan.inputs if form.permuted else 1, outputs = plan.outputs if form.permuted else 1
     strip.input_channel = 0

@@ -8,7 +8,7 @@ from fastconv._native.base.simd cimport LANES, load, load_part, real, store, vec
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, InputMap, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, InputMap, Panel, KernelPlan, Staging
 
 ctypedef struct Direct:
     ConvJob job
@@ -25,7 +25,7 @@ ctypedef struct Direct:
     Size depth_offsets
 
 
-cdef bint is_pointwise(const Plan* plan) noexcept nogil:
+cdef bint is_pointwise(const KernelPlan* plan) noexcept nogil:
     """Whether each output reads one input position, inside the array."""
     cdef const Axis* window
     cdef int axis
@@ -42,7 +42,7 @@ cdef inline bint carries(const ConvJob* job) noexcept nogil:
 
 cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     cdef const ConvJob* job = &direct.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef bint by_pixels = plan.method == PIXEL_VECTORS
     cdef Size total = 0, pixels = volume(plan.box)
     cdef int axis
@@ -202,7 +202,7 @@ cdef void read_mapped_box(const Direct* direct, const Box* box, real* patch) noe
 cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const Direct* direct = <const Direct*>shared
     cdef const ConvJob* job = &direct.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef Size panel_index = index % (plan.groups * job.panels), box_index = index // (plan.groups * job.panels)
     if job.redo and not job.redo[box_index]:
         return

@@ -9,7 +9,7 @@ from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Plan
+from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
 ctypedef struct DirectGradient:
     ConvJob job
@@ -28,7 +28,7 @@ ctypedef struct DirectGradient:
 
 cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
     cdef const ConvJob* job = &direct.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef bint by_pixels = plan.method == PIXEL_VECTORS
     cdef Size total = 0
     plan_reader(
@@ -137,7 +137,7 @@ cdef void add_by_channels(
 
 
 cdef void queue_part(PrefetchQueue* queue, const ConvJob* job, const Part* part, Box box) noexcept nogil:
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     clear_queue(queue)
     queue_box(queue, &job.output, NULL, &box, part.panel.group * plan.outputs + part.panel.first, part.panel.count)
     queue_box(queue, &job.input, plan.axes, &box, part.panel.group * plan.inputs + part.first_input, part.inputs)
@@ -146,7 +146,7 @@ cdef void queue_part(PrefetchQueue* queue, const ConvJob* job, const Part* part,
 cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const DirectGradient* direct = <const DirectGradient*>shared
     cdef const ConvJob* job = &direct.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef Size partition = index // (panel_count(job) * job.chunks), boxes = box_count(job.size, plan.box), box_index
     cdef Size first_box = partition_start(job, partition, boxes), stop_box = partition_start(job, partition + 1, boxes)
     cdef Part part = part_at(job, index)

@@ -3,12 +3,12 @@
 
 from fastconv._native.base.simd cimport divide_up, real
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Copy, Size, floor_divide
-from fastconv._native.conv.plan cimport ConvJob, Panel, Placement, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, Placement, KernelPlan, Staging
 
 
-cdef Plan read_plan(layer, choice) except *:
+cdef KernelPlan read_plan(layer, choice) except *:
     """From a `LayerShape` and the planner's `Choice`."""
-    cdef Plan plan
+    cdef KernelPlan plan
     cdef int index
     for index in range(AXES):
         axis, place = layer.axes[index], layer.placements[index]
@@ -26,7 +26,7 @@ cdef Plan read_plan(layer, choice) except *:
     return plan
 
 
-cdef void start_job(ConvJob* job, const Plan* plan) noexcept nogil:
+cdef void start_job(ConvJob* job, const KernelPlan* plan) noexcept nogil:
     cdef int axis
     job.plan = plan[0]
     job.taps = job.phases = 1

@@ -16,7 +16,7 @@ ctypedef struct Placement:
     Size phase_step
     Size output_step
 
-ctypedef struct Plan:
+ctypedef struct KernelPlan:
     Axis axes[AXES]
     Placement placements[AXES]
     Size groups
@@ -50,7 +50,7 @@ ctypedef struct InputMap:
     Clamp clamp
 
 ctypedef struct ConvJob:
-    Plan plan
+    KernelPlan plan
     Tensor input
     Tensor weight  # its batch axis is the first axis of the weights
     Tensor output  # for a weight gradient, the output's gradient

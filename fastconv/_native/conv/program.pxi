@@ -107,7 +107,7 @@ cdef class ConvolutionWork(Work):
         free(self.work.job.redo)
 
     cdef int resume(self, int threads) except -1:
-        cdef Kernel kernel = (<BoundConv>self.kept).kernel
+        cdef ConvKernel kernel = (<BoundConv>self.kept).kernel
         cdef ConvJob* job = &self.work.job
         with nogil:
             kernel.redo(job, threads)

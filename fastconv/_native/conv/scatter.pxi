@@ -13,7 +13,7 @@ from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, sto
 from fastconv._native.base.tensor cimport (
     AXES, X, ZEROS, Axis, Box, Size, box_at, box_count, dense_steps, next_row, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, KernelPlan, Staging
 
 ctypedef struct Scatter:
     ConvJob job
@@ -32,7 +32,7 @@ ctypedef struct Scatter:
 
 cdef Size lay_out_scatter(Scatter* scatter) noexcept nogil:
     cdef const ConvJob* job = &scatter.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef Size total = 0
     cdef int axis
     for axis in range(1, AXES):
@@ -117,7 +117,7 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
     """A box is some whole images, a panel at most one vector, and a chunk all the input channels."""
     cdef const Scatter* scatter = <const Scatter*>shared
     cdef const ConvJob* job = &scatter.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef Part part = part_at(job, index)
     cdef Box box = box_at(job.size, plan.box, index // panel_count(job)), source
     cdef Size sources[AXES]

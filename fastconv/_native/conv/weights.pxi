@@ -7,13 +7,13 @@ from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport GROUP_VECTORS, PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport AXES, Copy, Size, Tensor, reserve
-from fastconv._native.conv.plan cimport ConvJob, Panel, Plan
+from fastconv._native.conv.plan cimport ConvJob, Panel, KernelPlan
 
 cdef enum:
     CARRIED_BOXES = 64  # whose parts of a weight gradient are added plainly
 
 
-cdef inline Size groups_per_vector(const Plan* plan) noexcept nogil:
+cdef inline Size groups_per_vector(const KernelPlan* plan) noexcept nogil:
     return LANES // max(plan.inputs, plan.outputs)
 
 
@@ -40,7 +40,7 @@ cdef void move_weights(
     With pixel vectors the layout is [column][input][tap]. Otherwise it is [input][tap][column], where group vectors
     have the columns of several groups side by side.
     """
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef const Tensor* weight = &job.weight
     cdef Size output_step = weight.channel_step if plan.transposed else weight.step[0]
     cdef Size input_step = weight.step[0] if plan.transposed else weight.channel_step

@@ -29,7 +29,7 @@ ctypedef struct Ceilings:
     bint is_enough
 
 
-cdef Blocks blocks_along(const Tile* tile, int axis) noexcept nogil:
+cdef Blocks blocks_along(const FftTile* tile, int axis) noexcept nogil:
     cdef Size taps = tile.tiling.taps[axis], needed = tile.needed[axis]
     cdef Size first = max(-tile.start[axis], 0), last = min(tile.source.shape[3 + axis] - tile.start[axis], needed)
     # Zero padding counts only if it can fill a window.
@@ -44,7 +44,7 @@ cdef inline void bounds_of(const Blocks* blocks, Size index, Size* bounds) noexc
     bounds[1] = blocks.first_stop if index == -2 else blocks.last if index == -1 else bounds[0] + blocks.side
 
 
-cdef real largest_within(const Tile* tile, const Size* bounds, real enough) noexcept nogil:
+cdef real largest_within(const FftTile* tile, const Size* bounds, real enough) noexcept nogil:
     """It stops at the first element that is large enough."""
     cdef const Size* extent = tile.tiling.extent
     cdef Size channel, plane, row, column
@@ -65,7 +65,7 @@ cdef real largest_within(const Tile* tile, const Size* bounds, real enough) noex
     return largest
 
 
-cdef Floor find_floor(const Tile* tile, real enough) noexcept nogil:
+cdef Floor find_floor(const FftTile* tile, real enough) noexcept nogil:
     cdef Floor floor = Floor(enough, False)
     cdef Blocks blocks[3]
     cdef Size bounds[6]
@@ -98,7 +98,7 @@ cdef inline int octave_of(real value) noexcept nogil:
     return wide >> 52 & 0x7FF if sizeof(real) == 8 else narrow >> 23 & 0xFF
 
 
-cdef void count_octaves(const Tile* tile, Size* counts) noexcept nogil:
+cdef void count_octaves(const FftTile* tile, Size* counts) noexcept nogil:
     """Zeros may go uncounted."""
     cdef uint32_t parts[4][OCTAVES + 16]  # or each count would wait for the one before
     cdef Size channel, start, octaves = OCTAVES if sizeof(real) == 8 else 256
@@ -117,7 +117,7 @@ cdef void count_octaves(const Tile* tile, Size* counts) noexcept nogil:
             counts[index] += <Size>parts[0][index] + parts[1][index] + parts[2][index] + parts[3][index]
 
 
-cdef Ceilings choose_ceilings(const Tile* tile, real largest, Floor floor, bint is_strict) noexcept nogil:
+cdef Ceilings choose_ceilings(const FftTile* tile, real largest, Floor floor, bint is_strict) noexcept nogil:
     """Each ceiling is another transform, without the elements above it, for the windows that hold none of those.
 
     If strict, every window is to hold an element near the largest of its transform. Otherwise only outliers are left

@@ -10,7 +10,7 @@ cdef enum:
     SHARED_COLUMNS = 4096
     PRODUCT_VECTORS = 4
 
-ctypedef struct Product:
+ctypedef struct SpectrumProduct:
     const Transform* transform
     real* inputs
     real* outputs  # may be `inputs`, if there is one of each
@@ -31,7 +31,7 @@ cdef int run_each(Task task, const void* job, Size count, int threads) except -1
     return 0
 
 
-cdef void multiply(const Product* product, Size out_channel, Size start, Size stop) noexcept nogil:
+cdef void multiply(const SpectrumProduct* product, Size out_channel, Size start, Size stop) noexcept nogil:
     cdef Size n = product.transform.n, step = product.step, channels = product.channels, channel
     cdef const real* inputs = product.inputs
     cdef const real* spectra = product.spectra + out_channel * channels * step
@@ -51,9 +51,9 @@ cdef void multiply(const Product* product, Size out_channel, Size start, Size st
         start += PRODUCT_VECTORS * LANES
 
 
-cdef void correlate_block(const Product* product, int number, Size block) noexcept nogil:
+cdef void correlate_block(const SpectrumProduct* product, int number, Size block) noexcept nogil:
     cdef const Transform* transform = product.transform
-    cdef const Stage* stage = &transform.stages[number]
+    cdef const Butterflies* stage = &transform.stages[number]
     cdef Size channel, child
     if 2 * stage.length * sizeof(real) <= LEAF_BYTES:
         for channel in range(product.channels):
@@ -71,16 +71,16 @@ cdef void correlate_block(const Product* product, int number, Size block) noexce
 
 
 cdef void block_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    correlate_block(<const Product*>shared, (<const Product*>shared).stage, index)
+    correlate_block(<const SpectrumProduct*>shared, (<const SpectrumProduct*>shared).stage, index)
 
 
-cdef inline Size column_runs(const Stage* stage) noexcept nogil:
+cdef inline Size column_runs(const Butterflies* stage) noexcept nogil:
     return divide_up(stage.length // stage.radix, SHARED_COLUMNS)
 
 
 cdef void stage_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Product* product = <const Product*>shared
-    cdef const Stage* stage = &product.transform.stages[product.stage]
+    cdef const SpectrumProduct* product = <const SpectrumProduct*>shared
+    cdef const Butterflies* stage = &product.transform.stages[product.stage]
     cdef Size column = index % column_runs(stage) * SHARED_COLUMNS, channel
     cdef real* data = product.outputs if product.is_inverse else product.inputs
     for channel in range(product.out_channels if product.is_inverse else product.channels):
@@ -90,9 +90,9 @@ cdef void stage_task(const void* shared, Size index, Worker* worker) noexcept no
         )
 
 
-cdef int correlate_channels(Product product, int threads) except -1 nogil:
+cdef int correlate_channels(SpectrumProduct product, int threads) except -1 nogil:
     """Threads share the first stages by columns, until there are blocks enough for all."""
-    cdef const Stage* stages = product.transform.stages
+    cdef const Butterflies* stages = product.transform.stages
     cdef Size n = product.transform.n
     product.stage, product.is_inverse = 0, False
     while threads > 1 and 2 * stages[product.stage].length * sizeof(real) > LEAF_BYTES and (

@@ -33,7 +33,7 @@ ctypedef struct Array:
     Size shape[6]
     Size strides[6]
 
-ctypedef struct Tiling:
+ctypedef struct FftTiling:
     Transform transform
     Size step  # between the tiles of neighbouring channels
     Size extent[3]  # of a tile
@@ -46,8 +46,8 @@ ctypedef struct Survey:
     double nonzero, large  # counts
     bint has_dropped, has_infinite
 
-ctypedef struct Tile:
-    const Tiling* tiling
+ctypedef struct FftTile:
+    const FftTiling* tiling
     const Array* source
     char* elements  # of the source's first channel
     Size channels
@@ -64,8 +64,8 @@ ctypedef struct Tile:
     real factors[2]  # which bring the largest element near 1
     real smallest, large  # below the first an element is dropped, and from the second on counted
 
-ctypedef struct Result:
-    const Tiling* tiling
+ctypedef struct TileResult:
+    const FftTiling* tiling
     const Array* target
     char* elements  # of the tile's first output
     Size count[3]
@@ -86,7 +86,7 @@ cdef inline void fetch_ahead(const char* elements, const Array* array, Size coun
         prefetch(elements + ROWS_AHEAD * array.strides[4] + 64 * line)
 
 
-cdef void load_columns(const Tile* tile, char* line, real* row, Size column, Size stop) noexcept nogil:
+cdef void load_columns(const FftTile* tile, char* line, real* row, Size column, Size stop) noexcept nogil:
     """`row` is where the tile's column 0 goes, and `line` is NULL in a constant border."""
     cdef Size size = tile.source.shape[5], stride = tile.source.strides[5], place
     cdef Run run = Run(NULL, stride, NULL, 1, 1)
@@ -108,7 +108,7 @@ cdef void load_columns(const Tile* tile, char* line, real* row, Size column, Siz
         column += run.count
 
 
-cdef void load_chunk(const Tile* tile, Size channel, Size start, Size stop) noexcept nogil:
+cdef void load_chunk(const FftTile* tile, Size channel, Size start, Size stop) noexcept nogil:
     cdef const Size* extent = tile.tiling.extent
     cdef const Array* source = tile.source
     cdef Size number, plane, row, first, last, needed
@@ -128,7 +128,7 @@ cdef void load_chunk(const Tile* tile, Size channel, Size start, Size stop) noex
         memset(target + needed, 0, (last - needed) * sizeof(real))
 
 
-cdef void drop_elements(const Tile* tile, real* elements, real* marks, Size count, Survey* survey) noexcept nogil:
+cdef void drop_elements(const FftTile* tile, real* elements, real* marks, Size count, Survey* survey) noexcept nogil:
     cdef vec value, size, is_kept, infinite = splat(0), ceiling = splat(tile.ceiling), one = splat(1), zero = splat(0)
     cdef Size index
     for index in range(count // LANES):
@@ -167,12 +167,12 @@ cdef bint survey_elements(const real* elements, Size count, real ceiling, Survey
     return True
 
 
-cdef inline Size chunk_count(const Tiling* tiling) noexcept nogil:
+cdef inline Size chunk_count(const FftTiling* tiling) noexcept nogil:
     return divide_up(2 * tiling.transform.n, CHUNK)
 
 
 cdef void load_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Tile* tile = <const Tile*>shared
+    cdef const FftTile* tile = <const FftTile*>shared
     cdef Size start = index * CHUNK, count = min(2 * tile.tiling.transform.n - start, CHUNK), channel, place
     cdef Survey survey = Survey(0, 0, 0, False, False)
     cdef real* marks = tile.marks + start if tile.marks else NULL
@@ -194,7 +194,7 @@ cdef void load_task(const void* shared, Size index, Worker* worker) noexcept nog
 
 cdef void rescale_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     """Multiply, and drop what is too small to count and could turn subnormal, which is slow."""
-    cdef const Tile* tile = <const Tile*>shared
+    cdef const FftTile* tile = <const FftTile*>shared
     cdef Size start = index * CHUNK, count = min(2 * tile.tiling.transform.n - start, CHUNK), channel, place
     cdef vec first = splat(tile.factors[0]), second = splat(tile.factors[1]), smallest = splat(tile.smallest), value
     cdef real* elements
@@ -206,7 +206,7 @@ cdef void rescale_task(const void* shared, Size index, Worker* worker) noexcept 
 
 
 cdef void count_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Tile* tile = <const Tile*>shared
+    cdef const FftTile* tile = <const FftTile*>shared
     cdef Size start = index * CHUNK, count = min(2 * tile.tiling.transform.n - start, CHUNK), channel, place
     cdef vec nonzero = splat(0), large = splat(0), enough = splat(tile.large), size
     for channel in range(tile.channels if tile.surveys[index].largest else 0):
@@ -224,7 +224,7 @@ cdef inline void merge(Survey* total, const Survey* part) noexcept nogil:
     total.has_infinite |= part.has_infinite
 
 
-cdef Survey whole_survey(const Tile* tile) noexcept nogil:
+cdef Survey whole_survey(const FftTile* tile) noexcept nogil:
     cdef Survey total = tile.surveys[0]
     cdef Size index
     for index in range(1, chunk_count(tile.tiling)):
@@ -232,7 +232,7 @@ cdef Survey whole_survey(const Tile* tile) noexcept nogil:
     return total
 
 
-cdef void store_run(const Result* result, char* elements, const real* sums, Size place, Size count) noexcept nogil:
+cdef void store_run(const TileResult* result, char* elements, const real* sums, Size place, Size count) noexcept nogil:
     """Up to STORED_RUN outputs, which start at `place` in the tile."""
     cdef real new[STORED_RUN]
     cdef real old[STORED_RUN]
@@ -267,7 +267,7 @@ cdef void store_run(const Result* result, char* elements, const real* sums, Size
 
 
 cdef void store_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Result* result = <const Result*>shared
+    cdef const TileResult* result = <const TileResult*>shared
     cdef const Size* extent = result.tiling.extent
     cdef const Size* strides = result.target.strides
     cdef Size start = index * CHUNK, stop = start + CHUNK, number, channel, column, last
@@ -294,10 +294,10 @@ cdef void store_task(const void* shared, Size index, Worker* worker) noexcept no
 
 
 cdef void scatter_tile(
-    const Tile* tile, const Array* kernels, Size group, real* outputs, Size* places, real* row,
+    const FftTile* tile, const Array* kernels, Size group, real* outputs, Size* places, real* row,
 ) noexcept nogil:
     """Correlate by adding a mirrored kernel for each nonzero element. `places` has room for all of those."""
-    cdef const Tiling* tiling = tile.tiling
+    cdef const FftTiling* tiling = tile.tiling
     cdef const Size* taps = tiling.taps
     cdef Size width = taps[2], channel, out_channel, number, count, index, start, tap
     cdef Run run = Run(NULL, -kernels.strides[5], row, 1, width)

@@ -17,7 +17,7 @@ cdef enum:
 ctypedef struct Complex:
     vec re, im
 
-ctypedef struct Stage:
+ctypedef struct Butterflies:
     int radix
     Size length  # of the blocks that it splits
     const real* roots  # for each block, the powers 1 to radix - 1 of a root of its c
@@ -25,7 +25,7 @@ ctypedef struct Stage:
 ctypedef struct Transform:
     Size n
     int count
-    Stage stages[MOST_STAGES]  # down to blocks of one vector
+    Butterflies stages[MOST_STAGES]  # down to blocks of one vector
     const real* pair_roots  # for each pair of vectors, and each level within them
     const real* lane_roots  # for each level, what its lanes add to that
 
@@ -140,7 +140,7 @@ cdef void run_stage(
     bint is_inverse,
 ) noexcept nogil:
     """Some columns of some blocks. A width of 0 stands for all."""
-    cdef const Stage* stage = &transform.stages[number]
+    cdef const Butterflies* stage = &transform.stages[number]
     cdef Size n = transform.n, part = stage.length // stage.radix
     cdef real* place = data + block * stage.length + column
     cdef const real* roots = stage.roots + 2 * (stage.radix - 1) * block

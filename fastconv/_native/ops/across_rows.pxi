@@ -19,14 +19,14 @@ cdef enum:
     ACTIVATED_NUMBERS = 2048  # at a time, while they are in the first-level cache
 
 # The next rows of a unit, and their shape once they are folded.
-ctypedef struct Piece:
+ctypedef struct Columns:
     Region region
     Size rows
     Size columns
 
 
 cdef inline void add_vectors(
-    Operation operation, Block source, int rows, Size column, int lanes, Block summary, Block kept,
+    Operation operation, Matrix source, int rows, Size column, int lanes, Matrix summary, Matrix kept,
 ) noexcept nogil:
     cdef Sums sums = terms(
         operation, from_place(source, 0, column), rows, lanes, load(place(summary, CENTER, column)),
@@ -38,7 +38,7 @@ cdef inline void add_vectors(
 
 
 cdef inline void add_rows(
-    Operation operation, Block source, int rows, Size columns, Block summary, Block kept,
+    Operation operation, Matrix source, int rows, Size columns, Matrix summary, Matrix kept,
 ) noexcept nogil:
     cdef Size column = 0
     while column + LANES <= columns:
@@ -49,7 +49,7 @@ cdef inline void add_rows(
 
 
 cdef inline void sum_columns_as(
-    Operation operation, Block source, Size rows, Size columns, Block summary, Block kept,
+    Operation operation, Matrix source, Size rows, Size columns, Matrix summary, Matrix kept,
 ) noexcept nogil:
     cdef Size row = 0, column = 0
     while column < columns:
@@ -67,7 +67,7 @@ cdef inline void sum_columns_as(
 
 
 cdef interleaved_void sum_columns(
-    Operation operation, Block source, Size rows, Size columns, Block summary, Block kept,
+    Operation operation, Matrix source, Size rows, Size columns, Matrix summary, Matrix kept,
 ) noexcept nogil:
     # Each call names its operation, so that each gets a loop of its own.
     if operation == SUM:
@@ -90,8 +90,8 @@ cdef inline Region unit_region(const Reduction* job, Size unit) noexcept nogil:
     return Region(unit // (job.strips * job.parts), row, stop - row, column, min(job.strip, job.columns - column))
 
 
-cdef inline Piece take_piece(const Reduction* job, Region* rest) noexcept nogil:
-    cdef Piece piece = Piece(rest[0], 1, rest.rows * rest.columns)
+cdef inline Columns take_piece(const Reduction* job, Region* rest) noexcept nogil:
+    cdef Columns piece = Columns(rest[0], 1, rest.rows * rest.columns)
     if rest.rows >= job.fold:
         piece.rows, piece.columns = min(rest.rows, job.block_rows) // job.fold, job.fold * rest.columns
         piece.region.rows = piece.rows * job.fold
@@ -100,18 +100,18 @@ cdef inline Piece take_piece(const Reduction* job, Region* rest) noexcept nogil:
     return piece
 
 
-cdef inline Block fetch_folded(
-    const Reduction* job, const Operand* operand, const Region* region, Block buffer,
+cdef inline Matrix fetch_folded(
+    const Reduction* job, const Operand* operand, const Region* region, Matrix buffer,
 ) noexcept nogil:
     return folded(job, fetch(operand, region, buffer, job.fold > 1))
 
 
-cdef Block summarize(const Reduction* job, const Scratch* scratch, Region rest) noexcept nogil:
+cdef Matrix summarize(const Reduction* job, const Scratch* scratch, Region rest) noexcept nogil:
     """Leave each group's summary in `scratch.summary`. Returns the last piece or, for SOFTMAX, its exponentials."""
     cdef Operation operation = summarized_as(job.operation)
-    cdef Block summary = scratch.summary, kept = folded(job, scratch.input), source = kept
+    cdef Matrix summary = scratch.summary, kept = folded(job, scratch.input), source = kept
     cdef Size groups = rest.columns // job.run, rows, row, group, index
-    cdef Piece piece
+    cdef Columns piece
     while rest.rows:
         piece = take_piece(job, &rest)
         source = fetch_folded(job, &job.input, &piece.region, scratch.input)
@@ -135,7 +135,7 @@ cdef Block summarize(const Reduction* job, const Scratch* scratch, Region rest) 
     return kept if operation == SOFTMAX else source
 
 
-cdef void spread_coefficients(const Reduction* job, Block summary, Size columns) noexcept nogil:
+cdef void spread_coefficients(const Reduction* job, Matrix summary, Size columns) noexcept nogil:
     """From each group to each of its folded columns."""
     cdef Size row, group, index
     cdef real* line
@@ -165,7 +165,7 @@ cdef void take_in_weights(const Reduction* job, const Scratch* scratch, Region r
 
 
 cdef inline void write_vector(
-    real* target, const real* source, Block summary, Size column, int lanes, bint exponentiates, const Clamp* limits,
+    real* target, const real* source, Matrix summary, Size column, int lanes, bint exponentiates, const Clamp* limits,
 ) noexcept nogil:
     cdef vec value = load(source + column) if lanes == LANES else load_part(source + column, lanes)
     value -= load(place(summary, CENTER, column))
@@ -175,7 +175,7 @@ cdef inline void write_vector(
 
 
 cdef inline void write_block(
-    Block target, Block source, Size rows, Size columns, Block summary, bint exponentiates, const Clamp* limits,
+    Matrix target, Matrix source, Size rows, Size columns, Matrix summary, bint exponentiates, const Clamp* limits,
 ) noexcept nogil:
     cdef Size row, column
     for row in range(rows):
@@ -189,7 +189,7 @@ cdef inline void write_block(
             )
 
 
-cdef void weigh_block(Block target, Block weight, Block bias, Size rows, Size columns) noexcept nogil:
+cdef void weigh_block(Matrix target, Matrix weight, Matrix bias, Size rows, Size columns) noexcept nogil:
     cdef Size row, column
     cdef real* line
     for row in range(rows):
@@ -198,16 +198,16 @@ cdef void weigh_block(Block target, Block weight, Block bias, Size rows, Size co
             line[column] = line[column] * place(weight, row, 0)[column] + place(bias, row, 0)[column]
 
 
-cdef void write_columns(const Reduction* job, const Scratch* scratch, Region rest, Block held) noexcept nogil:
+cdef void write_columns(const Reduction* job, const Scratch* scratch, Region rest, Matrix held) noexcept nogil:
     """`held` is what `summarize` returned, if this thread has just called it on these rows."""
     cdef bint weighs = weighs_rows(job)
     cdef bint is_held = held.data != NULL and rest.rows <= job.block_rows and rest.rows % job.fold == 0
     cdef bint exponentiates = job.operation == SOFTMAX
-    cdef Block summary = scratch.summary, source, weight = held, bias = held, part
+    cdef Matrix summary = scratch.summary, source, weight = held, bias = held, part
     cdef Clamp limits = clamp_of(&job.activation)
     cdef Results results
     cdef Size row, rows, column
-    cdef Piece piece
+    cdef Columns piece
     spread_coefficients(job, summary, rest.columns)
     if job.weight.data and not weighs:
         take_in_weights(job, scratch, rest)
@@ -239,7 +239,7 @@ cdef void write_columns(const Reduction* job, const Scratch* scratch, Region res
         deliver(&job.output, &piece.region, results.target, scratch.output)
 
 
-cdef inline void deliver_groups(const Reduction* job, Region region, Block summary) noexcept nogil:
+cdef inline void deliver_groups(const Reduction* job, Region region, Matrix summary) noexcept nogil:
     region = Region(region.matrix, 0, 1, region.column // job.run, region.columns // job.run)
     transfer(&job.output, &region, place(summary, TOTAL, 0), 1, 1, False)
 
@@ -249,7 +249,7 @@ cdef void across_rows_task(const void* shared, Size task, Worker* worker) noexce
     cdef const Reduction* job = <const Reduction*>shared
     cdef Scratch scratch = lay_out_scratch(job, <real*>worker.scratch)
     cdef Region region
-    cdef Block held
+    cdef Matrix held
     cdef Size unit
     for unit in range(task * job.units_in_a_task, min((task + 1) * job.units_in_a_task, job.units)):
         region = unit_region(job, unit)
@@ -265,13 +265,13 @@ cdef inline Size partial_pitch(const Reduction* job) noexcept nogil:
     return whole_vectors(job.strip // job.run)
 
 
-cdef inline Block partial(const Reduction* job, Size unit, Size part) noexcept nogil:
+cdef inline Matrix partial(const Reduction* job, Size unit, Size part) noexcept nogil:
     """The summary of a part of the same strip as this unit."""
     cdef Size strip = unit // (job.strips * job.parts) * job.strips + unit % job.strips
-    return Block(job.partials + (strip * job.parts + part) * SUMMARY_ROWS * partial_pitch(job), partial_pitch(job))
+    return Matrix(job.partials + (strip * job.parts + part) * SUMMARY_ROWS * partial_pitch(job), partial_pitch(job))
 
 
-cdef inline void copy_summary(const Reduction* job, Block source, Block target) noexcept nogil:
+cdef inline void copy_summary(const Reduction* job, Matrix source, Matrix target) noexcept nogil:
     cdef Size row
     for row in range(SUMMARY_ROWS):
         memcpy(place(target, row, 0), place(source, row, 0), partial_pitch(job) * sizeof(real))
@@ -287,7 +287,7 @@ cdef void summarize_task(const void* shared, Size unit, Worker* worker) noexcept
 cdef void merge_task(const void* shared, Size strip, Worker* worker) noexcept nogil:
     cdef const Reduction* job = <const Reduction*>shared
     cdef Size unit = strip // job.strips * job.strips * job.parts + strip % job.strips
-    cdef Block summary = partial(job, unit, 0)
+    cdef Matrix summary = partial(job, unit, 0)
     # Whole vectors are stored faster than parts of them.
     merge_copies(summarized_as(job.operation), summary, job.parts, SUMMARY_ROWS * summary.pitch, summary.pitch)
     finish_summaries(job, summary, summary.pitch)
@@ -299,4 +299,4 @@ cdef void write_task(const void* shared, Size unit, Worker* worker) noexcept nog
     cdef const Reduction* job = <const Reduction*>shared
     cdef Scratch scratch = lay_out_scratch(job, <real*>worker.scratch)
     copy_summary(job, partial(job, unit, 0), scratch.summary)
-    write_columns(job, &scratch, unit_region(job, unit), Block(NULL, 0))
+    write_columns(job, &scratch, unit_region(job, unit), Matrix(NULL, 0))

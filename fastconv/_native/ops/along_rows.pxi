@@ -15,19 +15,19 @@ cdef inline Sums sum_row(Operation operation, real* row, Size length, vec center
     cdef Size index = 0
     while index + 4 * LANES <= length:
         part = combine_sums(
-            operation, part, terms(operation, Block(row + index, LANES), 4, LANES, center, Block(kept + index, LANES))
+            operation, part, terms(operation, Matrix(row + index, LANES), 4, LANES, center, Matrix(kept + index, LANES))
         )
         index += 4 * LANES
         if index % (VECTORS_IN_A_PART * LANES) == 0:
             sums, part = combine_sums(operation, sums, part), Sums(neutral(operation), splat(0))
     while index + LANES <= length:
         part = combine_sums(
-            operation, part, terms(operation, Block(row + index, 0), 1, LANES, center, Block(kept + index, 0))
+            operation, part, terms(operation, Matrix(row + index, 0), 1, LANES, center, Matrix(kept + index, 0))
         )
         index += LANES
     sums = combine_sums(operation, sums, part)
     if index < length:
-        part = terms(operation, Block(row + index, 0), 1, length - index, center, Block(kept + index, 0))
+        part = terms(operation, Matrix(row + index, 0), 1, length - index, center, Matrix(kept + index, 0))
         part.total = only_first(part.total, length - index, neutral(operation))
         part.extra = only_first(part.extra, length - index, splat(0))
         sums = combine_sums(operation, sums, part)
@@ -35,7 +35,7 @@ cdef inline Sums sum_row(Operation operation, real* row, Size length, vec center
 
 
 cdef inline void sum_rows_as(
-    Operation operation, Block source, Size rows, Size length, Block summary, Block kept,
+    Operation operation, Matrix source, Size rows, Size length, Matrix summary, Matrix kept,
 ) noexcept nogil:
     cdef Size row
     cdef Sums sums
@@ -47,7 +47,7 @@ cdef inline void sum_rows_as(
 
 
 cdef interleaved_void sum_rows(
-    Operation operation, Block source, Size rows, Size length, Block summary, Block kept,
+    Operation operation, Matrix source, Size rows, Size length, Matrix summary, Matrix kept,
 ) noexcept nogil:
     # Each call names its operation, so that each gets a loop of its own.
     if operation == SUM:
@@ -82,10 +82,10 @@ cdef inline void write_row(
     store(target + length - LANES, last)
 
 
-cdef void write_rows(const Reduction* job, const Scratch* scratch, const Region* region, Block source) noexcept nogil:
+cdef void write_rows(const Reduction* job, const Scratch* scratch, const Region* region, Matrix source) noexcept nogil:
     cdef Results results = open_results(job, scratch, region, region.columns)
-    cdef Block target = results.target, weight = source, bias = source
-    cdef Block summary = scratch.summary
+    cdef Matrix target = results.target, weight = source, bias = source
+    cdef Matrix summary = scratch.summary
     cdef bint is_weighted = job.weight.data != NULL, centers = job.operation != SOFTMAX
     cdef Size row, length = region.columns
     cdef vec coefficients[3]
@@ -115,7 +115,7 @@ cdef void along_rows_task(const void* shared, Size task, Worker* worker) noexcep
     # Matrices that interleave in memory take turns.
     cdef bint interleaves = job.input.stack.step[0] < job.input.rows.step[0]
     cdef Region region
-    cdef Block source
+    cdef Matrix source
     for unit in range(task * job.units_in_a_task, min((task + 1) * job.units_in_a_task, job.units)):
         block = unit // matrices if interleaves else unit % blocks
         region = Region(unit % matrices if interleaves else unit // blocks, block * job.block_rows, 0, 0, job.columns)

@@ -34,7 +34,7 @@ ctypedef struct Attention:
     Size strips
 
 # What a strip of queries keeps from chunk to chunk, in rows of STRIP numbers.
-ctypedef struct Strip:
+ctypedef struct QueryStrip:
     real* largest
     real* total
     real* queries
@@ -45,9 +45,9 @@ cdef inline Size strip_numbers(const Attention* job) noexcept nogil:
     return (2 + job.features + job.outputs) * STRIP
 
 
-cdef inline Strip strip_at(const Attention* job, char* scratch, Size index) noexcept nogil:
+cdef inline QueryStrip strip_at(const Attention* job, char* scratch, Size index) noexcept nogil:
     cdef real* start = <real*>(scratch + job.strips) + index * strip_numbers(job)
-    return Strip(start, start + STRIP, start + 2 * STRIP, start + (2 + job.features) * STRIP)
+    return QueryStrip(start, start + STRIP, start + 2 * STRIP, start + (2 + job.features) * STRIP)
 
 
 cdef Size lay_out_attention(Attention* job) noexcept nogil:
@@ -83,11 +83,11 @@ cdef inline vec largest_score(const real* scores, Size keys) noexcept nogil:
 
 
 cdef interleaved_void weigh_scores(
-    real* scores, Size keys, Strip strip, Size column, Size outputs, bint is_first,
+    real* scores, Size keys, QueryStrip strip, Size column, Size outputs, bint is_first,
 ) noexcept nogil:
     """Turn a vector of queries' scores into exponentials, and bring what they have summed to the same scale."""
     cdef vec largest = finite_maximum(largest_score(scores, keys)), total = splat(0), factor
-    cdef Block rows
+    cdef Matrix rows
     cdef Size key = 0
     cdef int row
     if not is_first:
@@ -95,11 +95,11 @@ cdef interleaved_void weigh_scores(
     while key + 8 <= keys:
         # An exponential is a long chain, so many must be under way.
         for row in range(2):
-            rows = Block(scores + (key + 4 * row) * STRIP, STRIP)
+            rows = Matrix(scores + (key + 4 * row) * STRIP, STRIP)
             total += terms(SOFTMAX, rows, 4, LANES, largest, rows).total
         key += 8
     while key < keys:
-        rows = Block(scores + key * STRIP, STRIP)
+        rows = Matrix(scores + key * STRIP, STRIP)
         total += terms(SOFTMAX, rows, 1, LANES, largest, rows).total
         key += 1
     if not is_first:
@@ -110,7 +110,7 @@ cdef interleaved_void weigh_scores(
     store(strip.total + column, total)
 
 
-cdef void attend(const Attention* job, char* scratch, Strip strip, Region region) noexcept nogil:
+cdef void attend(const Attention* job, char* scratch, QueryStrip strip, Region region) noexcept nogil:
     """Add a chunk of keys, the region's rows, to a strip of queries, its columns."""
     cdef real* scores = <real*>(scratch + job.scores)
     cdef const Size* tables = <const Size*>(scratch + job.tables)
@@ -141,7 +141,7 @@ cdef void attention_task(const void* shared, Size task, Worker* worker) noexcept
     cdef Size keys = job.keys.rows.count[0], pitch = off_power_of_two(job.chunk), key = 0, count, index, vector
     cdef Size* tables = <Size*>(worker.scratch + job.tables)
     cdef Size first, queries
-    cdef Strip strip
+    cdef QueryStrip strip
     if worker.holds < 0:
         worker.holds = 0
         fill_offsets(tables, MOST_DEPTH, 1)

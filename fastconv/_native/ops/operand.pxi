@@ -10,16 +10,16 @@ cdef enum:
     MOST_AXES = 18
 
 # Several axes that are counted through as one, the innermost first.
-ctypedef struct Walk:
+ctypedef struct MatrixWalk:
     int rank
     Size count[MOST_AXES]
     Size step[MOST_AXES]
 
 ctypedef struct Operand:
     real* data
-    Walk stack
-    Walk rows
-    Walk columns
+    MatrixWalk stack
+    MatrixWalk rows
+    MatrixWalk columns
 
 # A part of one matrix of the stack.
 ctypedef struct Region:
@@ -30,12 +30,12 @@ ctypedef struct Region:
     Size columns
 
 # Rows of adjacent numbers.
-ctypedef struct Block:
+ctypedef struct Matrix:
     real* data
     Size pitch
 
 
-cdef int describe_walk(Walk* walk, const Py_buffer* buffer, shape, axes) except -1:
+cdef int describe_walk(MatrixWalk* walk, const Py_buffer* buffer, shape, axes) except -1:
     cdef Size count, step
     cdef int axis, last = 0, missing = len(shape) - buffer.ndim
     walk.count[0], walk.step[0] = 1, 1
@@ -72,7 +72,7 @@ cdef int describe(Operand* operand, array, shape, stack, rows, columns) except -
     return 0
 
 
-cdef inline Size walk_length(const Walk* walk) noexcept nogil:
+cdef inline Size walk_length(const MatrixWalk* walk) noexcept nogil:
     cdef Size length = 1
     cdef int axis
     for axis in range(walk.rank):
@@ -80,7 +80,7 @@ cdef inline Size walk_length(const Walk* walk) noexcept nogil:
     return length
 
 
-cdef inline Size walk_offset(const Walk* walk, Size index) noexcept nogil:
+cdef inline Size walk_offset(const MatrixWalk* walk, Size index) noexcept nogil:
     cdef Size offset = 0
     cdef int axis
     for axis in range(walk.rank - 1):
@@ -89,7 +89,7 @@ cdef inline Size walk_offset(const Walk* walk, Size index) noexcept nogil:
     return offset + index * walk.step[walk.rank - 1]
 
 
-cdef inline Size evenly_spaced(const Walk* walk, Size index, Size most) noexcept nogil:
+cdef inline Size evenly_spaced(const MatrixWalk* walk, Size index, Size most) noexcept nogil:
     """How many places from `index` on lie along the innermost axis."""
     return most if walk.rank == 1 else min(most, walk.count[0] - index % walk.count[0])
 
@@ -103,7 +103,7 @@ cdef real* address(const Operand* operand, Size matrix, Size row, Size column) n
     return start + walk_offset(&operand.rows, row) + walk_offset(&operand.columns, column)
 
 
-cdef Block locate(const Operand* operand, const Region* region, Block buffer, bint needs_pitch) noexcept nogil:
+cdef Matrix locate(const Operand* operand, const Region* region, Matrix buffer, bint needs_pitch) noexcept nogil:
     """The region where it lies, if it is a block (with the buffer's pitch, if that is needed). Else the buffer."""
     if (
         evenly_spaced(&operand.rows, region.row, region.rows) < region.rows
@@ -112,7 +112,7 @@ cdef Block locate(const Operand* operand, const Region* region, Block buffer, bi
         or (needs_pitch and operand.rows.step[0] != buffer.pitch)
     ):
         return buffer
-    return Block(address(operand, region.matrix, region.row, region.column), operand.rows.step[0])
+    return Matrix(address(operand, region.matrix, region.row, region.column), operand.rows.step[0])
 
 
 cdef void transfer(
@@ -135,7 +135,7 @@ cdef void transfer(
         row += rows
 
 
-cdef Block fetch_copy(const Operand* operand, const Region* region, Block buffer, bint needs_pitch) noexcept nogil:
+cdef Matrix fetch_copy(const Operand* operand, const Region* region, Matrix buffer, bint needs_pitch) noexcept nogil:
     cdef Region copied = region[0]
     if repeats_rows(operand) and not needs_pitch:
         copied.rows, buffer.pitch = 1, 0
@@ -143,20 +143,20 @@ cdef Block fetch_copy(const Operand* operand, const Region* region, Block buffer
     return buffer
 
 
-cdef Block fetch(const Operand* operand, const Region* region, Block buffer, bint needs_pitch) noexcept nogil:
-    cdef Block block = locate(operand, region, buffer, needs_pitch)
+cdef Matrix fetch(const Operand* operand, const Region* region, Matrix buffer, bint needs_pitch) noexcept nogil:
+    cdef Matrix block = locate(operand, region, buffer, needs_pitch)
     return fetch_copy(operand, region, buffer, needs_pitch) if block.data == buffer.data else block
 
 
-cdef inline void deliver(const Operand* operand, const Region* region, Block block, Block buffer) noexcept nogil:
+cdef inline void deliver(const Operand* operand, const Region* region, Matrix block, Matrix buffer) noexcept nogil:
     """Finish writing to what `locate` returned."""
     if block.data == buffer.data:
         transfer(operand, region, buffer.data, buffer.pitch, 1, False)
 
 
-cdef inline real* place(Block block, Size row, Size column) noexcept nogil:
+cdef inline real* place(Matrix block, Size row, Size column) noexcept nogil:
     return block.data + row * block.pitch + column
 
 
-cdef inline Block from_place(Block block, Size row, Size column) noexcept nogil:
-    return Block(place(block, row, column), block.pitch)
+cdef inline Matrix from_place(Matrix block, Size row, Size column) noexcept nogil:
+    return Matrix(place(block, row, column), block.pitch)

@@ -60,9 +60,9 @@ cdef Size lay_out_products(Products* job) noexcept nogil:
 cdef void products_task(const void* shared, Size task, Worker* worker) noexcept nogil:
     cdef const Products* job = <const Products*>shared
     cdef Region region = output_region(&job.output, job.block_rows, job.block_columns, task), part = region
-    cdef Block packed = Block(<real*>(worker.scratch + job.packed), STRIP), vectors
-    cdef Block buffer = Block(<real*>(worker.scratch + job.results), off_power_of_two(job.block_columns))
-    cdef Block target = locate(&job.output, &region, buffer, False)
+    cdef Matrix packed = Matrix(<real*>(worker.scratch + job.packed), STRIP), vectors
+    cdef Matrix buffer = Matrix(<real*>(worker.scratch + job.results), off_power_of_two(job.block_columns))
+    cdef Matrix target = locate(&job.output, &region, buffer, False)
     cdef Size* tables = <Size*>(worker.scratch + job.tables)
     cdef Product product = plain_product()
     fill_offsets(tables, min(job.depth, <Size>MOST_DEPTH), job.left.columns.step[0])

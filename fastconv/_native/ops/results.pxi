@@ -6,24 +6,24 @@ from fastconv._native.base.tensor cimport Size
 
 # A region's rows, folded as the job says.
 ctypedef struct Results:
-    Block target
-    Block slopes
-    Block addend
+    Matrix target
+    Matrix slopes
+    Matrix addend
 
 
-cdef inline Block folded(const Reduction* job, Block block) noexcept nogil:
-    return Block(block.data, block.pitch * job.fold)
+cdef inline Matrix folded(const Reduction* job, Matrix block) noexcept nogil:
+    return Matrix(block.data, block.pitch * job.fold)
 
 
-cdef Block fetch_optional(
-    const Reduction* job, const Operand* operand, Region region, Block buffer, bint needs_copy,
+cdef Matrix fetch_optional(
+    const Reduction* job, const Operand* operand, Region region, Matrix buffer, bint needs_copy,
 ) noexcept nogil:
-    cdef Block block = Block(NULL, 0)
+    cdef Matrix block = Matrix(NULL, 0)
     if operand.data:
         if repeats_rows(operand):
             region.rows = min(region.rows, job.fold)
         block = (fetch_copy if needs_copy else fetch)(operand, &region, buffer, job.fold > 1)
-    return Block(block.data, 0 if repeats_rows(operand) else block.pitch * job.fold)
+    return Matrix(block.data, 0 if repeats_rows(operand) else block.pitch * job.fold)
 
 
 cdef Results open_results(

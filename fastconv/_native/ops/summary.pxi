@@ -8,7 +8,7 @@ from fastconv._native.base.simd cimport (
 )
 from fastconv._native.base.tensor cimport Size
 
-# Summaries lie in a `Block` with these rows. Finishing turns the second and third into SCALE and SHIFT.
+# Summaries lie in a `Matrix` with these rows. Finishing turns the second and third into SCALE and SHIFT.
 cdef enum:
     CENTER = 0
     TOTAL = 1
@@ -19,7 +19,7 @@ cdef enum:
     SHIFT = 2
 
 
-cdef inline Sums recentered(Operation operation, Block summary, vec center) noexcept nogil:
+cdef inline Sums recentered(Operation operation, Matrix summary, vec center) noexcept nogil:
     cdef vec distance = load(place(summary, CENTER, 0)) - center, total = load(place(summary, TOTAL, 0)), extra, moved
     if operation == SOFTMAX:
         return Sums(total * exp_nonpositive(distance), splat(0))
@@ -31,7 +31,7 @@ cdef inline Sums recentered(Operation operation, Block summary, vec center) noex
     return Sums(if_equal(distance, splat(0), total, moved), if_equal(distance, splat(0), extra, splat(0)))
 
 
-cdef void merge_summaries(Operation operation, Block first, Block second, Size columns) noexcept nogil:
+cdef void merge_summaries(Operation operation, Matrix first, Matrix second, Size columns) noexcept nogil:
     """Leave the summaries of the terms of both in `first`."""
     cdef vec center, other, count
     cdef Sums sums
@@ -57,7 +57,7 @@ cdef void merge_summaries(Operation operation, Block first, Block second, Size c
         columns -= LANES
 
 
-cdef void merge_copies(Operation operation, Block summary, Size copies, Size step, Size columns) noexcept nogil:
+cdef void merge_copies(Operation operation, Matrix summary, Size copies, Size step, Size columns) noexcept nogil:
     """Merge summaries that lie `step` apart into the first, pairwise."""
     cdef Size half, index
     while copies > 1:
@@ -104,14 +104,14 @@ ctypedef struct Reduction:
     real* partials  # [matrix][strip][part][summary row][group]
 
 ctypedef struct Scratch:
-    Block summary
-    Block spare
-    Block input
-    Block output
-    Block weight
-    Block bias
-    Block slopes
-    Block addend
+    Matrix summary
+    Matrix spare
+    Matrix input
+    Matrix output
+    Matrix weight
+    Matrix bias
+    Matrix slopes
+    Matrix addend
 
 
 cdef inline Size scratch_numbers(const Reduction* job) noexcept nogil:
@@ -122,14 +122,14 @@ cdef inline Scratch lay_out_scratch(const Reduction* job, real* memory) noexcept
     cdef real* buffers = memory + 2 * SUMMARY_ROWS * job.summary_pitch
     cdef Size size = job.block_rows * job.pitch + LANES
     return Scratch(
-        Block(memory, job.summary_pitch), Block(memory + SUMMARY_ROWS * job.summary_pitch, job.summary_pitch),
-        Block(buffers, job.pitch), Block(buffers + size, job.pitch), Block(buffers + 2 * size, job.pitch),
-        Block(buffers + 3 * size, job.pitch), Block(buffers + 4 * size, job.pitch),
-        Block(buffers + 5 * size, job.pitch),
+        Matrix(memory, job.summary_pitch), Matrix(memory + SUMMARY_ROWS * job.summary_pitch, job.summary_pitch),
+        Matrix(buffers, job.pitch), Matrix(buffers + size, job.pitch), Matrix(buffers + 2 * size, job.pitch),
+        Matrix(buffers + 3 * size, job.pitch), Matrix(buffers + 4 * size, job.pitch),
+        Matrix(buffers + 5 * size, job.pitch),
     )
 
 
-cdef void finish_summaries(const Reduction* job, Block summary, Size columns) noexcept nogil:
+cdef void finish_summaries(const Reduction* job, Matrix summary, Size columns) noexcept nogil:
     """A reduction's result, or what turns distances from the center (or their exponentials) into results."""
     cdef Operation operation = job.operation
     cdef vec count = splat(job.terms), one = splat(1), total, scale, shift
@@ -160,7 +160,7 @@ cdef inline Operation center_operation(Operation operation) noexcept nogil:
     return SUM if operation == NORMALIZE else MAXIMUM
 
 
-cdef void set_centers(const Reduction* job, Block summary, Size columns, Size count) noexcept nogil:
+cdef void set_centers(const Reduction* job, Matrix summary, Size columns, Size count) noexcept nogil:
     """From the totals of `center_operation` over so many terms."""
     cdef vec total, share = splat(1.0 / count)
     cdef Size index

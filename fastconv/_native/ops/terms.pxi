@@ -69,7 +69,7 @@ cdef inline Sums term(Operation operation, vec value, vec center) noexcept nogil
 
 
 cdef inline Sums terms(
-    Operation operation, Block source, int count, int lanes, vec center, Block kept,
+    Operation operation, Matrix source, int count, int lanes, vec center, Matrix kept,
 ) noexcept nogil:
     """Combine one vector or four. SOFTMAX leaves their exponentials in `kept`."""
     cdef Sums found[4]

@@ -23,7 +23,7 @@ ctypedef struct Rule:
     real epsilon
     real negligible
 
-ctypedef struct Piece:
+ctypedef struct ParameterPiece:
     real* values
     const real* gradient
     real* first
@@ -33,11 +33,11 @@ ctypedef struct Piece:
 
 ctypedef struct Update:
     Rule rule
-    Piece* pieces
+    ParameterPiece* pieces
 
 
 cdef void check_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef Piece* piece = (<const Update*>shared).pieces + index
+    cdef ParameterPiece* piece = (<const Update*>shared).pieces + index
     cdef vec zeros = splat(0)
     cdef Size start = 0
     while start < piece.count:
@@ -55,7 +55,7 @@ cdef inline real decayed(real moment, real decay, real term, real negligible) no
 
 cdef void update_task(const void* shared, Size task, Worker* worker) noexcept nogil:
     cdef Rule rule = (<const Update*>shared).rule
-    cdef Piece piece = (<const Update*>shared).pieces[task]
+    cdef ParameterPiece piece = (<const Update*>shared).pieces[task]
     cdef real gradient, first, second
     cdef real direct = rule.nesterov, carried = rule.first_decay if rule.nesterov else 1
     cdef Size index

@@ -11,12 +11,12 @@ from fastconv._native.base.simd cimport (
 from fastconv._native.base.tensor cimport (
     AXES, X, Box, Copy, Size, Tensor, box_at, box_count, floor_divide, next_row, offset_of, volume,
 )
-from fastconv._native.pool.plan cimport PoolJob, PoolPlan, View, Window
+from fastconv._native.pool.plan cimport PoolJob, PoolPlan, View, ClippedWindow
 
 cdef enum:
     TOGETHER = 4  # vectors of channels that share one walk through a window
 
-cdef enum Reduction:
+cdef enum PoolKind:
     AVERAGE, LARGEST, LARGEST_WITH_INDEX
 
 # One output's window in a view, and in the flat indices of a channel.
@@ -32,7 +32,7 @@ cdef inline vec larger(vec best, vec value) noexcept nogil:
 
 
 cdef inline void reduce_window(
-    const real* data, const Elements* elements, int lanes, vec* results, vec* places, Reduction reduction, int vectors,
+    const real* data, const Elements* elements, int lanes, vec* results, vec* places, PoolKind reduction, int vectors,
 ) noexcept nogil:
     """`places` gets the flat index of the maximum, counted from the window's first, as the bits of an integer."""
     cdef Size z, y, x
@@ -57,7 +57,7 @@ cdef inline void reduce_window(
 
 cdef inline void spread_window(
     real* data, const Elements* elements, Size first_index, int lanes, const vec* gradients, const vec* places,
-    Reduction reduction, int vectors,
+    PoolKind reduction, int vectors,
 ) noexcept nogil:
     """Add an output's gradient to the `elements` that it came from. `first_index` is the place of the first."""
     cdef Size z, y, x
@@ -113,7 +113,7 @@ ctypedef struct Pixel:
 
 
 cdef inline void pool_vectors(
-    const PoolJob* pool, const Pixel* pixel, Size channel, int lanes, Reduction reduction, int vectors, bint backward,
+    const PoolJob* pool, const Pixel* pixel, Size channel, int lanes, PoolKind reduction, int vectors, bint backward,
 ) noexcept nogil:
     cdef vec results[TOGETHER]
     cdef vec places[TOGETHER]
@@ -140,7 +140,7 @@ cdef inline void pool_vectors(
         )
 
 
-cdef inline Window part_inside(Window window, Size dilation, Size start, Size count) noexcept nogil:
+cdef inline ClippedWindow part_inside(ClippedWindow window, Size dilation, Size start, Size count) noexcept nogil:
     cdef Size skipped
     if window.first < start:
         skipped = divide_up(start - window.first, dilation)
@@ -150,9 +150,11 @@ cdef inline Window part_inside(Window window, Size dilation, Size start, Size co
     return window
 
 
-cdef inline Size written_elements(const PoolPlan* plan, int axis, Size output, const Window* part) noexcept nogil:
+cdef inline Size written_elements(
+    const PoolPlan* plan, int axis, Size output, const ClippedWindow* part
+) noexcept nogil:
     """How many elements of a window's part the window before it holds too. With a dilation, any of them may count."""
-    cdef Window before
+    cdef ClippedWindow before
     if plan.axes[axis].dilation > 1 < plan.axes[axis].kernel:
         return part.count
     if output == 0:
@@ -171,7 +173,7 @@ ctypedef struct Advance:
 
 
 cdef inline void pool_pixels(
-    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward,
+    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, PoolKind reduction, bint backward,
 ) noexcept nogil:
     cdef Size channel, _output
     for _output in range(advance.count):
@@ -201,7 +203,7 @@ cdef inline bint is_square(const Elements* elements, Size side) noexcept nogil:
 
 
 cdef inline void pool_squares(
-    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, Reduction reduction, bint backward,
+    const PoolJob* pool, Pixel pixel, const Advance* advance, Size channels, PoolKind reduction, bint backward,
     Size side,
 ) noexcept nogil:
     """The commonest windows get loops that unroll."""
@@ -220,7 +222,7 @@ cdef inline void pool_squares(
 
 cdef inline void pool_box(
     const PoolJob* pool, const Box* box, const Box* owned, const View* input, const View* output, const View* gradient,
-    Size first_channel, Size channels, Reduction reduction, bint backward,
+    Size first_channel, Size channels, PoolKind reduction, bint backward,
 ) noexcept nogil:
     """Visit a box of outputs. A gradient goes only to the `owned` inputs, so no two tasks write the same element."""
     cdef PoolPlan plan = pool.plan
@@ -231,7 +233,7 @@ cdef inline void pool_box(
     cdef Advance advance = Advance(1, stride * input.step[X], output.step[X], stride * gradient.step[X], stride)
     cdef Size x, at, input_offset, gradient_offset, index, owned_index, index_offset
     cdef double counted
-    cdef Window window, inside
+    cdef ClippedWindow window, inside
     cdef Pixel pixel
     cdef int axis
     position[:] = [0, 0, 0, 0]

@@ -8,7 +8,7 @@ from fastconv._native.base.simd cimport (
     LANES, if_equal, keep_first, lane, lanes_at_least, load, load_part, odd_blocks, real, splat, vec,
 )
 from fastconv._native.base.tensor cimport AXES, X, Box, Size, Tensor, next_row, offset_of
-from fastconv._native.pool.plan cimport PoolJob, Window
+from fastconv._native.pool.plan cimport PoolJob, ClippedWindow
 
 
 cdef inline vec load_tail(const real* elements, int lanes) noexcept nogil:
@@ -105,7 +105,7 @@ cdef void large_windows_task(const void* shared, Size index, Worker* worker) noe
     cdef Size position[AXES]
     cdef Size place[AXES]
     cdef double counted
-    cdef Window window
+    cdef ClippedWindow window
     cdef Pixel pixel
     cdef int axis
     position[:] = [0, 0, 0, 0]

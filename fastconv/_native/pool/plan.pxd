@@ -30,7 +30,7 @@ ctypedef struct PoolJob:
     Size corner[AXES]  # and the input array in the whole input
 
 # The elements of one window along one axis. `counted` of them go into an average's divisor.
-ctypedef struct Window:
+ctypedef struct ClippedWindow:
     Size first
     Size count
     Size counted

@@ -9,7 +9,7 @@ from fastconv._native.base.simd cimport (
     LANES, divide_up, lane_integer, load, load_part, permute, prefetch, real, splat, store_part, vec, whole_vectors,
 )
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Size, next_row, offset_of, volume
-from fastconv._native.pool.plan cimport PoolJob, PoolPlan, Window
+from fastconv._native.pool.plan cimport PoolJob, PoolPlan, ClippedWindow
 
 
 cdef inline Size span_of(const Axis* along, Size outputs) noexcept nogil:
@@ -22,7 +22,7 @@ cdef inline Size row_pitch(const PoolJob* pool, Size outputs) noexcept nogil:
 
 
 # One row of outputs, which is the same in every plane of a task.
-ctypedef struct Row:
+ctypedef struct PoolRow:
     Size source
     Size target
     Size depth
@@ -30,8 +30,8 @@ ctypedef struct Row:
     real counted
 
 # What the rows of a task share. Counts and steps are in numbers.
-ctypedef struct Band:
-    const Row* rows
+ctypedef struct PoolBand:
+    const PoolRow* rows
     Size count
     bint in_place
     real* patch
@@ -55,7 +55,7 @@ cdef inline vec combine(vec result, vec value, bint averages) noexcept nogil:
 
 
 cdef inline void reduce_down(
-    const Band* band, const real* source, Size depth, Size height, real* target, bint averages,
+    const PoolBand* band, const real* source, Size depth, Size height, real* target, bint averages,
 ) noexcept nogil:
     # The hardware does not see a stream in loads that alternate between rows.
     cdef const real* ahead = source + (depth - 1) * band.depth_step + height * band.height_step + band.ahead
@@ -77,7 +77,7 @@ cdef inline void reduce_down(
 
 
 cdef inline void reduce_along(
-    const Band* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
+    const PoolBand* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
 ) noexcept nogil:
     """Read the patch, or else the `source` of windows that have one row and no padding."""
     cdef const real* elements
@@ -110,7 +110,7 @@ cdef inline void reduce_along(
 
 
 cdef inline void reduce_rows(
-    const Band* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
+    const PoolBand* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
 ) noexcept nogil:
     if taps == 2:
         reduce_along(band, source, plane, 2, averages, in_place)
@@ -123,10 +123,10 @@ cdef inline void reduce_rows(
 
 
 cdef inline void pool_plane(
-    const Band* band, const real* source, real* target, Size taps, bint averages,
+    const PoolBand* band, const real* source, real* target, Size taps, bint averages,
 ) noexcept nogil:
     """The commonest windows get loops that unroll."""
-    cdef const Row* row
+    cdef const PoolRow* row
     cdef real* reduced
     cdef Size index
     if band.in_place:
@@ -143,9 +143,9 @@ cdef inline void pool_plane(
     reduce_rows(band, NULL, target, taps, averages, False)
 
 
-cdef void list_rows(const PoolJob* pool, const Box* box, Size first_element, Row* rows) noexcept nogil:
+cdef void list_rows(const PoolJob* pool, const Box* box, Size first_element, PoolRow* rows) noexcept nogil:
     cdef Size position[AXES]
-    cdef Window depth, height
+    cdef ClippedWindow depth, height
     position[:] = [0, 0, 0, 0]
     while True:
         depth = window_at(&pool.plan, 1, box.start[1] + position[1])
@@ -186,11 +186,11 @@ cdef inline void pool_rows(const PoolJob* pool, Size index, Worker* worker, bint
     cdef Box box = task_box(pool, &pool.output, index, &first, &channels), region = region_of(plan, &box)
     # Channels-last data has one row for all channels; planar data has a row for each.
     cdef Size pixel_size = pool.input.step[X]
-    cdef Band band
+    cdef PoolBand band
     band.count, band.pitch = volume(box.count) // box.count[X], row_pitch(pool, plan.box[X])
     band.patch = <real*>worker.scratch
     cdef real* counted = band.patch + most_rows * band.pitch
-    band.counted, band.rows, band.divisor = counted, <Row*>(counted + band.pitch), plan.divisor
+    band.counted, band.rows, band.divisor = counted, <PoolRow*>(counted + band.pitch), plan.divisor
     band.margin = (region.start[X] - box.start[X] * along.stride + along.before) * pixel_size
     band.inputs, band.outputs = region.count[X] * pixel_size, box.count[X] * pixel_size
     band.depth_step = plan.axes[1].dilation * pool.input.step[1]
@@ -201,7 +201,7 @@ cdef inline void pool_rows(const PoolJob* pool, Size index, Worker* worker, bint
     band.per_vector = ((LANES - pixel_size) // (along.stride * pixel_size) + 1) * pixel_size
     for x in range(LANES):
         band.order[x] = (x // pixel_size * along.stride * pixel_size + x % pixel_size) % LANES
-    list_rows(pool, &box, region.start[X], <Row*>band.rows)
+    list_rows(pool, &box, region.start[X], <PoolRow*>band.rows)
     # Boxes whose rows are clipped alike share their padding and their divisors.
     cdef Size form = (band.margin << 40) + (band.inputs << 20) + band.outputs
     if worker.holds != form:
@@ -228,4 +228,4 @@ cdef void pool_rows_task(const void* shared, Size index, Worker* worker) noexcep
 
 cdef Size rows_scratch(const PoolJob* pool) noexcept nogil:
     cdef Size rows = volume(pool.plan.box) // pool.plan.box[X]
-    return (rows + 1) * row_pitch(pool, pool.plan.box[X]) + rows * sizeof(Row) // sizeof(real)
+    return (rows + 1) * row_pitch(pool, pool.plan.box[X]) + rows * sizeof(PoolRow) // sizeof(real)

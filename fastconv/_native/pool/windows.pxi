@@ -3,23 +3,23 @@
 
 from fastconv._native.base.simd cimport divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport AXES, X, Axis, Box, Copy, Size, Tensor, dense_steps, floor_divide, offset_of
-from fastconv._native.pool.plan cimport PoolPlan, View, Window
+from fastconv._native.pool.plan cimport PoolPlan, View, ClippedWindow
 
 
-cdef inline Window window_at(const PoolPlan* plan, int axis, Size output) noexcept nogil:
+cdef inline ClippedWindow window_at(const PoolPlan* plan, int axis, Size output) noexcept nogil:
     cdef const Axis* along = &plan.axes[axis]
     cdef Size first = output * along.stride - along.before, count = along.kernel, skipped
     if plan.adaptive:
         first = output * along.input // along.output
         count = divide_up((output + 1) * along.input, along.output) - first
-        return Window(first, count, count)
+        return ClippedWindow(first, count, count)
     cdef Size padded = min(count, plan.padded_stop[axis] - first)
     if first < 0:
         skipped = divide_up(-first, along.dilation)
         first, count = first + skipped * along.dilation, count - skipped
     if first + (count - 1) * along.dilation >= along.input:
         count = divide_up(along.input - first, along.dilation)
-    return Window(first, count, padded if plan.counts_padding else count)
+    return ClippedWindow(first, count, padded if plan.counts_padding else count)
 
 
 cdef inline void flat_steps(const PoolPlan* plan, Size* step) noexcept nogil:

@@ -1,4 +1,4 @@
-# Gives an array's axes their roles in a `Job` of tasks.pxi, and cuts the job into tasks.
+# Gives an array's axes their roles in a `StencilJob` of tasks.pxi, and cuts the job into tasks.
 # Builds on base/convert.pxi, rows.pxi, sums.pxi and tasks.pxi.
 
 from libc.math cimport signbit
@@ -16,14 +16,14 @@ cdef enum:
     MOST_CHANNELS = 32  # a longer last axis fills vectors by itself
 
 
-cdef inline Axis unit_axis() noexcept:
-    return Axis(1, 1, 0, 0, 1, 0, ZEROS, 0, False, 0)
+cdef inline StencilAxis unit_axis() noexcept:
+    return StencilAxis(1, 1, 0, 0, 1, 0, ZEROS, 0, False, 0)
 
 
-cdef int arrange(Axis* axes, int rank) noexcept:
+cdef int arrange(StencilAxis* axes, int rank) noexcept:
     """Sort the axes by the output's memory order, join unfiltered ones where possible, and return how many remain."""
     cdef int axis, place, count = 0
-    cdef Axis* outer
+    cdef StencilAxis* outer
     for axis in range(1, rank):
         place = axis
         while place and abs(axes[place - 1].out_stride) < abs(axes[place].out_stride):
@@ -45,9 +45,9 @@ cdef int arrange(Axis* axes, int rank) noexcept:
     return count
 
 
-cdef void assign_roles(Job* job, Axis* axes, int rank) noexcept:
+cdef void assign_roles(StencilJob* job, StencilAxis* axes, int rank) noexcept:
     """The last axes become channels and columns, the filtered ones before them rows and planes, the rest a batch."""
-    cdef Source* source = &job.source
+    cdef RowSource* source = &job.source
     cdef int axis, columns, rows = -1, filtered = 0
     rank = arrange(axes, rank)
     for axis in range(rank):
@@ -87,9 +87,9 @@ cdef inline bint is_packed(Size stride, Size channel_stride, Size channels, Size
     return stride == channels * size and (channels == 1 or channel_stride == size)
 
 
-cdef void choose_stores(Job* job) noexcept:
+cdef void choose_stores(StencilJob* job) noexcept:
     """Where the output's dtype and layout allow it, sums go there straight from the registers."""
-    cdef const Source* source = &job.source
+    cdef const RowSource* source = &job.source
     cdef Kind kind = job.out_format.kind
     cdef bint has_no_nan = source.format.kind < FLOAT32 and abs(<double>source.rows.fill + source.columns.fill) < 1e6
     job.writes_in_place = job.writing == REPLACE and is_packed(
@@ -108,9 +108,9 @@ cdef void choose_stores(Job* job) noexcept:
         job.output.size, job.output.has_slack = job.out_format.size, False
 
 
-cdef Store raw_source(const Job* job) noexcept:
+cdef Store raw_source(const StencilJob* job) noexcept:
     """For the first of two passes. A constant row is given as `real`, which only for +0 is the same."""
-    cdef const Source* source = &job.source
+    cdef const RowSource* source = &job.source
     if sizeof(real) == 8 or source.format.is_foreign or source.rows.length > MOST_ROWS_IN_PLACE:
         return REALS
     if source.rows.fill or signbit(<double>source.rows.fill):
@@ -132,9 +132,9 @@ cdef inline Size share(Size count, Size taps, int threads) noexcept:
     return count // (4 * threads) if count >= 16 * threads * taps else divide_up(count, threads)
 
 
-cdef Size cut_tasks(Job* job, int threads) noexcept:
+cdef Size cut_tasks(StencilJob* job, int threads) noexcept:
     """Choose the strips and bands, and return the number of tasks. No sum depends on them."""
-    cdef Source* source = &job.source
+    cdef RowSource* source = &job.source
     cdef Size channels = source.channels.size, height = source.rows.length, width = source.columns.length
     cdef Size count = source.planes.out_size, rows = source.rows.out_size, columns = source.columns.out_size
     cdef int axis

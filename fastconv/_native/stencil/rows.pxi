@@ -12,7 +12,7 @@ cdef enum:
     PAGE_BYTES = 4096  # at least
     READ_PAST_BYTES = 512  # by a sum, at most
 
-ctypedef struct Axis:
+ctypedef struct StencilAxis:
     Size size, out_size, stride, out_stride
     Size length, before  # of the kernel
     Border border
@@ -20,17 +20,17 @@ ctypedef struct Axis:
     bint is_filtered
     int number  # among the filtered axes
 
-ctypedef struct Source:
+ctypedef struct RowSource:
     Format format
     Reading reading
-    Axis planes, rows, columns, channels
+    StencilAxis planes, rows, columns, channels
     bint has_real_rows
     bint is_transposed  # neighbouring rows lie closer in memory than neighbouring columns
     Size row_step  # of the rows in scratch
 
 # The columns that a task reads. Pixels count along the column axis, and elements count their channels too.
 ctypedef struct Feed:
-    const Source* source
+    const RowSource* source
     char* data
     Size plane  # of the output
     Size start, span  # in pixels, borders included
@@ -43,7 +43,7 @@ ctypedef struct Feed:
     Size* transposed_first  # the first of those rows
 
 
-cdef inline Size border_index(const Axis* axis, Size position) noexcept nogil:
+cdef inline Size border_index(const StencilAxis* axis, Size position) noexcept nogil:
     return source_index(position, axis.size, axis.border)
 
 
@@ -70,7 +70,7 @@ cdef inline void convert_pixels(
         run.elements, run.row = run.elements + channel_stride, run.row + 1
 
 
-cdef void read_pixels(const Source* source, char* elements, real* row, Size pixels) noexcept nogil:
+cdef void read_pixels(const RowSource* source, char* elements, real* row, Size pixels) noexcept nogil:
     convert_pixels(
         source.format, elements, source.columns.stride, source.channels.stride, source.channels.size, row, pixels, True
     )
@@ -78,7 +78,7 @@ cdef void read_pixels(const Source* source, char* elements, real* row, Size pixe
 
 cdef void open_columns(Feed* feed, Size first, Size stop, bint may_stay_in_place) noexcept nogil:
     """Prepare to read what the output's columns from `first` to `stop` see."""
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef Size pixel
     feed.start, feed.span = first - source.columns.before, stop - first + source.columns.length - 1
     feed.inside_start = min(max(-feed.start, 0), feed.span)
@@ -96,7 +96,7 @@ cdef void open_columns(Feed* feed, Size first, Size stop, bint may_stay_in_place
 
 
 cdef inline void read_border(const Feed* feed, char* elements, real* row, Size start, Size stop) noexcept nogil:
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef Size channels = source.channels.size, pixel, origin, place, channel
     if source.columns.border == ZEROS:
         fill_elements(row + start * channels, (stop - start) * channels, source.columns.fill)
@@ -127,7 +127,7 @@ cdef bint holds_its_border(const Feed* feed) noexcept nogil:
 
 cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target) noexcept nogil:
     """Read the inside of up to TRANSPOSED_ROWS rows, along the columns in which they lie together."""
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef real columns[LANES * TRANSPOSED_ROWS]
     cdef vec square[LANES]
     cdef Size channels = source.channels.size, count = (feed.inside_stop - feed.inside_start) * channels
@@ -153,7 +153,7 @@ cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target
 
 
 cdef void read_transposed(const Feed* feed, Size depth, Size index, char* inside, real* row) noexcept nogil:
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef Size first = index - index % TRANSPOSED_ROWS
     cdef real* rows = feed.transposed + depth * TRANSPOSED_ROWS * source.row_step
     if feed.transposed_first[depth] != first:
@@ -178,7 +178,7 @@ cdef void replace_nan(real* row, Size count, Reading reading) noexcept nogil:
 
 cdef inline const char* row_address(const Feed* feed, Size position) noexcept nogil:
     """In the kernel's last plane, as if the array had no ends."""
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef size_t address = <size_t>feed.data + (position - source.rows.before) * source.rows.stride
     address += (feed.plane - source.planes.before + source.planes.length - 1) * source.planes.stride
     return <const char*>(address + feed.start * source.columns.stride)
@@ -186,7 +186,7 @@ cdef inline const char* row_address(const Feed* feed, Size position) noexcept no
 
 cdef inline const real* read_row(const Feed* feed, Size depth, Size index, real* row) noexcept nogil:
     """Give row `index`, or the constant for -1, in the kernel's plane number `depth`: in place, or else in `row`."""
-    cdef const Source* source = feed.source
+    cdef const RowSource* source = feed.source
     cdef Size plane = border_index(&source.planes, feed.plane - source.planes.before + depth)
     cdef Size channels = source.channels.size, pixels = feed.inside_stop - feed.inside_start
     cdef char* elements

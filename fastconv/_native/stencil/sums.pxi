@@ -18,7 +18,7 @@ cdef enum:
     BLOCK_VECTORS = 8
     BLOCK_ELEMENTS = BLOCK_VECTORS * LANES
 
-cdef enum Form:
+cdef enum TermForm:
     ABSENT
     LISTED  # term by term
     EVEN, ODD  # the first term, then pairs whose elements are added or subtracted before they are weighted
@@ -36,7 +36,7 @@ ctypedef struct Term:
     real weight
 
 ctypedef struct Sum:
-    Form form
+    TermForm form
     bint fuses  # products may go unrounded
     real start  # SciPy starts some sums from 0 and others from their first term, which is to start from -0
     const Term* terms
@@ -51,7 +51,7 @@ cdef enum Scaling:
     UNSCALED, MULTIPLIED, DIVIDED
 
 # What becomes of sums while they are in registers.
-ctypedef struct Output:
+ctypedef struct RowStore:
     Store store
     int size  # of a stored element, in bytes
     bint has_slack  # for a whole block after the last element
@@ -69,22 +69,22 @@ ctypedef struct Grid:
     bint fuses
     Store source
 
-ctypedef struct Call:
+ctypedef struct RowSum:
     const Sum* sum
     const real** rows
-    const Output* output
+    const RowStore* output
     char** outs
     int count
     Size stop
 
-ctypedef void (*Summer)(const Call* call) noexcept nogil
+ctypedef void (*Summer)(const RowSum* call) noexcept nogil
 
 
-cdef inline Output scratch_output() noexcept nogil:
-    return Output(REALS, sizeof(real), True, UNSCALED, 1, Division(0, 0, 0, 0, 0), NULL, 0, 0, 0)
+cdef inline RowStore scratch_output() noexcept nogil:
+    return RowStore(REALS, sizeof(real), True, UNSCALED, 1, Division(0, 0, 0, 0, 0), NULL, 0, 0, 0)
 
 
-cdef inline void fetch_ahead(const Output* output, const char* out, int row, Size start, int vectors) noexcept nogil:
+cdef inline void fetch_ahead(const RowStore* output, const char* out, int row, Size start, int vectors) noexcept nogil:
     cdef const char* source = output.ahead + row * output.ahead_stride + start * output.ahead_size
     cdef int line
     for line in range(divide_up(vectors * sizeof(vec), 64)):
@@ -95,7 +95,7 @@ cdef inline void fetch_ahead(const Output* output, const char* out, int row, Siz
 
 
 cdef inline void emit(
-    const Output* output, vec* sums, int vectors, char** outs, int row, Size start, Size stop,
+    const RowStore* output, vec* sums, int vectors, char** outs, int row, Size start, Size stop,
 ) noexcept nogil:
     cdef char* out = outs[row]
     cdef vec staged[BLOCK_VECTORS]
@@ -138,7 +138,7 @@ cdef inline vec product(vec weight, vec value, bint fuses) noexcept nogil:
     return weight * value if fuses else rounded(weight * value)
 
 
-cdef inline void add_terms(vec* sums, const Sum* sum, const real** rows, Size start, int vectors, Form form,
+cdef inline void add_terms(vec* sums, const Sum* sum, const real** rows, Size start, int vectors, TermForm form,
                            bint fuses) noexcept nogil:
     """The last three arguments are constants."""
     cdef const Term* term = sum.terms
@@ -197,8 +197,8 @@ cdef inline void add_long_row(vec* sums, const real* elements, const real* weigh
 
 
 cdef inline void sum_block(
-    const Sum* sum, const real** rows, const Output* output, char** outs, int index_of_row, Size start, Size stop,
-    int vectors, Form form, bint fuses,
+    const Sum* sum, const real** rows, const RowStore* output, char** outs, int index_of_row, Size start, Size stop,
+    int vectors, TermForm form, bint fuses,
 ) noexcept nogil:
     cdef vec sums[BLOCK_VECTORS]
     cdef Size plane, row
@@ -219,10 +219,10 @@ cdef inline void sum_block(
     emit(output, sums, vectors, outs, index_of_row, start, stop)
 
 
-cdef inline void sum_blocks(const Call* call, Form form, bint fuses) noexcept nogil:
+cdef inline void sum_blocks(const RowSum* call, TermForm form, bint fuses) noexcept nogil:
     """The rows take turns, so that the input which they share is still in the first-level cache."""
     cdef Sum sum = call.sum[0]
-    cdef Output output = call.output[0]
+    cdef RowStore output = call.output[0]
     cdef Size start = 0, stop = call.stop
     cdef const real** rows = call.rows
     cdef char** outs = call.outs
@@ -279,10 +279,10 @@ cdef inline void sum_tile(const Sum* sum, const real** rows, vec* sums, Size sta
         rows += sum.rows_per_plane
 
 
-cdef inline void sum_tiles(const Call* call, Grid grid) noexcept nogil:
+cdef inline void sum_tiles(const RowSum* call, Grid grid) noexcept nogil:
     cdef vec sums[GRID_ROWS * GRID_VECTORS]
     cdef Sum sum = call.sum[0]
-    cdef Output output = call.output[0]
+    cdef RowStore output = call.output[0]
     cdef Size start = 0, stop = call.stop
     cdef int first, index, count = call.count
     while start < stop:
@@ -299,42 +299,42 @@ cdef inline void sum_tiles(const Call* call, Grid grid) noexcept nogil:
 
 
 # One function for each form keeps its loops in registers. Only float64 has sums that must not fuse.
-cdef void sum_listed(const Call* call) noexcept nogil:
+cdef void sum_listed(const RowSum* call) noexcept nogil:
     if call.sum.fuses or sizeof(real) < 8:
         sum_blocks(call, LISTED, True)
     else:
         sum_blocks(call, LISTED, False)
 
 
-cdef void sum_even(const Call* call) noexcept nogil:
+cdef void sum_even(const RowSum* call) noexcept nogil:
     sum_blocks(call, EVEN, False)
 
 
-cdef void sum_odd(const Call* call) noexcept nogil:
+cdef void sum_odd(const RowSum* call) noexcept nogil:
     sum_blocks(call, ODD, False)
 
 
-cdef void sum_spaced(const Call* call) noexcept nogil:
+cdef void sum_spaced(const RowSum* call) noexcept nogil:
     sum_blocks(call, SPACED, True)
 
 
-cdef inline void sum_grid_of(const Call* call, Size width) noexcept nogil:
+cdef inline void sum_grid_of(const RowSum* call, Size width) noexcept nogil:
     if call.sum.fuses or sizeof(real) < 8:
         sum_tiles(call, Grid(GRID_ROWS, GRID_VECTORS, width, True, REALS))
     else:
         sum_tiles(call, Grid(GRID_ROWS, GRID_VECTORS, width, False, REALS))
 
 
-cdef void sum_grid(const Call* call) noexcept nogil:
+cdef void sum_grid(const RowSum* call) noexcept nogil:
     sum_grid_of(call, call.sum.width)
 
 
-cdef void sum_narrow_grid(const Call* call) noexcept nogil:
+cdef void sum_narrow_grid(const RowSum* call) noexcept nogil:
     """A loop of three rounds would cost as much as its sums."""
     sum_grid_of(call, 3)
 
 
-cdef void sum_column(const Call* call) noexcept nogil:
+cdef void sum_column(const RowSum* call) noexcept nogil:
     if sizeof(real) < 8 and call.sum.source == BYTES:
         sum_tiles(call, Grid(GROUP, TILE_VECTORS, 1, True, BYTES))
     elif sizeof(real) == 4 and call.sum.source == WORDS:
@@ -344,12 +344,12 @@ cdef void sum_column(const Call* call) noexcept nogil:
 
 
 cdef Summer SUMMERS[8]
-SUMMERS[:] = [NULL, sum_listed, sum_even, sum_odd, sum_grid, sum_narrow_grid, sum_column, sum_spaced]  # by `Form`
+SUMMERS[:] = [NULL, sum_listed, sum_even, sum_odd, sum_grid, sum_narrow_grid, sum_column, sum_spaced]  # by `TermForm`
 
 
 cdef inline void sum_rows(
-    const Sum* sum, const real** rows, const Output* output, char** outs, int count, Size stop,
+    const Sum* sum, const real** rows, const RowStore* output, char** outs, int count, Size stop,
 ) noexcept nogil:
     """Write `stop` elements of up to GROUP rows. Each reads the table from one entry further on than the last."""
-    cdef Call call = Call(sum, rows, output, outs, count, stop)
+    cdef RowSum call = RowSum(sum, rows, output, outs, count, stop)
     SUMMERS[<int>sum.form](&call)

@@ -6,18 +6,18 @@ from fastconv._core.shared cimport ADD, PLAIN, PRESENCE, REPLACE, Rounding, Writ
 from fastconv._native.base.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
 from fastconv._native.base.tensor cimport ZEROS, Size
 
-ctypedef struct Job:
-    Source source
+ctypedef struct StencilJob:
+    RowSource source
     char* input
     char* out
     Format out_format
-    const Axis* batch
+    const StencilAxis* batch
     int batch_rank
     Sum down  # over the table: a whole dense kernel, or the pass along the rows' axis
     Sum across  # the pass along the columns' axis
     bint is_across_first
     Levels down_levels, across_levels  # if these passes are long moving sums
-    Output middle, output  # of the first of two passes, and of the last
+    RowStore middle, output  # of the first of two passes, and of the last
     Rounding rounding
     bint rounds_each_pass
     Writing writing
@@ -29,10 +29,10 @@ ctypedef struct Job:
 
 # Some columns of a task, and its scratch.
 ctypedef struct Segment:
-    const Job* job
+    const StencilJob* job
     Feed feed
     char* out
-    Output output
+    RowStore output
     Size elements  # in a row of the output
     Size widest  # elements in a row that `down` reads
     real* ring
@@ -48,7 +48,7 @@ cdef inline real* take_rows(size_t* address, Size rows, Size row_step) noexcept 
     return <real*>(address[0] - rows * row_step * sizeof(real))
 
 
-cdef size_t lay_out(const Job* job, Segment* segment, size_t address) noexcept nogil:
+cdef size_t lay_out(const StencilJob* job, Segment* segment, size_t address) noexcept nogil:
     """Divide the scratch memory at an address, and return where it ends."""
     cdef Size step = job.source.row_step, planes = job.source.planes.length
     segment.ring = take_rows(&address, job.ring_rows * planes, step)
@@ -64,17 +64,17 @@ cdef size_t lay_out(const Job* job, Segment* segment, size_t address) noexcept n
 
 
 cdef inline void add_up(
-    const Term* terms, Size count, const real** rows, const Output* output, char* out, Size elements,
+    const Term* terms, Size count, const real** rows, const RowStore* output, char* out, Size elements,
 ) noexcept nogil:
     cdef Sum sum = Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0, REALS)
     sum_rows(&sum, rows, output, &out, 1, elements)
 
 
-cdef void sum_across(const Segment* segment, const real* row, const Output* output, char* out) noexcept nogil:
-    cdef const Job* job = segment.job
+cdef void sum_across(const Segment* segment, const real* row, const RowStore* output, char* out) noexcept nogil:
+    cdef const StencilJob* job = segment.job
     cdef const real* rows[MOST_LEVELS + 1]
     cdef Term terms[4]
-    cdef Output scratch = scratch_output()
+    cdef RowStore scratch = scratch_output()
     cdef Size step = job.source.channels.size, elements = segment.feed.span * step, tap
     cdef int level
     rows[0] = row
@@ -90,7 +90,7 @@ cdef void sum_across(const Segment* segment, const real* row, const Output* outp
 
 cdef const real* fetch_row(const Segment* segment, Size depth, Size position, real* row) noexcept nogil:
     """A row of the table, at a position of the padded row axis."""
-    cdef const Job* job = segment.job
+    cdef const StencilJob* job = segment.job
     cdef Size index = border_index(&job.source.rows, position - job.source.rows.before)
     if not job.is_across_first or index < 0:
         return read_row(&segment.feed, depth, index, row)
@@ -102,7 +102,7 @@ cdef const real* fetch_row(const Segment* segment, Size depth, Size position, re
 
 cdef void slide_table(const Segment* segment, Size top, Size done, int count) noexcept nogil:
     """Point the table at the input of `count` output rows, which follow `done` others in the band from `top`."""
-    cdef const Job* job = segment.job
+    cdef const StencilJob* job = segment.job
     cdef Size kept = job.source.rows.length - 1 if done else 0, needed = job.source.rows.length - 1 + count
     cdef Size depth, row, slot, first_slot = (done + kept) % job.ring_rows
     cdef const real** table
@@ -127,11 +127,13 @@ cdef inline real* level_row(const Segment* segment, int level, Size position) no
     return segment.ring + (first + position % (levels.first_row[level + 1] - first)) * segment.job.source.row_step
 
 
-cdef void sum_levels_down(const Segment* segment, Size top, Size done, const Output* output, char* out) noexcept nogil:
+cdef void sum_levels_down(
+    const Segment* segment, Size top, Size done, const RowStore* output, char* out
+) noexcept nogil:
     """Write the next row of a moving sum."""
-    cdef const Job* job = segment.job
+    cdef const StencilJob* job = segment.job
     cdef const Levels* levels = &job.down_levels
-    cdef Output scratch = scratch_output()
+    cdef RowStore scratch = scratch_output()
     cdef const real* rows[MOST_LEVEL_TERMS]
     cdef Term terms[MOST_LEVEL_TERMS]
     cdef Size newest = done + job.source.rows.length - 1, position, step, tap
@@ -174,9 +176,9 @@ cdef inline void sum_raw_rows(const Segment* segment, real** middles, int count)
 
 
 cdef void filter_group(Segment* segment, Size top, Size done, int count, char** outs) noexcept nogil:
-    cdef const Job* job = segment.job
+    cdef const StencilJob* job = segment.job
     cdef bint ends_across = job.across.form != ABSENT and not job.is_across_first
-    cdef const Output* output = &job.middle if ends_across else &segment.output
+    cdef const RowStore* output = &job.middle if ends_across else &segment.output
     cdef real* middles[GROUP]
     cdef int row
     for row in range(count):
@@ -219,7 +221,7 @@ cdef inline void fill_border(const Feed* feed, real* row) noexcept nogil:
 
 
 cdef void write_row(const Segment* segment, real* row, char* elements) noexcept nogil:
-    cdef const Job* job = segment.job
+    cdef const StencilJob* job = segment.job
     cdef Size channels = job.source.channels.size, pixels = segment.elements // channels, column
     cdef Size stride = job.source.columns.out_stride, channel_stride = job.source.channels.out_stride
     cdef vec old, new
@@ -236,8 +238,8 @@ cdef void write_row(const Segment* segment, real* row, char* elements) noexcept 
 
 
 cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint is_in_place) noexcept nogil:
-    cdef const Job* job = segment.job
-    cdef const Source* source = &job.source
+    cdef const StencilJob* job = segment.job
+    cdef const RowSource* source = &job.source
     cdef Size height = min(job.band, source.rows.out_size - top), done = 0
     cdef char* outs[GROUP]
     cdef char* corner
@@ -269,8 +271,8 @@ cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint
 
 
 cdef void filter_task(const void* shared, Size index, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>shared
-    cdef const Axis* columns = &job.source.columns
+    cdef const StencilJob* job = <const StencilJob*>shared
+    cdef const StencilAxis* columns = &job.source.columns
     cdef Segment segment
     cdef int axis
     lay_out(job, &segment, <size_t>worker.scratch)

@@ -14,7 +14,7 @@ cdef enum:
     MOST_LEVEL_TERMS = 2 * MOST_LEVELS + MOST_BOX_TERMS
 
 # The weights in C order, with the size of each of their axes and what a step along it is among the rows.
-ctypedef struct Taps:
+ctypedef struct StencilTaps:
     const double* weights
     Size count
     Size shape[3]
@@ -33,7 +33,7 @@ cdef inline real as_real(double weight) noexcept nogil:
     return <real><int64_t>weight if sizeof(real) == 2 else <real>weight
 
 
-cdef double negligible(const Taps* taps) noexcept nogil:
+cdef double negligible(const StencilTaps* taps) noexcept nogil:
     """SciPy ignores weights and differences up to this. For a kernel that is tiny throughout it would be wrong."""
     cdef Size index
     for index in range(taps.count):
@@ -42,7 +42,7 @@ cdef double negligible(const Taps* taps) noexcept nogil:
     return 0
 
 
-cdef inline Term term_at(const Taps* taps, Size index) noexcept nogil:
+cdef inline Term term_at(const StencilTaps* taps, Size index) noexcept nogil:
     cdef Term term = Term(0, 0, as_real(taps.weights[index]))
     cdef int axis
     for axis in range(2, -1, -1):
@@ -52,7 +52,7 @@ cdef inline Term term_at(const Taps* taps, Size index) noexcept nogil:
     return term
 
 
-cdef void list_terms(Sum* sum, const Taps* taps, Term* terms, double smallest) noexcept nogil:
+cdef void list_terms(Sum* sum, const StencilTaps* taps, Term* terms, double smallest) noexcept nogil:
     """In C order, without weights up to `smallest` in size."""
     cdef Size plane, row, tap
     cdef const double* weight = taps.weights
@@ -70,7 +70,7 @@ cdef void list_terms(Sum* sum, const Taps* taps, Term* terms, double smallest) n
                 weight += 1
 
 
-cdef Form symmetry(const Taps* taps, double tolerance) noexcept nogil:
+cdef TermForm symmetry(const StencilTaps* taps, double tolerance) noexcept nogil:
     cdef bint is_even = taps.count % 2, is_odd = is_even
     cdef Size index
     cdef double left, right
@@ -81,7 +81,7 @@ cdef Form symmetry(const Taps* taps, double tolerance) noexcept nogil:
     return EVEN if is_even else ODD if is_odd else LISTED
 
 
-cdef void order_as_line(Sum* sum, const Taps* taps, Term* terms, Form form) noexcept nogil:
+cdef void order_as_line(Sum* sum, const StencilTaps* taps, Term* terms, TermForm form) noexcept nogil:
     """As `scipy.ndimage.correlate1d`: the centre and then pairs from the ends inward, or else the last tap first."""
     cdef Size index, last = taps.count - 1
     sum.form, sum.terms, sum.count, sum.start = form, terms, taps.count, -0.0
@@ -90,7 +90,7 @@ cdef void order_as_line(Sum* sum, const Taps* taps, Term* terms, Form form) noex
         terms[1 + index] = term_at(taps, index if form == LISTED else last - index // 2 if index % 2 else index // 2)
 
 
-cdef void share_loads(Sum* sum, const Taps* taps, real* weights, bint has_group) noexcept nogil:
+cdef void share_loads(Sum* sum, const StencilTaps* taps, real* weights, bint has_group) noexcept nogil:
     """Give a sum of every weight a quicker form, if its axes lie in the order of the memory's."""
     cdef Size sizes[3]
     cdef Size index

@@ -19,7 +19,7 @@ from fastconv._native.base.simd cimport (
 from fastconv._native.base.tensor cimport (
     AXES, X, Axis, Box, Size, box_count, dense_steps, next_row, off_power_of_two, reserve, volume,
 )
-from fastconv._native.conv.plan cimport ConvJob, Panel, Plan, Staging
+from fastconv._native.conv.plan cimport ConvJob, Panel, KernelPlan, Staging
 
 # Every output's window must hold a value within this factor of its tile's largest.
 cdef real MOST_CONTRAST = 32
@@ -27,8 +27,8 @@ cdef real MOST_CONTRAST = 32
 ctypedef struct Winograd:
     ConvJob job
     Tiling tiling
-    Source source
-    Source gradient_source
+    TileSource source
+    TileSource gradient_source
     Size points
     Size tiles
     Size row_pitch  # between transformed input tiles
@@ -50,13 +50,13 @@ ctypedef struct Winograd:
     Size depth_offsets
 
 
-cdef inline Size transformed_plane(const Plan* plan, const Tiling* tiling) noexcept nogil:
+cdef inline Size transformed_plane(const KernelPlan* plan, const Tiling* tiling) noexcept nogil:
     return off_power_of_two(plan.chunk * tiling.segments * plan.panel)
 
 
 cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil:
     cdef const ConvJob* job = &winograd.job
-    cdef const Plan* plan = &job.plan
+    cdef const KernelPlan* plan = &job.plan
     cdef const Tiling* tiling = &winograd.tiling
     cdef Size total = 0, channels = plan.chunk if for_gradient else plan.inputs
     winograd.points, winograd.tiles = volume(tiling.points), volume(tiling.counts)
@@ -141,7 +141,7 @@ cdef inline bint holds_enough(const Pixels* pixels, Size z, Size y, Size x, Size
 
 
 cdef bint window_holds_enough(
-    const Plan* plan, const Pixels* pixels, Size z, Size y, Size x, real enough,
+    const KernelPlan* plan, const Pixels* pixels, Size z, Size y, Size x, real enough,
 ) noexcept nogil:
     cdef Size depth, row, column
     for depth in range(plan.axes[1].kernel):
@@ -154,7 +154,7 @@ cdef bint window_holds_enough(
 
 cdef bint is_even(const Winograd* winograd, const Pixels* pixels, const Size* outputs, real largest) noexcept nogil:
     """Whether each of a tile's windows holds a value of about the tile's largest magnitude."""
-    cdef const Plan* plan = &winograd.job.plan
+    cdef const KernelPlan* plan = &winograd.job.plan
     cdef const Size* spacing = winograd.tiling.tap_spacing
     cdef real enough = largest / MOST_CONTRAST
     cdef Size shared[AXES][MOST_AXIS_POINTS]
@@ -235,7 +235,7 @@ cdef void mark_for_redo(const Winograd* winograd, const Size* start, const Size*
             return
 
 
-cdef inline Box outputs_of(const Winograd* winograd, const Run* run) noexcept nogil:
+cdef inline Box outputs_of(const Winograd* winograd, const TileRun* run) noexcept nogil:
     """The outputs of a run's first tile."""
     cdef Box tile = run.box
     cdef int axis
@@ -244,7 +244,7 @@ cdef inline Box outputs_of(const Winograd* winograd, const Run* run) noexcept no
     return tile
 
 
-cdef inline void move_to_tile(const Winograd* winograd, const Run* run, Size index, Box* tile) noexcept nogil:
+cdef inline void move_to_tile(const Winograd* winograd, const TileRun* run, Size index, Box* tile) noexcept nogil:
     tile.start[X] = tile_start(&winograd.tiling, run, index)
     tile.count[X] = outputs_inside(&winograd.tiling, winograd.job.size, X, tile.start[X])
 
@@ -259,7 +259,7 @@ cdef void transform_inputs(
     cdef real largest
     cdef bint is_exact
     cdef Pixels pixels
-    cdef Run run
+    cdef TileRun run
     cdef Box tile
     slots[0] = 0
     while first < stop:
@@ -319,7 +319,7 @@ cdef void multiply_points(
 
 
 cdef void transfer_run(
-    const Winograd* winograd, const Run* run, const Panel* panel, Staging staging, bint loading,
+    const Winograd* winograd, const TileRun* run, const Panel* panel, Staging staging, bint loading,
 ) noexcept nogil:
     """Load a run's residual; or store its results, if they are staged, and finish them."""
     cdef const Tiling* tiling = &winograd.tiling
@@ -393,7 +393,7 @@ cdef void transform_outputs(
     cdef Size index, along_row
     cdef real* row_start
     cdef Staging staging
-    cdef Run run
+    cdef TileRun run
     cdef Box tile
     cdef int axis
     shape[:] = [1, tiling.outputs[1], tiling.outputs[2], tiling.run_outputs]

@@ -14,7 +14,7 @@ from fastconv._native.base.simd cimport (
     splat, store, store_part, vec,
 )
 from fastconv._native.base.tensor cimport X, Box, Size, volume
-from fastconv._native.conv.plan cimport ConvJob, Plan
+from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
 cdef enum:
     MOST_PANEL_VECTORS = PANEL_BYTES // 16  # in the narrowest vectors
@@ -32,15 +32,15 @@ cdef Size MOST_SEARCHES = 32  # of a whole partition, for one input channel; bey
 cdef void transform_block(
     const Winograd* winograd, const Part* part, Size first, Size stop, const real* zeros, char* scratch,
 ) noexcept nogil:
-    cdef const Plan* plan = &winograd.job.plan
+    cdef const KernelPlan* plan = &winograd.job.plan
     cdef const Tiling* tiling = &winograd.tiling
-    cdef const Source* source = &winograd.gradient_source
+    cdef const TileSource* source = &winograd.gradient_source
     cdef real* row = <real*>(scratch + winograd.inputs)
     cdef real* pointers[MOST_POINTS]
     cdef real* target = <real*>(scratch + winograd.outputs)
     cdef Pixels pixels
     cdef Size index
-    cdef Run run
+    cdef TileRun run
     while first < stop:
         run = run_at(tiling, first, stop)
         open_run(
@@ -69,7 +69,7 @@ ctypedef struct Verdict:
     real drowned  # the largest sum of an output channel that has a tap far smaller than that sum
 
 
-cdef inline bint is_narrow(const Plan* plan) noexcept nogil:
+cdef inline bint is_narrow(const KernelPlan* plan) noexcept nogil:
     """Among few channels outliers can be the majority, so each pair of channels must vouch for itself."""
     return min(plan.inputs, plan.outputs) < FEWEST_WITNESSES
 

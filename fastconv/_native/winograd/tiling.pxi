@@ -8,7 +8,7 @@
 from fastconv._core.shared cimport MOST_INTERLEAVED, MOST_POINTS, MOST_REACH, MOST_SEGMENTS, source_index
 from fastconv._native.base.simd cimport divide_up, real
 from fastconv._native.base.tensor cimport AXES, X, ZEROS, Axis, Box, Size, Tensor, reserve, volume
-from fastconv._native.conv.plan cimport ConvJob, Plan
+from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
 cdef enum:
     MOST_RUN = 32
@@ -31,13 +31,13 @@ ctypedef struct Tiling:
     Size run_outputs  # the most outputs along the row that a run spans
 
 # Tiles that follow one another along a row. `box` holds their first outputs.
-ctypedef struct Run:
+ctypedef struct TileRun:
     Box box
     Size first
     Size count
 
 # An array that is read a tile at a time: in place if it is channels-last, and otherwise through a patch per run.
-ctypedef struct Source:
+ctypedef struct TileSource:
     Reader reader
     bint in_place
     Size pixels[AXES]
@@ -50,7 +50,7 @@ ctypedef struct Pixels:
     Size offsets[AXES][MOST_REACH]
 
 
-cdef bint plan_tiling(Tiling* tiling, const Plan* plan) noexcept nogil:
+cdef bint plan_tiling(Tiling* tiling, const KernelPlan* plan) noexcept nogil:
     """False if the tiles would not fit the fixed tables."""
     cdef const Axis* window
     cdef Size along[AXES]
@@ -102,8 +102,8 @@ cdef inline Size nth_start(Size index, Size length, Size spacing) noexcept nogil
     return index * length if spacing == 1 else index // spacing * length * spacing + index % spacing
 
 
-cdef Run run_at(const Tiling* tiling, Size tile, Size stop) noexcept nogil:
-    cdef Run run
+cdef TileRun run_at(const Tiling* tiling, Size tile, Size stop) noexcept nogil:
+    cdef TileRun run
     cdef Size rest = tile, index, spacing = tiling.output_spacing[X]
     cdef int axis
     run.first = tile % tiling.counts[X]
@@ -118,7 +118,7 @@ cdef Run run_at(const Tiling* tiling, Size tile, Size stop) noexcept nogil:
     return run
 
 
-cdef inline Size tile_start(const Tiling* tiling, const Run* run, Size index) noexcept nogil:
+cdef inline Size tile_start(const Tiling* tiling, const TileRun* run, Size index) noexcept nogil:
     return nth_start(run.first + index, tiling.outputs[X], tiling.output_spacing[X])
 
 
@@ -143,7 +143,7 @@ cdef Box outputs_around(const Tiling* tiling, const Size* size, Size first, Size
 
 
 cdef void plan_source(
-    Source* source, const ConvJob* job, const Tiling* tiling, bint of_output, Size channels, Size* total,
+    TileSource* source, const ConvJob* job, const Tiling* tiling, bint of_output, Size channels, Size* total,
 ) noexcept nogil:
     """Read the input, or else the output's gradient, whose tiles are the outputs themselves."""
     cdef const Tensor* tensor = &job.output if of_output else &job.input
@@ -167,7 +167,9 @@ cdef void plan_source(
     source.patch = reserve(total, 0 if source.in_place else source.reader.size, sizeof(real))
 
 
-cdef inline void locate_axis(const Source* source, const Run* run, int axis, Size start, Pixels* pixels) noexcept nogil:
+cdef inline void locate_axis(
+    const TileSource* source, const TileRun* run, int axis, Size start, Pixels* pixels
+) noexcept nogil:
     cdef const Reader* reader = &source.reader
     cdef const Axis* window = &reader.axes[axis]
     cdef const Span* span = &reader.spans[axis]
@@ -184,7 +186,7 @@ cdef inline void locate_axis(const Source* source, const Run* run, int axis, Siz
 
 
 cdef void open_run(
-    const Source* source, const Run* run, Size first_channel, Size channels, char* scratch, Pixels* pixels,
+    const TileSource* source, const TileRun* run, Size first_channel, Size channels, char* scratch, Pixels* pixels,
 ) noexcept nogil:
     """Make a run's pixels readable, and locate them along all axes but the last."""
     cdef int axis
@@ -199,7 +201,7 @@ cdef void open_run(
 
 
 cdef inline void point_at_pixels(
-    const Source* source, const Pixels* pixels, const Size* first_taps, const real* zeros, real** pointers,
+    const TileSource* source, const Pixels* pixels, const Size* first_taps, const real* zeros, real** pointers,
 ) noexcept nogil:
     cdef Size z, y, x, row, offset, width = source.pixels[X], spacing = source.tap_spacing[X]
     cdef const Size* columns = &pixels.offsets[X][first_taps[X]]
@@ -217,7 +219,7 @@ cdef inline void point_at_pixels(
 
 
 cdef real spread_tile(
-    const Source* source, const Tiling* tiling, const Pixels* pixels, Size channels, real* row, Size plane,
+    const TileSource* source, const Tiling* tiling, const Pixels* pixels, Size channels, real* row, Size plane,
     const real* zeros,
 ) noexcept nogil:
     """Transform a tile's segments into one row of each plane, and return the largest magnitude in them."""
@@ -235,7 +237,7 @@ cdef real spread_tile(
 
 
 cdef void point_at_taps(
-    const Plan* plan, const Tiling* tiling, Size segment, real* taps, real* missing, real** pointers,
+    const KernelPlan* plan, const Tiling* tiling, Size segment, real* taps, real* missing, real** pointers,
 ) noexcept nogil:
     """Find a segment's taps among one input channel's packed weights."""
     cdef const Size* first = tiling.first_taps[segment]

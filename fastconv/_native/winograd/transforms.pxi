@@ -15,7 +15,7 @@ cdef enum:
     MOST_AXIS_POINTS = 8
     BETWEEN_BYTES = 128  # of channels that go through three axes together, in the first-level cache
 
-cdef enum Transform:
+cdef enum TransformKind:
     SPREAD, EVALUATE, GATHER
 
 # A tile's axes with more than one point, as the last of three.
@@ -126,7 +126,7 @@ cdef inline vec gather(const vec* values, int points, int output, bint is_last) 
     return total + values[points - 1] if is_last else total
 
 
-cdef inline void to_points(Transform kind, const vec* pixels, int count, vec* result, int points) noexcept nogil:
+cdef inline void to_points(TransformKind kind, const vec* pixels, int count, vec* result, int points) noexcept nogil:
     if points == 1:
         result[0] = pixels[0]
     elif kind == SPREAD:
@@ -136,7 +136,7 @@ cdef inline void to_points(Transform kind, const vec* pixels, int count, vec* re
 
 
 cdef inline void plane_to_points(
-    Transform kind, real** pixels, Size channel, int lanes, real* target, Size step, vec* largest, vec* check,
+    TransformKind kind, real** pixels, Size channel, int lanes, real* target, Size step, vec* largest, vec* check,
     int rows, int columns, int pixel_rows, int pixel_columns,
 ) noexcept nogil:
     cdef vec tile[MOST_AXIS_POINTS][MOST_AXIS_POINTS]
@@ -205,7 +205,7 @@ cdef inline void plane_to_pixels(
 
 
 cdef inline real transform_planes(
-    Transform kind, const Planes* shared, int rows, int columns, int pixel_rows, int pixel_columns,
+    TransformKind kind, const Planes* shared, int rows, int columns, int pixel_rows, int pixel_columns,
 ) noexcept nogil:
     # Local copies, which the compiler knows that no store changes.
     cdef Planes planes = shared[0]
@@ -240,7 +240,7 @@ cdef inline real transform_planes(
 
 
 cdef inline real by_pixels(
-    Transform kind, const Planes* planes, int rows, int columns, const int* pixels,
+    TransformKind kind, const Planes* planes, int rows, int columns, const int* pixels,
 ) noexcept nogil:
     """The tiles of the commonest kernels get loops of their own."""
     cdef int pixel_rows = rows - 2 if rows > 1 else 1
@@ -257,7 +257,9 @@ cdef inline real by_pixels(
     return transform_planes(kind, planes, rows, columns, pixels[0] if rows > 1 else 1, pixels[1])
 
 
-cdef inline real by_points(Transform kind, const Planes* planes, const int* points, const int* pixels) noexcept nogil:
+cdef inline real by_points(
+    TransformKind kind, const Planes* planes, const int* points, const int* pixels
+) noexcept nogil:
     """The planner pairs no 4 with an 8."""
     cdef int rows = points[0], columns = points[1]
     if rows == 1:

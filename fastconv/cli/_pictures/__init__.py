@@ -19,7 +19,7 @@ except ImportError as error:
     raise ImportError(f"picture files need {error.name}: pip install pillow tifffile imagecodecs") from error
 
 from fastconv.cli._pictures import npy, photos, tiff
-from fastconv.cli._pictures.formats import FORMATS, SUPPORTED, Format, fitted, in_eight_bits, straight_alpha
+from fastconv.cli._pictures.formats import FORMATS, SUPPORTED, PictureFormat, fitted, in_eight_bits, straight_alpha
 from fastconv.cli._pictures.model import Picture, Stack
 
 __all__ = ["Picture", "Stack", "open_stack", "picture_format", "read_picture", "write_picture", "write_stack"]
@@ -27,7 +27,7 @@ __all__ = ["Picture", "Stack", "open_stack", "picture_format", "read_picture", "
 _READERS = dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), tiff.read) | {b"\x93NUM": npy.read}
 
 
-def picture_format(path: str | os.PathLike[str]) -> Format:
+def picture_format(path: str | os.PathLike[str]) -> PictureFormat:
     """The format that a file's extension stands for."""
     for format in FORMATS:
         if Path(path).suffix.lower() in format.extensions.split():

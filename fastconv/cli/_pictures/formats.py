@@ -13,7 +13,7 @@ from fastconv.cli._pictures.model import Lose, Metadata, Picture, Stack, full_sc
 _MOST_PRINTED_DOTS = 20_000
 
 
-class Format(NamedTuple):
+class PictureFormat(NamedTuple):
     name: str
     extensions: str
     write: Callable[[BinaryIO, Stack, Lose], None]
@@ -26,19 +26,19 @@ class Format(NamedTuple):
 
 
 FORMATS = (
-    Format("TIFF", ".tif .tiff", tiff.write, "numbers pages alpha 1-bit profile"),
-    Format("PNG", ".png .apng", png.write, "16-bit pages times alpha 1-bit profile exif", 5e7),
-    Format("JPEG", ".jpg .jpeg .jpe .jfif", writers.write_jpeg, "profile exif", 65535, 65500),
-    Format("WebP", ".webp", writers.write_webp, "pages times alpha profile exif", 4e9, 16383),
-    Format("GIF", ".gif", writers.write_gif, "pages times alpha", 0, 65535),
-    Format("BMP", ".bmp", writers.write_bmp, "1-bit", 5e7),
-    Format("PNM", ".pgm .ppm .pbm .pnm", writers.write_pnm, "16-bit-grey 1-bit"),
-    Format("NPY", ".npy", npy.write, "numbers pages alpha 1-bit"),
+    PictureFormat("TIFF", ".tif .tiff", tiff.write, "numbers pages alpha 1-bit profile"),
+    PictureFormat("PNG", ".png .apng", png.write, "16-bit pages times alpha 1-bit profile exif", 5e7),
+    PictureFormat("JPEG", ".jpg .jpeg .jpe .jfif", writers.write_jpeg, "profile exif", 65535, 65500),
+    PictureFormat("WebP", ".webp", writers.write_webp, "pages times alpha profile exif", 4e9, 16383),
+    PictureFormat("GIF", ".gif", writers.write_gif, "pages times alpha", 0, 65535),
+    PictureFormat("BMP", ".bmp", writers.write_bmp, "1-bit", 5e7),
+    PictureFormat("PNM", ".pgm .ppm .pbm .pnm", writers.write_pnm, "16-bit-grey 1-bit"),
+    PictureFormat("NPY", ".npy", npy.write, "numbers pages alpha 1-bit"),
 )
 SUPPORTED = f"the supported formats are {', '.join(format.name for format in FORMATS)}"
 
 
-def fitted(stack: Stack, format: Format, lose: Lose, drops_metadata: bool) -> Iterator[Picture]:
+def fitted(stack: Stack, format: PictureFormat, lose: Lose, drops_metadata: bool) -> Iterator[Picture]:
     """The pages as the format holds them. A conversion that people expect is told to `lose`; others are refused."""
     if stack.length > 1 and not format.can_hold("pages"):
         raise ValueError(
@@ -58,7 +58,7 @@ def fitted(stack: Stack, format: Format, lose: Lose, drops_metadata: bool) -> It
         yield picture
 
 
-def _fit_metadata(picture: Picture, stack: Stack, format: Format, lose: Lose, drops_metadata: bool) -> Picture:
+def _fit_metadata(picture: Picture, stack: Stack, format: PictureFormat, lose: Lose, drops_metadata: bool) -> Picture:
     metadata, dots = picture.metadata, picture.dots_per_inch
     essential: list[str] = []
     if format.name != stack.format:
@@ -83,7 +83,7 @@ def _fit_metadata(picture: Picture, stack: Stack, format: Format, lose: Lose, dr
     return picture._replace(metadata=metadata, dots_per_inch=dots)
 
 
-def _fit_pixels(picture: Picture, format: Format, lose: Lose) -> Picture:
+def _fit_pixels(picture: Picture, format: PictureFormat, lose: Lose) -> Picture:
     if picture.was_cmyk:
         lose("the CMYK inks, which become RGB")
     if format.name != "TIFF":
