@@ -16,6 +16,7 @@ from fastconv.nn.activations import (
 )
 from fastconv.nn.containers import Concat, Heads, Residual, Sequential
 from fastconv.nn.files import load, load_optimizer, read_weights, save
+from fastconv.nn.fitting import History, Score, evaluate, fit
 from fastconv.nn.layer import Layer
 from fastconv.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from fastconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, Standardize
@@ -33,7 +34,7 @@ from fastconv.nn.pooling import (
     MaxPool3d,
 )
 from fastconv.nn.shaping import Dropout, Flatten, Identity, Upsample
-from fastconv.nn.training import History, Score, evaluate, fit, train_step
+from fastconv.nn.training import train_step
 from fastconv.nn.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
 
 __all__ = [
