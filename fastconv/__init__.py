@@ -66,6 +66,8 @@ if TYPE_CHECKING:
     from fastconv import onnx as onnx
     from fastconv import plot as plot
     from fastconv import signal as signal
+    from fastconv._ops.classes import one_hot as one_hot
+    from fastconv._ops.classes import softmax as softmax
     from fastconv.filters import filter2d as filter2d
 
 __all__ = [
@@ -118,6 +120,7 @@ __all__ = [
 ]
 
 _SUBMODULES = ("models", "ndimage", "nn", "onnx", "plot", "signal", "torch")
+_LATER_FUNCTIONS = {"filter2d": "filters", "one_hot": "_ops.classes", "softmax": "_ops.classes"}
 
 
 def __getattr__(name: str) -> Any:
@@ -126,10 +129,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"fastconv.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("fastconv")
-    if name == "filter2d":
-        return importlib.import_module("fastconv.filters").filter2d
+    if name in _LATER_FUNCTIONS:
+        return getattr(importlib.import_module(f"fastconv.{_LATER_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'fastconv' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_SUBMODULES, "filter2d", "__version__"})
+    return sorted({*__all__, *_SUBMODULES, *_LATER_FUNCTIONS, "__version__"})

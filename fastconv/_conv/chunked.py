@@ -86,6 +86,9 @@ def convolve_blocks(
     check_blocks(input, out, "out")
     weight = as_array(weight, "weight").copy()
     plan = plan_convolution(spec, input.shape, None, input.dtype, weight.shape, weight.dtype)
+    if plan.frame.plain:
+        spec = spec._replace(data_format="channels_first")
+        return convolve_blocks(convolve, spec, input[None], weight[None, None], bias, out)[0]
     bias = None if bias is None else checked_bias(bias, plan.channels, plan.dtype).copy()
     first_spatial = input.ndim - spec.rank - plan.frame.channels_last
     channels = input.ndim - 1 if plan.frame.channels_last else first_spatial - 1

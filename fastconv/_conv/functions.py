@@ -28,10 +28,11 @@ def conv2d(
     Parameters
     ----------
     input : array_like
-        Shape (batch, channels, height, width), or without the batch. Any real dtype and any strides. A Dask array
-        gives a lazy Dask array.
+        Shape (batch, channels, height, width), or without the batch, or a plain (height, width). Any real dtype and
+        any strides. A Dask array gives a lazy Dask array.
     weight : array_like
-        Shape (out channels, channels / groups, kernel height, kernel width), whatever `data_format` says.
+        Shape (out channels, channels / groups, kernel height, kernel width), whatever `data_format` says. For a
+        plain image, a plain (kernel height, kernel width).
     bias : array_like, optional
         One value for each output channel.
     stride, dilation : int, or one for each axis
@@ -62,9 +63,11 @@ def conv2d(
     Examples
     --------
     >>> import numpy as np, fastconv as fc
-    >>> fc.conv2d(np.arange(9.0).reshape(1, 3, 3), np.ones((1, 1, 2, 2)))
-    array([[[ 8., 12.],
-            [20., 24.]]])
+    >>> fc.conv2d(np.arange(9.0).reshape(3, 3), np.ones((2, 2)))
+    array([[ 8., 12.],
+           [20., 24.]])
+    >>> fc.conv2d(np.ones((8, 3, 32, 32)), np.ones((16, 3, 3, 3)), stride=2, padding=1).shape
+    (8, 16, 16, 16)
     """
     spec = ConvSpec(
         RANK, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode

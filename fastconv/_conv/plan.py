@@ -35,11 +35,16 @@ class ConvPlan:
     ) -> None:  # fmt: skip
         self.dtype = working_dtype(weight=weight_dtype, input=dtype)
         self.frame = frame = Frame(spec.rank, shape, strides, spec.data_format)
-        self.layer = spec.layer(frame.shape, weight_shape)
+        if frame.plain != (len(weight_shape) == spec.rank):
+            hint = "input[None] has one channel" if frame.plain else "weight[None, None] is one filter of one channel"
+            raise ValueError(
+                f"input of shape {shape} and weight of shape {weight_shape} must both have channels, or neither; {hint}"
+            )
+        self.layer = spec.layer(frame.shape, (1, 1, *weight_shape) if frame.plain else weight_shape)
         self.kind, self.adjoint_kind = ("transposed", "forward") if spec.transposed else ("forward", "transposed")
         result = self.layer.input_shape if spec.transposed else self.layer.output_shape
         self.channels, self.shape = result[1], frame.outer_shape(result)
-        self.weight_index = (slice(None), slice(None), *[None] * (3 - spec.rank))
+        self.weight_index = (*[None if frame.plain else slice(None)] * 2, *[None] * (3 - spec.rank))
         algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
         activation = parse_activation(spec.activation, self.channels)
         weights = spec.reused, spec.uncached, spec.finite, spec.sizes_vary
@@ -95,6 +100,8 @@ plan_convolution = runtime.planned(ConvPlan)
 def checked_bias(bias: object, channels: int, dtype: np.dtype) -> np.ndarray:
     bias = as_array(bias, "bias")
     if bias.shape != (channels,):
+        if channels == 1 and not bias.ndim:
+            return checked_bias(bias[None], 1, dtype)
         raise ValueError(f"bias must have shape ({channels},), one value for each output channel; got {bias.shape}")
     if bias.dtype == dtype and bias.flags.carray:
         return bias

@@ -15,9 +15,14 @@ def _rank(spatial_axes: int, name: str) -> int:
     return spatial_axes
 
 
+def _spatial_axes(shape: Shape) -> int:
+    """A shape that is too short to have two leading axes is that of a plain array."""
+    return len(shape) - 2 if len(shape) > 2 else len(shape)
+
+
 def _result_shape(input_shape: Sequence[int], weight_shape: Sequence[int], spec: ConvSpec) -> Shape:
     shape, weight = checked_shape(input_shape, "input_shape"), checked_shape(weight_shape, "weight_shape")
-    spec = spec._replace(rank=_rank(len(weight) - 2, "weight_shape"))
+    spec = spec._replace(rank=_rank(_spatial_axes(weight), "weight_shape"))
     return plan_convolution(spec, shape, None, FLOAT32, weight, FLOAT32).shape
 
 
@@ -53,8 +58,8 @@ def pool_output_shape(
     input_shape: Sequence[int], kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0,
     dilation: Sizes = 1, ceil_mode: bool = False, *, data_format: str = "channels_first",
 ) -> Shape:
-    """The shape that a max or average pool gives. If `kernel_size` is one int, the input must have a batch axis."""
+    """The shape that a max or average pool gives. With one int as `kernel_size`, 3 or more axes are a batch."""
     shape = checked_shape(input_shape, "input_shape")
-    rank = len(kernel_size) if is_sequence(kernel_size) else len(shape) - 2  # type: ignore[arg-type]
+    rank = len(kernel_size) if is_sequence(kernel_size) else _spatial_axes(shape)  # type: ignore[arg-type]
     spec = PoolSpec(_rank(rank, "kernel_size"), "max", data_format, kernel_size, stride, padding, dilation, ceil_mode)
     return PoolPlan(spec, shape, None, FLOAT32).shape

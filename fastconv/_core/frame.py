@@ -13,18 +13,19 @@ from fastconv._core.geometry import Shape, one_of
 class Frame:
     """The rank, batching, axis order and memory order of an input, which its outputs share."""
 
-    __slots__ = ("batched", "channels_last", "index", "order", "rank", "shape", "stored_channels_last")
+    __slots__ = ("batched", "channels_last", "index", "order", "plain", "rank", "shape", "stored_channels_last")
 
     def __init__(self, rank: int, shape: Shape, strides: Shape | None, data_format: str) -> None:
         self.rank = rank
         self.channels_last = one_of(data_format, "data_format", ("channels_first", "channels_last")) == "channels_last"
-        if len(shape) not in (rank + 1, rank + 2):
+        if not rank <= len(shape) <= rank + 2:
             spatial = ("length", "height, width", "depth, height, width")[rank - 1]
             axes = f"{spatial}, channels" if self.channels_last else f"channels, {spatial}"
-            hint = "; fastconv.signal and fastconv.ndimage take arrays without channels" * (len(shape) == rank)
-            raise ValueError(f"input must have shape (batch, {axes}) or ({axes}), got shape {shape}{hint}")
-        self.batched = len(shape) == rank + 2
-        self.index = (slice(None) if self.batched else None, slice(None), *[None] * (3 - rank))
+            raise ValueError(f"input must have shape (batch, {axes}), ({axes}) or ({spatial}), got shape {shape}")
+        #: A plain array has neither a batch nor channels.
+        self.batched, self.plain = len(shape) == rank + 2, len(shape) == rank
+        self.channels_last &= not self.plain
+        self.index = (*(slice(None) if has else None for has in (self.batched, not self.plain)), *[None] * (3 - rank))
         first = int(self.batched)
         self.order = (*range(first), len(shape) - 1, *range(first, len(shape) - 1)) if self.channels_last else None
         self.shape = self.standard(shape, 1)
@@ -34,7 +35,7 @@ class Frame:
     def standard(self, values: Shape, batch: int) -> Shape:
         """Per-axis values in the order (batch, channels, *spatial)."""
         values = tuple(values[axis] for axis in self.order) if self.order else tuple(values)
-        return values if self.batched else (batch, *values)
+        return (batch,) * (self.rank + 2 - len(values)) + values
 
     def _has_adjacent_channels(self, strides: Shape) -> bool:
         strides = self.standard(strides, 0)
@@ -49,6 +50,8 @@ class Frame:
     def outer_shape(self, shape: Shape) -> Shape:
         """The shape that users see, for that of a five-axis view."""
         batch, spatial = shape[: self.batched], shape[5 - self.rank :]
+        if self.plain:
+            return tuple(spatial)
         return (*batch, *spatial, shape[1]) if self.channels_last else (*batch, shape[1], *spatial)
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:

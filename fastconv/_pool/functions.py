@@ -25,7 +25,8 @@ def max_pool2d(
     Parameters
     ----------
     input : array_like
-        Shape (batch, channels, height, width), or without the batch. Any real dtype, which the result keeps.
+        Shape (batch, channels, height, width), or without the batch, or a plain (height, width). Any real dtype, which
+        the result keeps.
     kernel_size, stride, dilation : int, or one for each axis
         The stride defaults to the kernel's size.
     padding : int, one int or (before, after) pair for each axis, or str

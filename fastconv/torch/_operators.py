@@ -172,7 +172,7 @@ class TorchOperator:
                 return self.theirs(*tensors, *options)
             except (RuntimeError, TypeError):
                 pass  # We take some arguments that PyTorch refuses, and that must not depend on the size.
-        if not _handles(tensors, compiles):
+        if not _handles(tensors, compiles) or tensors[0].dim() <= self.rank:  # PyTorch takes no plain arrays
             return self.theirs(*tensors, *options)
         if compiles:
             return self._call_registered(tensors, options)

@@ -131,7 +131,7 @@ def test_a_forced_algorithm_says_that_it_cannot():
         fc.Convolution(weight, algorithm="winograd").explain(INPUT.shape)
 
 
-@pytest.mark.parametrize("shape", [(2, 6, -4, 13), (2, 6), (2, 6, 11.5, 13), 7])
+@pytest.mark.parametrize("shape", [(2, 6, -4, 13), (6,), (2, 6, 11.5, 13), 7])
 def test_shape_helpers_refuse_what_is_no_shape(shape):
     for call in (
         lambda: fc.conv_output_shape(shape, WEIGHT.shape, padding=5),

@@ -16,7 +16,7 @@ def indices_with(value):
 
 # The bad arguments, and the words that the message must hold.
 SHARED = [
-    ({"input": np.ones((10, 14))}, ["input", "10, 14"]),
+    ({"input": np.ones(14)}, ["input", "14,"]),
     ({"input": np.ones((2, 3, 0, 14))}, ["input"]),
     ({"input": INPUT * 1j}, ["input", "complex"]),
     ({"input": np.ma.masked_equal(INPUT, 1)}, ["input", "mask"]),

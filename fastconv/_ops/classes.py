@@ -1,0 +1,64 @@
+"""From scores to probabilities, and from labels to one-hot targets."""
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._core.arrays import as_array, as_native, check_real, working_dtype
+from fastconv._core.geometry import whole_number
+from fastconv._ops.operations import Operation
+from fastconv._ops.reduction import bind_reduction
+
+
+def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
+    """Turn scores into probabilities along an axis: ``exp(input) / sum(exp(input))``, without overflow.
+
+    Examples
+    --------
+    >>> import numpy as np, fastconv as fc
+    >>> fc.softmax([0, np.log(3)])
+    array([0.25, 0.75])
+    """
+    scores = as_array(input, "input")
+    scores, axis = as_native(scores, working_dtype(input=scores.dtype)), normalize_axis_index(axis, scores.ndim)
+    result = np.empty_like(scores)
+    if result.size:
+        order = sorted(range(result.ndim), key=lambda axis: -result.strides[axis])
+        bind_reduction(Operation.SOFTMAX, result, scores, (axis,), order)()
+    return result
+
+
+def one_hot(
+    labels: ArrayLike, num_classes: int | None = None, *, axis: int = -1, dtype: DTypeLike = np.float32
+) -> np.ndarray:
+    """Give labels a new axis of classes, which holds a one at each label and zeros elsewhere.
+
+    Parameters
+    ----------
+    labels : array_like
+        Whole numbers from 0, of any shape.
+    num_classes : int, optional
+        By default, one more than the largest label.
+    axis : int
+        Where the classes go. Pass 1 for the masks of a batch of pictures.
+
+    Examples
+    --------
+    >>> import fastconv as fc
+    >>> fc.one_hot([2, 0], dtype=int)
+    array([[0, 0, 1],
+           [1, 0, 0]])
+    """
+    labels = as_array(labels, "labels")
+    check_real(labels.dtype, "labels")
+    axis = normalize_axis_index(axis, labels.ndim + 1)
+    right = (labels >= 0) & np.isfinite(labels) & (labels == np.floor(labels))
+    if not right.all():
+        raise ValueError(f"labels must be whole numbers from 0, got {labels[~right][0]}")
+    needed = int(labels.max()) + 1 if labels.size else 0
+    count = needed if num_classes is None else whole_number(num_classes, "num_classes", 1)
+    if needed > count:
+        raise ValueError(f"label {needed - 1} is not one of the {count} classes, 0 to {count - 1}")
+    result = np.zeros((*labels.shape[:axis], count, *labels.shape[axis:]), dtype)
+    np.put_along_axis(result, np.expand_dims(labels.astype(np.intp), axis), 1, axis)
+    return result
