@@ -36,7 +36,7 @@ def _padding(auto_pad: AutoPad, pads: Ints, axes: list[Axis]) -> tuple[tuple[int
     return tuple(zip(pads[: len(axes)], pads[len(axes) :], strict=True)) or ((0, 0),) * len(axes)
 
 
-def _window_refusals(auto_pad: AutoPad = "NOTSET", pads: Ints = (), **others: Any) -> Iterator[str]:
+def window_refusals(auto_pad: AutoPad = "NOTSET", pads: Ints = (), **others: Any) -> Iterator[str]:
     yield from below(1, "dilations", "group", "kernel_shape", "output_shape", "strides")(**others)
     yield from below(0, "output_padding", "pads")(pads=pads, **others)
     if auto_pad != "NOTSET" and any(pads):
@@ -54,7 +54,7 @@ def _window_refusals(auto_pad: AutoPad = "NOTSET", pads: Ints = (), **others: An
 
 
 def _pool_refusals(kernel_shape: Ints, pads: Ints = (), dilations: Ints = (), **others: Any) -> Iterator[str]:
-    yield from _window_refusals(kernel_shape=kernel_shape, pads=pads, dilations=dilations, **others)
+    yield from window_refusals(kernel_shape=kernel_shape, pads=pads, dilations=dilations, **others)
     steps = dilations or [1] * len(kernel_shape)
     reaches = [(length - 1) * step + 1 for length, step in zip(kernel_shape, steps, strict=False)]
     if any(pad >= reach for pad, reach in zip(pads, reaches * 2, strict=False)):
@@ -71,17 +71,24 @@ def _kernel(weight: np.ndarray, kernel_shape: Ints) -> Ints:
 # fmt: off
 
 
-@operator("Conv", refusals=_window_refusals)
+@operator("Conv", refusals=window_refusals)
 def conv(
     input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Value:
-    padding = _padding(auto_pad, pads, _windows(input, _kernel(weight, kernel_shape), strides, dilations))
-    spec = ConvSpec(input.ndim - 2, strides or 1, padding, dilations or 1, group)
+    spec = conv_spec(input, weight, auto_pad, dilations, group, kernel_shape, pads, strides)
     return convolutions.convolution(input, weight, bias, spec)
 
 
-@operator("ConvTranspose", refusals=_window_refusals)
+def conv_spec(
+    input: Value, weight: np.ndarray, auto_pad: AutoPad = "NOTSET", dilations: Ints = (), group: int = 1,
+    kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
+) -> ConvSpec:
+    padding = _padding(auto_pad, pads, _windows(input, _kernel(weight, kernel_shape), strides, dilations))
+    return ConvSpec(input.ndim - 2, strides or 1, padding, dilations or 1, group)
+
+
+@operator("ConvTranspose", refusals=window_refusals)
 def conv_transpose(
     input: Value, weight: np.ndarray, bias: np.ndarray | None = None, *, auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (), output_shape: Ints = (),

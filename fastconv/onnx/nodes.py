@@ -12,10 +12,11 @@ from fastconv.graph.structure import Input, Node
 from fastconv.onnx import shapes
 from fastconv.onnx.data import DTYPES
 
-_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
+_BOOL, _UINT8, _INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
 _RESULTS = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"], _BOOL),
     **dict.fromkeys(["ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size"], _INT64),
+    **dict.fromkeys(["ConvInteger", "MatMulInteger"], np.dtype(np.int32)),
 }
 _ARITHMETIC = ("Add", "Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul", "Sub")
 
@@ -100,6 +101,11 @@ def output_dtypes(
         return [_INT64 if attributes.keys() & {"value_int", "value_ints"} else FLOAT32]
     if kind.startswith("Random"):
         return [DTYPES.get(attributes["dtype"].i, FLOAT32)] if "dtype" in attributes else [*inputs, FLOAT32]
+    if kind in ("QuantizeLinear", "DequantizeLinear"):
+        usual = inputs[1] if kind == "DequantizeLinear" else inputs[-1] if inputs[-1].kind in "iu" else _UINT8
+        return [DTYPES.get(attributes["output_dtype"].i, usual) if "output_dtype" in attributes else usual]
+    if kind == "DynamicQuantizeLinear":
+        return [_UINT8, FLOAT32, _UINT8]
     if kind in ("MaxPool", "TopK"):
         return [inputs[0], _INT64]
     if kind in ("CastLike", "Where"):

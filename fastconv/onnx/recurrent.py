@@ -20,7 +20,7 @@ _FIXED_GATES = {"sigmoid": Gate("sigmoid"), "tanh": Gate("tanh"), "relu": Gate("
 _TUNED_GATES = {"affine": Gate("ramp"), "hardsigmoid": Gate("ramp", 0.2, 0.5, 0, 1)}
 
 
-def _refusals(activations: Names = (), clip: float = math.inf, **others: Any) -> Iterator[str]:
+def refusals(activations: Names = (), clip: float = math.inf, **others: Any) -> Iterator[str]:
     yield from (f"the activation {name}" for name in activations if name.lower() not in _FIXED_GATES | _TUNED_GATES)
     if not clip > 0:
         yield f"clip={clip}"
@@ -87,7 +87,7 @@ def _layer(
 # fmt: off
 
 
-@operator("LSTM", outputs=3, refusals=_refusals)
+@operator("LSTM", outputs=3, refusals=refusals)
 def lstm(
     input: Value, weights: np.ndarray, recurrent: np.ndarray, biases: np.ndarray | None = None,
     lengths: Value | None = None, first_state: Value | None = None, first_memory: Value | None = None,
@@ -101,7 +101,7 @@ def lstm(
     return _layer(cell, 4, hidden_size, layout, input, parameters, lengths, (first_state, first_memory))
 
 
-@operator("GRU", outputs=2, refusals=_refusals)
+@operator("GRU", outputs=2, refusals=refusals)
 def gru(
     input: Value, weights: np.ndarray, recurrent: np.ndarray, biases: np.ndarray | None = None,
     lengths: Value | None = None, first_state: Value | None = None, *, activation_alpha: Floats = (),
@@ -113,7 +113,7 @@ def gru(
     return _layer(cell, 3, hidden_size, layout, input, (weights, recurrent, biases, None), lengths, (first_state, None))
 
 
-@operator("RNN", outputs=2, refusals=_refusals)
+@operator("RNN", outputs=2, refusals=refusals)
 def rnn(
     input: Value, weights: np.ndarray, recurrent: np.ndarray, biases: np.ndarray | None = None,
     lengths: Value | None = None, first_state: Value | None = None, *, activation_alpha: Floats = (),

@@ -118,6 +118,7 @@ _ANY_SIZE = frozenset([
     "Max", "MaxPool", "Mean", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "ReduceL2",
     "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Round", "Selu", "Sigmoid", "Sin", "Softmax",
     "Softplus", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Transpose", "Where",
+    "ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear",
 ])
 # fmt: on
 
@@ -125,4 +126,5 @@ _ANY_SIZE = frozenset([
 def takes_any_size(kind: str, attributes: dict[str, Any]) -> bool:
     """See `Node.any_size`."""
     is_padded_by_size = attributes.get("auto_pad", "").startswith("SAME") and max(attributes.get("strides") or [1]) > 1
-    return kind in _ANY_SIZE and not is_padded_by_size and not attributes.get("output_shape")
+    is_sized = attributes.get("output_shape") or attributes.get("block_size")
+    return kind in _ANY_SIZE and not is_padded_by_size and not is_sized

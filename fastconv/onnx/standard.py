@@ -13,16 +13,11 @@ from fastconv.onnx.data import DTYPES, widened
 
 _DOMAINS = ("", "ai.onnx.preview")
 _ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
-# The reference would run a quantised network, but many times slower than its float original.
-_REFUSED = frozenset({
-    "ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "ImageDecoder", "MatMulInteger", "QLinearConv",
-    "QLinearMatMul", "QuantizeLinear",
-})  # fmt: skip
 
 
 def find(kind: str, domain: str, opsets: Mapping[str, int]) -> Any:
     """The schema of an operator that may be tried, or None."""
-    if domain not in _DOMAINS or domain not in opsets or kind in _REFUSED or not isinstance(kind, str):
+    if domain not in _DOMAINS or domain not in opsets or kind == "ImageDecoder" or not isinstance(kind, str):
         return None
     from onnx import defs
 

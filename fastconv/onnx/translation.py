@@ -16,6 +16,8 @@ from fastconv.onnx import (  # noqa: F401 (they register their operators)
     indexing,
     layers,
     noise,
+    qlinear,
+    quantization,
     recurrent,
     registry,
     shapes,
@@ -145,6 +147,10 @@ class Translation:
             return []
         if kind in control.OPERATORS:
             return [self.control_node(call, scope)]
+        if kind in qlinear.KINDS:
+            parts, opset = qlinear.expanded(call, self.dtypes_of(call.inputs))
+            found = [(part, registry.find(part.kind, opset)) for part in parts]
+            return [node for part, operator in found if operator for node in self.own_node(operator, part, opset)]
         if operator := registry.find(kind, scope.opsets.get("", 0)):
             return list(self.own_node(operator, call, scope.opsets.get("", 0)))
         try:
@@ -171,7 +177,9 @@ class Translation:
         """An operator that we lack runs as the function that ONNX defines for it, or else on `onnx.reference`."""
         if schema is not None:
             dtypes = self.dtypes_of(call.inputs)
-            node = standard.Node(schema, call.name, call.inputs, call.outputs, call.attributes, dtypes, scope.opsets)
+            node = standard.TypedUse(
+                schema, call.name, call.inputs, call.outputs, call.attributes, dtypes, scope.opsets
+            )
             if function := node.function():
                 attempt = copy.copy(self)
                 attempt.unsupported, attempt.dtypes = set(), collections.ChainMap({}, self.dtypes)  # type: ignore[assignment]

@@ -17,13 +17,13 @@ from fastconv.onnx.registry import OPERATORS
 
 def test_everything_unsupported_is_named_at_once():
     b = Builder()
-    x = b.Frobnicate(b.QuantizeLinear("x", 1.0))
+    x = b.Frobnicate(b.ImageDecoder("x"))
     x = b.Resize(x, "", [1.0], coordinate_transformation_mode="tf_crop_and_resize")
     x = b.Conv(b.Relu(x, colour=1), np.ones((1, 1, 1), np.complex64), group="two")
     x = b.Relu(b.Neg(b.Relu(x, outputs=2)[1]), domain="com.example")
     with pytest.raises(UnsupportedModelError) as caught:
         load(b.model(x))
-    for part in ("Frob", "Quantize", "tf_crop", "colour of", "complex64", "group='two'", "output 2", "example.Relu"):
+    for part in ("Frob", "Decoder", "tf_crop", "colour of", "complex64", "group='two'", "output 2", "example.Relu"):
         assert part in str(caught.value)
 
 

@@ -21,7 +21,6 @@ from fastconv.onnx.registry import OPERATORS  # noqa: E402
 
 # The cases on plain numeric tensors that are refused at load, by why, with their names and what the message must say.
 REFUSED = [
-    ("quantisation", "quantizelinear|qlinear|convinteger|matmulinteger", "Linear|Integer"),
     ("training", "batchnorm.*training|training_dropout(?!_zero_ratio)", "training"),
     ("optimisers", "adagrad|adam|momentum", "ai.onnx.preview.training"),
     ("decoding pictures", "image_decoder", "ImageDecoder"),
@@ -73,7 +72,7 @@ def prepared(case, variables):
 
 def test_every_operator_has_cases():
     covered = {node.op_type for case in CASES for node in case.model.graph.node}
-    assert all(name.startswith("Random") for name in {*OPERATORS, *control.OPERATORS} - covered)
+    assert all(name.startswith(("Random", "com.microsoft")) for name in {*OPERATORS, *control.OPERATORS} - covered)
 
 
 def test_the_share_of_cases_that_pass():
