@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     from fastconv import signal as signal
     from fastconv._ops.classes import one_hot as one_hot
     from fastconv._ops.classes import softmax as softmax
+    from fastconv._patch import patch_scipy as patch_scipy
     from fastconv.filters import filter2d as filter2d
 
 __all__ = [
@@ -120,7 +121,12 @@ __all__ = [
 ]
 
 _SUBMODULES = ("models", "ndimage", "nn", "onnx", "plot", "signal", "torch")
-_LATER_FUNCTIONS = {"filter2d": "filters", "one_hot": "_ops.classes", "softmax": "_ops.classes"}
+_LATER_FUNCTIONS = {
+    "filter2d": "filters",
+    "one_hot": "_ops.classes",
+    "patch_scipy": "_patch",
+    "softmax": "_ops.classes",
+}
 
 
 def __getattr__(name: str) -> Any:

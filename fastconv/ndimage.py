@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastconv._core.handover import scipy_attribute
 from fastconv._core.runtime import replayed
 from fastconv.filters import _ndimage_arguments as _arguments
 from fastconv.filters._linear import Dense, as_input, omits_nan
@@ -50,6 +51,10 @@ Output = np.ndarray | DTypeLike | None
 Modes = str | Sequence[str]
 Ints = int | Sequence[int]
 Floats = float | Sequence[float]
+
+
+def __getattr__(name: str) -> Any:
+    return scipy_attribute("ndimage", name)
 
 
 @replayed

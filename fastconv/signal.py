@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from fastconv._core.arrays import as_array, empty
 from fastconv._core.borders import CONSTANT, SYMMETRIC, WRAP
 from fastconv._core.geometry import Shape
+from fastconv._core.handover import scipy_attribute
 from fastconv._core.replay import note
 from fastconv._core.runtime import replayed
 from fastconv._core.shared import DIRECT, FASTEST
@@ -39,6 +40,10 @@ class _Plan(NamedTuple):
     shape: Shape
     window: Window
     is_swapped: bool  # `in1` is the kernel
+
+
+def __getattr__(name: str) -> Any:
+    return scipy_attribute("signal", name)
 
 
 @replayed

@@ -9,7 +9,7 @@ import fastconv
 PACKAGE = Path(fastconv.__file__).parent
 # From the bottom up, as in docs/architecture.md. The empty name is the package's own __init__.py.
 ORDER = [
-    *("_core", "_fft", "_pool", "_conv", "", "filters", "signal", "ndimage", "_ops", "graph"),
+    *("_core", "_fft", "_pool", "_conv", "", "filters", "signal", "ndimage", "_patch", "_ops", "graph"),
     *("nn", "onnx", "models", "plot", "torch", "bench", "cli", "__main__"),
 ]
 SOURCES = {
