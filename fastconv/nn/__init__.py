@@ -1,5 +1,6 @@
 """Layers, losses, optimisers and model files: enough to train a convolutional network, with PyTorch's names."""
 
+from fastconv.nn._batches import InputFormat
 from fastconv.nn._context import manual_seed
 from fastconv.nn.activations import (
     GELU,
@@ -16,9 +17,10 @@ from fastconv.nn.activations import (
 )
 from fastconv.nn.containers import Concat, Heads, Residual, Sequential
 from fastconv.nn.files import load, load_optimizer, read_weights, save
-from fastconv.nn.fitting import History, Score, evaluate, fit
+from fastconv.nn.fitting import History, evaluate, fit
 from fastconv.nn.layer import Layer
 from fastconv.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from fastconv.nn.metrics import Score
 from fastconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, Standardize
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, Optimizer
 from fastconv.nn.parameter import Parameter
@@ -66,6 +68,7 @@ __all__ = [
     "Heads",
     "History",
     "Identity",
+    "InputFormat",
     "Layer",
     "LeakyReLU",
     "Linear",

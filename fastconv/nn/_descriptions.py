@@ -18,6 +18,7 @@ from fastconv.nn.layer import Layer
 MOST_LAYERS = 20_000
 #: How many weights a user's constructor may make and throw away, as when it replaces the head of a ResNet.
 _SPARE_WEIGHTS = 1 << 28
+_NOTES = ("class_names", "history", "input_format")  # about a model, and no part of its architecture
 
 
 def _is_plain(value: object) -> bool:
@@ -76,7 +77,7 @@ def _describe_container(layer: Container) -> dict[str, object]:
     if not layer._is_built_in:
         settings = {name: value for name, value in _settings(layer).items() if name != "shortcut"}
         for name in vars(layer):
-            if name not in (*settings, "layers", "shortcut", "history") and name[0] != "_":
+            if name not in (*settings, "layers", "shortcut", *_NOTES) and name[0] != "_":
                 raise TypeError(
                     f"{type(layer).__name__} cannot be saved with its attribute {name}; derive it from Layer"
                 )

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from fastconv._core.arrays import FLOAT32, FLOAT64, check_real
 from fastconv._core.geometry import whole_number
 from fastconv.nn._attributes import joined
+from fastconv.nn._batches import InputFormat
 from fastconv.nn._descriptions import MOST_LAYERS, build, describe
 from fastconv.nn.layer import Layer
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, LearningRate, Optimizer
@@ -30,6 +30,14 @@ _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
 _MOMENTS = ".optimizer."
 
 
+def _storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A schedule becomes its arguments, or None if it is a function of the user's."""
+    lr = settings.get("lr")
+    if not callable(lr):
+        return dict(settings)
+    return {**settings, "lr": dataclasses.asdict(lr) if type(lr) is CosineDecay else None}
+
+
 def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, object], dict[str, np.ndarray]]:
     if type(optimizer) not in _OPTIMIZERS.values():
         raise TypeError(f"only {', '.join(_OPTIMIZERS)} can be saved, got {type(optimizer).__name__}")
@@ -37,9 +45,9 @@ def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, o
     if not all(parameter in names for parameter in optimizer.params):
         raise ValueError("the optimiser has parameters that are not the model's")
     keys = [names[parameter] for parameter in optimizer.params]
-    arguments = {name: getattr(optimizer, name) for name in list(inspect.signature(type(optimizer)).parameters)[1:]}
-    if callable(optimizer.lr):
-        arguments["lr"] = dataclasses.asdict(optimizer.lr) if type(optimizer.lr) is CosineDecay else None
+    arguments, groups = _storable(optimizer._defaults), [_storable(group.maps[0]) for group in optimizer.param_groups]
+    if len(groups) > 1 or len(groups[0]) > 1:
+        arguments["params"] = [{**group, "params": [names[each] for each in group["params"]]} for group in groups]
     description = {
         "type": type(optimizer).__name__,
         "arguments": arguments,
@@ -48,6 +56,30 @@ def _describe_optimizer(optimizer: Optimizer, model: Layer) -> tuple[dict[str, o
     }
     moments = zip(keys, optimizer._moments, strict=True)
     return description, {f"{_MOMENTS}{key}.{order}": array for key, each in moments for order, array in enumerate(each)}
+
+
+def _checked_names(names: Any) -> list[str]:
+    if isinstance(names, str | set | Mapping) or not isinstance(names, Iterable):
+        raise TypeError(f"class_names must be a list with a name for each class, got {names!r:.60}")
+    return list(map(str, names))
+
+
+def notes_of(model: Layer) -> dict[str, Any]:
+    """What a file says of a model's classes and input, as far as they are known."""
+    notes: dict[str, Any] = {}
+    if model.class_names is not None:
+        notes["class_names"] = _checked_names(model.class_names)
+    if isinstance(model.input_format, InputFormat):
+        notes["input_format"] = dataclasses.asdict(model.input_format)
+    return notes
+
+
+def apply_notes(holder: Any, metadata: Mapping[str, str]) -> None:
+    """Set the attributes that `notes_of` describes."""
+    if "class_names" in metadata:
+        holder.class_names = _checked_names(json.loads(metadata["class_names"]))
+    if "input_format" in metadata:
+        holder.input_format = InputFormat(**json.loads(metadata["input_format"]))
 
 
 def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -59,7 +91,7 @@ def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.n
     for key, array in state.items():
         check_real(array.dtype, key)
     tensors = {key: np.asarray(array, array.dtype.newbyteorder("="), order="C") for key, array in state.items()}
-    described = describe(model)
+    described = describe(model) | notes_of(model)
     if optimizer is not None:
         described["optimizer"], moments = _describe_optimizer(optimizer, model)
         tensors.update(moments)
@@ -203,15 +235,23 @@ def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
             for key in layer.buffer_names:
                 object.__setattr__(layer, key, _retyped(getattr(layer, key), state.get(joined(name, key))))
         model.load_state_dict(state, strict=False)
+        apply_notes(model, metadata)
     return model
 
 
-def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | None = None) -> Optimizer:
+def _restore_rate(settings: dict[str, Any], given: LearningRate | None) -> None:
+    lr = settings["lr"] if given is None else given
+    if lr is None:
+        raise ValueError("its learning rate was a function, which a file cannot hold; pass it again as lr=")
+    settings["lr"] = CosineDecay(**lr) if isinstance(lr, dict) else lr
+
+
+def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | Sequence[LearningRate] | None = None) -> Optimizer:
     """Read the optimiser that was saved with a model, to go on training `model`, which `load` gave.
 
     Parameters
     ----------
-    lr : float or callable, optional
+    lr : float or callable, or one for each parameter group, optional
         Replaces the saved one. A file holds a number or a `CosineDecay`; any other schedule must be passed again.
     """
     parameters = model.named_parameters()
@@ -220,18 +260,31 @@ def load_optimizer(path: PathLike, model: Layer, lr: LearningRate | None = None)
             raise ValueError("it was saved without an optimiser")
         description = json.loads(metadata["optimizer"])
         arguments, updates = description["arguments"], description["updates"]
-        lr = arguments["lr"] if lr is None else lr
-        if lr is None:
-            raise ValueError("its learning rate was a function, which a file cannot hold; pass it again as lr=")
         if not updates.keys() <= parameters.keys():
             raise ValueError(f"the model has no parameter {min(updates.keys() - parameters.keys())}")
-        arguments["lr"] = CosineDecay(**lr) if isinstance(lr, dict) else lr
-        optimizer = _OPTIMIZERS[description["type"]]([parameters[key] for key in updates], **arguments)
+        groups = arguments.pop("params", [{"params": list(updates)}])
+        if [key for group in groups for key in group["params"]] != list(updates):
+            raise ValueError("its optimiser's groups do not list the optimiser's parameters")
+        if isinstance(lr, Sequence) and len(lr) != len(groups):
+            raise ValueError(f"lr must have a rate for each of its {len(groups)} parameter groups, got {len(lr)}")
+        _restore_rate(arguments, lr[0] if isinstance(lr, Sequence) else lr)
+        for index, group in enumerate(groups):
+            group["params"] = [parameters[key] for key in group["params"]]
+            if isinstance(lr, Sequence):
+                group["lr"] = lr[index]
+            elif "lr" in group:
+                if group["lr"] is None:
+                    raise ValueError(
+                        "a group's learning rate was a function; pass lr= as a list, with one for each group"
+                    )
+                _restore_rate(group, None)
+        optimizer = _OPTIMIZERS[description["type"]](groups, **arguments)
+        counts = [optimizer._moment_count(group) for group in optimizer.param_groups for _ in group["params"]]
         optimizer.steps = whole_number(description["steps"], "steps", 0)
         for index, (key, count) in enumerate(updates.items()):
             optimizer._updates[index], values = whole_number(count, "updates", 0), parameters[key].data
             # Momentum that was switched on since the last step has no moment yet.
-            for order in range(optimizer._moment_count() if f"{_MOMENTS}{key}.0" in tensors else 0):
+            for order in range(counts[index] if f"{_MOMENTS}{key}.0" in tensors else 0):
                 moment = tensors[f"{_MOMENTS}{key}.{order}"]
                 if moment.shape != (values.size,):
                     raise ValueError(f"its moments of {key} do not fit the model's {values.size} values")

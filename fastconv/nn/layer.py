@@ -35,7 +35,7 @@ from fastconv.nn.summary import Reach, Summary, observe, scales, summarize
 
 _ABSENT = object()
 _INTERNAL = frozenset(["_latest_call", "_pending", "_pool", "_request", "_trained_since", "_training"])
-_COMMON = ("buffer_names", "history", "requires_grad", "training")
+_COMMON = ("buffer_names", "class_names", "history", "input_format", "requires_grad", "training")
 
 
 class Layer:
@@ -63,6 +63,8 @@ class Layer:
 
     buffer_names: Sequence[str] = ()
     history: Any = None  #: of the latest `fit`, even one that was stopped
+    class_names: Sequence[str] | None = None  #: of a classifier's outputs; files and plots use them
+    input_format: Any = None  #: the `InputFormat` of the samples that the model takes, which `fit` notes
     _declared: frozenset[str] = frozenset()  # the attributes that a built-in constructor makes
     _is_built_in = True  # runs through `_apply`, and so keeps nothing of a pass on itself
     _is_derived = False  # has a user's `forward` and no `backward`

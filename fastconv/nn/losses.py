@@ -22,16 +22,16 @@ _LOGITS_IN_A_TASK = 2048
 
 
 class Scored(NamedTuple):
-    """What training needs to know of a loss of logits, which may have been called inside a user's function."""
+    """What training needs to know of a loss of classes, which may have been called inside a user's function."""
 
-    function: str  #: that the loss applies to the logits, as in `Squashed`
+    function: str  #: that the loss applies to the logits, as in `Squashed`; empty if it takes probabilities
     logits: Any
     mean: float
     gradient: np.ndarray
     total: float  #: the mean's numerator
     weight: float  #: and its denominator
     labels: np.ndarray | None = None  #: flat, with -1 for the ignored ones
-    shares: np.ndarray | None = None  #: in place of labels, a row for each
+    shares: np.ndarray | None = None  #: in place of labels, a row for each; of a binary loss, its target
 
 
 def _reported(scored: Scored) -> tuple[float, np.ndarray]:
@@ -164,7 +164,8 @@ def binary_cross_entropy(probabilities: ArrayLike, target: ArrayLike) -> tuple[f
     _check_probabilities(output, "probabilities", "; for scores use binary_cross_entropy_with_logits")
     terms = target * np.maximum(np.log(output), -100) + (1 - target) * np.maximum(np.log1p(-output), -100)
     np.divide(output - target, np.maximum(output * (1 - output), 1e-12) * output.size, out=gradient)
-    return -float(terms.mean()), gradient
+    loss = -float(terms.mean())
+    return _reported(Scored("", probabilities, loss, gradient, loss * output.size, output.size, shares=target))
 
 
 @np.errstate(all="ignore")
@@ -179,4 +180,4 @@ def binary_cross_entropy_with_logits(logits: ArrayLike, target: ArrayLike) -> tu
     np.subtract(gradient, target, out=gradient)
     gradient /= output.size
     loss = float(terms.mean())
-    return _reported(Scored("sigmoid", logits, loss, gradient, loss * output.size, output.size))
+    return _reported(Scored("sigmoid", logits, loss, gradient, loss * output.size, output.size, shares=target))

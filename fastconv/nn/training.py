@@ -95,7 +95,15 @@ def checked_optimizer(optimizer: object) -> Optimizer:
     return optimizer
 
 
-def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: object, loss: Losses = cross_entropy) -> float:
+def train_step(
+    model: Layer,
+    optimizer: Optimizer,
+    x: ArrayLike,
+    target: object,
+    loss: Losses = cross_entropy,
+    *,
+    clip_norm: float | None = None,
+) -> float:
     """Run one batch forward and backward in training mode, update the weights, and return the loss before the update.
 
     A step is taken whole or not at all: after an error or Ctrl-C, weights, running statistics and optimiser agree.
@@ -105,6 +113,8 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: object,
     target : array_like, or a tuple of them for a model that ends in `Heads`
     loss : callable, or one for each head
         Takes an output and its target, and returns the loss and its gradient. The heads' losses are added.
+    clip_norm : float, optional
+        As in `Optimizer.step`.
 
     Raises
     ------
@@ -112,7 +122,8 @@ def train_step(model: Layer, optimizer: Optimizer, x: ArrayLike, target: object,
         If the loss or a gradient is not finite.
     """
     check_model(model)
-    return sum(term.mean for term in take_step(model, checked_optimizer(optimizer), checked_batch(x), target, loss))
+    terms = take_step(model, checked_optimizer(optimizer), checked_batch(x), target, loss, clip_norm)
+    return sum(term.mean for term in terms)
 
 
 def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
@@ -127,7 +138,9 @@ def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
             )
 
 
-def take_step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: object, loss: Losses) -> list[Term]:
+def take_step(
+    model: Layer, optimizer: Optimizer, batch: np.ndarray, target: object, loss: Losses, clip_norm: float | None = None
+) -> list[Term]:
     steps = optimizer.steps
     journal: list[tuple[Layer, str, np.ndarray]] = []
     start_training(model)
@@ -152,7 +165,7 @@ def take_step(model: Layer, optimizer: Optimizer, batch: np.ndarray, target: obj
         if optimizer._checked_since is not model._trained_since:
             _refuse_stale(optimizer, model)
             optimizer._checked_since = model._trained_since
-        optimizer.step()
+        optimizer.step(*[] if clip_norm is None else [clip_norm])  # A subclass's `step` may take nothing.
     except BaseException:
         with interrupts_deferred():
             optimizer.zero_grad()

@@ -216,7 +216,7 @@ def test_validation_in_lists():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("optimizer", "adam"), ("optimizer", nn.Adam), ("validation", 0.2), ("seed", -1), ("loss", "mse")],
+    [("optimizer", "adam"), ("optimizer", nn.Adam), ("validation", 1.2), ("seed", -1), ("loss", "mse")],
 )
 def test_a_wrong_option_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"{name} must"):
@@ -231,7 +231,7 @@ def test_habits_from_pytorch():
     model.zero_grad()
     assert model["head"].weight.grad is None
     with pytest.raises(ValueError, match=r"pass model\.parameters"):
-        nn.SGD([{"params": model.parameters()}])
+        nn.SGD(model.named_parameters())
     with pytest.raises(TypeError, match="read_weights"):
         model.load_state_dict("weights.safetensors")
     with pytest.raises(TypeError, match=r"as in ReLU\(\)"):
