@@ -1,8 +1,10 @@
-"""Convolution and correlation of two arrays, with the signatures and the answers of `scipy.signal`.
+"""Convolution, correlation and FIR filters, with the signatures and the answers of `scipy.signal`.
 
-`mode` sets the result's size in every function: "full" has every overlap of the two arrays, "valid" only the complete
-overlaps, and "same" the size of `in1`, from the middle of "full". An integer result that does not fit its dtype raises
-`OverflowError`.
+In a convolution or correlation, `mode` sets the result's size: "full" has every overlap of the two arrays, "valid" only
+the complete overlaps, and "same" the size of `in1`, from the middle of "full". An integer result that does not fit its
+dtype raises `OverflowError`.
+
+Any name that is not defined here is SciPy's own.
 """
 
 import functools
@@ -21,10 +23,24 @@ from fastconv._core.replay import note
 from fastconv._core.runtime import replayed
 from fastconv._core.shared import DIRECT, FASTEST
 from fastconv.filters import _engine
+from fastconv.filters._fir import decimate, filtfilt, lfilter, resample_poly, savgol_filter, upfirdn
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
 from fastconv.filters._window import Rules, Window
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
+__all__ = [
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "decimate",
+    "fftconvolve",
+    "filtfilt",
+    "lfilter",
+    "oaconvolve",
+    "resample_poly",
+    "savgol_filter",
+    "upfirdn",
+]
 
 _BOUNDARIES = {
     "fill": CONSTANT,

@@ -151,6 +151,9 @@ for line in sys.argv[1:]:
 def test_without_scipy_the_error_says_what_needs_it():
     lines = {
         "from fastconv.ndimage import label": "fastconv.ndimage leaves 'label' to SciPy, which is not installed",
+        "fc.signal.lfilter([1.0], [1, 0.5], [1.0])": "leaves lfilter with an IIR filter to SciPy",
+        "fc.signal.decimate(fc.signal.resample_poly([1.0] * 99, 3, 2), 2, ftype='fir')": "done",
+        "fc.signal.savgol_filter(fc.signal.filtfilt([1, 2], 1, [1.0] * 9), 5, 2)": "done",
         "fc.patch_scipy()": "patch_scipy",
         "from fastconv.signal import *": "done",
     }

@@ -9,7 +9,12 @@ import pytest
 
 def test_scipys_own_tests_pass_with_our_functions(tmp_path):
     pytest.importorskip("scipy", minversion="1.17")
-    modules = ["scipy.signal.tests.test_signaltools", "scipy.ndimage.tests.test_filters"]
+    modules = [
+        "scipy.signal.tests.test_signaltools",
+        "scipy.signal.tests.test_upfirdn",
+        "scipy.signal.tests.test_savitzky_golay",
+        "scipy.ndimage.tests.test_filters",
+    ]
     options = ["-p", "scipy_swap", "-p", "no:cacheprovider", "-q", "--tb=short", "-m", "not slow and not xslow"]
     path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = subprocess.run(
