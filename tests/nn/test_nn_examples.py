@@ -1,6 +1,7 @@
 """The examples, on data that is generated or comes with a package."""
 
 import gzip
+import itertools
 import re
 import runpy
 import sys
@@ -70,6 +71,31 @@ def test_photo_folder(percentages, tmp_path):
     model = nn.load(tmp_path / "colours.safetensors")
     assert model.predict(red).argmax() == 0
     np.testing.assert_allclose(model["0.0"](red)[0, :, 0, 0], (red[0, :, 0, 0] / 255 - 0.2) / [0.5, 1, 0.25], rtol=1e-5)
+
+
+def test_cifar_folder(percentages, tmp_path):
+    image, random = pytest.importorskip("PIL.Image"), np.random.default_rng(0)
+    for part, name in itertools.product(("train", "test"), ("columns", "rows")):
+        (folder := tmp_path / part / name).mkdir(parents=True)
+        for index in range(4):
+            pixels = (random.integers(200, size=(32, 1, 1)) + random.integers(50, size=(32, 32, 3))).astype("u1")
+            image.fromarray(pixels if name == "rows" else pixels.swapaxes(0, 1)).save(folder / f"{index}.png")
+    assert percentages("cifar10.py", ".", "--epochs", "15", "--save", "model.safetensors") == [100, 100]
+    assert nn.load("model.safetensors").class_names == ["columns", "rows"]
+
+
+def test_crops_and_flips():
+    pytest.importorskip("PIL.Image")
+    x = np.random.default_rng(0).integers(256, size=(40, 3, 32, 32), dtype=np.uint8)
+    batches = runpy.run_path(str(EXAMPLES / "cifar10.py"))["augmented_batches"]
+    seen = set()
+    for batch, ids in itertools.islice(batches(x, np.arange(40), 20, np.random.default_rng(0)), 4):
+        for (crop, index), step, row, column in itertools.product(
+            zip(batch, ids, strict=True), (1, -1), *[range(5)] * 2
+        ):
+            if np.array_equal(crop[:, 2:-2, 2:-2][..., ::step], x[index, :, row : row + 28, column : column + 28]):
+                seen.add((index, step, row, column))
+    assert len({each[:2] for each in seen}) == 80 and len({each[2:] for each in seen}) > 20
 
 
 def test_a_sixteen_bit_photo_is_read_like_an_eight_bit_one(tmp_path):
