@@ -20,7 +20,7 @@ DTYPES = ("float64", "float32", "complex128", "complex64", "int16", "uint8", ">f
 def noise(shape, dtype="float64", seed=0):
     values = np.random.default_rng(seed).standard_normal((2, *np.atleast_1d(shape)))
     kind = np.dtype(dtype).kind
-    return (values[0] + 1j * values[1] if kind == "c" else 60 + 9 * values[0] if kind in "iu" else values[0]).astype(
+    return (values[0] + 1j * values[1] if kind == "c" else 90 + 5 * values[0] if kind in "iu" else values[0]).astype(
         dtype
     )
 
