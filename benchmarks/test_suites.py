@@ -26,6 +26,8 @@ CASES = {
 def test_case(benchmark, name, case, tmp_path):
     if case.function in ("infer", "start"):
         pytest.importorskip("onnx")
+    if case.family == "skimage":
+        pytest.importorskip("skimage")
     *_, (way, call) = LIBRARIES["fastconv"].ways(case, fastconv.get_num_threads(), tmp_path).items()
     benchmark.group, benchmark.extra_info["algorithm"] = name, way
     benchmark(call)

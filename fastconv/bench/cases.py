@@ -19,9 +19,12 @@ MOST_UNFOLDED_BYTES = 2 << 30
 FAMILIES = {
     "conv": r"conv(_transpose)?[123]d",
     "pool": r"(adaptive_)?(max|avg)_pool[123]d",
+    "fir": r"signal\.(upfirdn|resample_poly|decimate|lfilter|filtfilt|savgol_filter)",
+    "skimage": r"skimage\.\w+\.\w+",
     "filter": r"(signal|ndimage)\.\w+|filter2d",
     "network": r"infer|start|train",
 }
+FILTER_FAMILIES = ("filter", "fir", "skimage")
 DTYPES = ("float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16", "int32", "bool")
 LAYOUTS = ("first", "last", "sliced", "fortran", "bigendian")
 # The options that name a kind of values. They and the sizes of the weights are not passed on to the function.
@@ -102,7 +105,8 @@ class Case:
         for option, kinds in KINDS.items():
             if self.options.get(option, "noise") not in kinds:
                 raise ValueError(f"{self.name}: {option}= must be one of {', '.join(kinds)}")
-        if "weights" in self.options and (self.family != "filter" or not self.weight_shapes or self.named_kernel):
+        has_kernel = self.is_filter and self.weight_shapes and not self.named_kernel
+        if "weights" in self.options and not has_kernel:
             raise ValueError(f"{self.name}: weights= needs a filter and its size, as in kernel=3")
         for option, (least, is_per_axis) in SIZE_OPTIONS.items():
             sizes = self.per_axis(option) if is_per_axis else (self.options.get(option, 1),) * self.rank
@@ -116,7 +120,7 @@ class Case:
         """A copy with those of the changes that apply to its kind of function."""
         applies = {
             "dtype": self.family != "network",
-            "layout": self.family != "network" and (self.family != "filter" or changes.get("layout") != "last"),
+            "layout": self.family != "network" and (not self.is_filter or changes.get("layout") != "last"),
             "backward": self.family in ("conv", "pool") and self.through != "convolution",
             "through": self.family in ("conv", "pool") or self.function == "train",
         }
@@ -139,6 +143,10 @@ class Case:
         raise ValueError(f"cannot time {self.function!r}: try conv2d, max_pool2d, signal.convolve or filter2d")
 
     @property
+    def is_filter(self) -> bool:
+        return self.family in FILTER_FAMILIES
+
+    @property
     def transposed(self) -> bool:
         return "transpose" in self.function
 
@@ -147,7 +155,9 @@ class Case:
         """The number of axes that the kernel slides along."""
         if self.function.startswith("ndimage") and "axes" in self.options:
             return np.size(self.options["axes"])
-        if self.family == "filter":
+        if self.family == "fir":
+            return 1
+        if self.is_filter:
             return 1 if self.function.endswith("1d") else 2 if self.function == "filter2d" else len(self.shape)
         return len(self.shape) - 2
 
@@ -197,7 +207,7 @@ class Case:
             return [(whole, split // self.groups, *self.per_axis("kernel")), (self.out_channels,)]
         if self.options.get("weights") == "self":
             return [self.shape]
-        return [self.per_axis("kernel")] if self.family == "filter" and "kernel" in self.options else []
+        return [self.per_axis("kernel")] if self.is_filter and "kernel" in self.options else []
 
     @property
     def precision(self) -> str:
@@ -251,8 +261,10 @@ class Case:
         moved = (inputs + weights) * np.dtype(self.dtype).itemsize + sum(output.nbytes for output in outputs)
         if weights and self.function.startswith("signal") and "axes" in self.options:
             weights = int(np.take(self.weight_shapes[0], self.options["axes"]).prod())
+        if self.family == "skimage":
+            return 0, moved
         if self.family != "conv":
-            return 2 * results * weights, moved + self.backward * outputs[0].nbytes
+            return 2 * results * weights / self.options.get("up", 1), moved + self.backward * outputs[0].nbytes
         if self.backward and not self.transposed:
             axes = zip(self.shape[2:], self.padding, *map(self.per_axis, ("kernel", "dilation", "stride")), strict=True)
             sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, pad, taps, gap, step in axes]

@@ -21,7 +21,7 @@ import numpy as np
 import fastconv
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
-from fastconv.bench import engines, filters, networks
+from fastconv.bench import engines, filters, networks, scipy_calls
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
 # Past this many products, `numpy.convolve` takes seconds where an FFT takes milliseconds.
@@ -34,6 +34,10 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return _torch(case, threads, folder, accelerated=True)
     if case.function in ("infer", "start"):
         return _engine(engines.load_fastconv, case, threads, folder)
+    if case.family == "fir":
+        return {"": scipy_calls.fir_call(case, fastconv.signal)}
+    if case.family == "skimage":
+        return {"": partial(scipy_calls.patched, scipy_calls.skimage_call(case))}
     input, *weights = case.arrays()
     if case.function == "train":
         nn = fastconv.nn
@@ -141,6 +145,10 @@ def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
 def _scipy(case: Case, threads: int, folder: Path) -> Ways:
     if case.family == "filter":
         return filters.scipy_ways(case, threads)
+    if case.family == "fir":
+        return {"": scipy_calls.fir_call(case, importlib.import_module("scipy.signal"))}
+    if case.family == "skimage":
+        return {"": scipy_calls.skimage_call(case)}
     if not _is_long(case):
         return {}
     import scipy.signal
@@ -245,6 +253,8 @@ def usual_peers(case: Case) -> list[str]:
     """The installed libraries that someone would otherwise use for this case, or else NumPy."""
     if case.peers:
         names = list(case.peers)
+    elif case.family in ("fir", "skimage"):
+        names = ["scipy"]
     elif case.family == "filter":
         # On a small input the question is only whether the drop-in costs anything.
         names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]

@@ -43,7 +43,7 @@ def ways(case: Case, threads: int, folder: Path, accelerated: bool = False) -> W
     torch.set_num_threads(threads)
     if case.family == "network":
         return _network(case, threads, folder, accelerated)
-    if case.family == "filter":
+    if case.is_filter:
         return {}
     input, *weights = (_tensor(case, array) for array in case.arrays())
     function = getattr(fastconv.torch if accelerated else functional, case.function)

@@ -136,6 +136,22 @@ SUITES = {
         ndimage.gaussian_filter 2048x2048 data=photo sigma=2 fortran
         ndimage.correlate 2048x2048 data=photo kernel=5 fortran
     """,
+    "fir": """
+        signal.upfirdn 64x100000 kernel=101 down=4 float64
+        signal.lfilter 64x100000 kernel=101 float64
+        signal.filtfilt 64x100000 kernel=101 float64
+        signal.savgol_filter 64x100000 window_length=31 polyorder=3 float64
+        signal.decimate 64x100000 q=4 ftype=fir float64
+        signal.resample_poly 2646000x2 up=160 down=147 float64
+    """,
+    "skimage": """
+        skimage.feature.canny 2048x2048 data=photo sigma=2 uint8
+        skimage.filters.frangi 1024x1024 data=photo float64
+        skimage.feature.blob_log 1024x1024 data=photo threshold=0.1 float64
+        skimage.metrics.structural_similarity 2048x2048 data=photo uint8
+        skimage.filters.median 1024x1024 data=photo kernel=7 weights=disc uint16
+        skimage.morphology.white_tophat 1024x1024 data=photo kernel=15 weights=disc uint16
+    """,
     "infer": """
         infer 1x3x224x224 network=resnet18
         infer 8x3x224x224 network=resnet18

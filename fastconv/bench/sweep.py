@@ -115,6 +115,25 @@ class _Draw(random.Random):
         is_small = math.prod(shape) <= MOST_VALUES and math.prod(shape) * taps <= MOST_MULTIPLICATIONS["filter"]
         return case if is_small and kernel <= min(shape[:rank]) else None
 
+    def fir(self) -> Case | None:
+        taps, factor = self.choice((9, 31, 101, 255, 1001)), self.choice((2, 3, 4, 10))
+        up, down = self.choice([(1, factor), (factor, 1), (2, 3), (160, 147), (160, 441)])
+        name, options = self.choice(
+            [
+                ("upfirdn", {"kernel": taps, "up": up, "down": down}),
+                ("resample_poly", {"up": up, "down": down}),
+                ("decimate", {"q": factor, "ftype": "fir"}),
+                ("lfilter", {"kernel": taps}),
+                ("filtfilt", {"kernel": taps}),
+                ("savgol_filter", {"window_length": min(taps, 51), "polyorder": self.choice((2, 3))}),
+            ]
+        )
+        shape, axis = (self.choice((1, 2, 8, 64)), *self.sizes(1, 4000, 1_000_000)), self.choice((1, 1, 0))
+        if math.prod(shape) * max(up / down, taps / 100, 1) > MOST_VALUES:
+            return None
+        dtype = self.choice(("float32", "float64"))
+        return Case(f"signal.{name}", shape if axis else shape[::-1], options | {"axis": axis}, dtype)
+
     def network(self) -> Case | None:
         if self.random() < 0.4:
             return Case("train", (self.choice((8, 32, 100)), 1, 28, 28), {"network": "digits"})
@@ -127,7 +146,7 @@ def random_cases(seed: int, count: int) -> list[Case]:
     draw = _Draw(seed)
     cases = []
     for _ in range(count):
-        (kind,) = draw.choices([draw.convolution, draw.pool, draw.filter, draw.network], [54, 17, 28, 1])
+        (kind,) = draw.choices([draw.convolution, draw.pool, draw.filter, draw.fir, draw.network], [54, 17, 28, 4, 1])
         while (case := kind()) is None:
             pass
         cases.append(case)

@@ -54,6 +54,11 @@ ADAPTED = {
     "signal.fftconvolve 800 data=bell kernel=400 weights=tails float64": "scipy numpy",
     "signal.oaconvolve 900 data=drums kernel=100 weights=reverb": "scipy numpy",
     "signal.fftconvolve 20x32 kernel=20x32 axes=1 float64": "scipy",
+    "signal.upfirdn 3x200 kernel=21 up=2 down=3": "scipy",
+    "signal.filtfilt 200x3 kernel=21 axis=0 float64": "scipy",
+    "signal.decimate 3x200 q=3 ftype=fir": "scipy",
+    "skimage.filters.median 20x30 data=photo kernel=5 weights=disc uint16": "scipy",
+    "skimage.metrics.structural_similarity 20x30 data=photo uint8": "scipy",
     "infer 1x3x32x32 network=mobilenet_v2": ENGINES,
     "infer 1x3x32x32 network=resnet18": ENGINES,
     "infer 1x17x19x19 network=go": "torch",
@@ -81,6 +86,8 @@ def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
         pytest.skip(f"{peer} is not installed")
     if case.function in ("infer", "start"):
         pytest.importorskip("onnx")
+    if case.family == "skimage":
+        pytest.importorskip("skimage")
     ours, *our_others = workers["fastconv"].ask("prepare", case)
     theirs = workers[peer].ask("prepare", case)
     assert theirs

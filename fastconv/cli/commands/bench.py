@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 EXAMPLES = """\
 suites:
   overview (the default); dense, other, wide, long (convolution); pool;
-  filter, small, signal, fft, pictures, layouts (filters); infer, mobile, start, train (networks)
+  filter, small, signal, fft, pictures, layouts, fir, skimage (filters);
+  infer, mobile, start, train (networks)
 
 examples:
   fastconv bench dense other --quick           the functions against PyTorch, in both memory orders
