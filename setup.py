@@ -21,7 +21,7 @@ from setuptools.errors import CompileError, LinkError
 
 X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "baseline": []}
 PRECISIONS = {"float32": "4", "float64": "8"}
-EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}}
+EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}, "_rank_kernels": {"uint8": "1", "uint16": "2"}}
 OPENMP_SPELLINGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 CHECKED = os.environ.get("FASTCONV_CHECKED", "")
 

@@ -1,13 +1,11 @@
 """The stencil under every image and signal filter: a dense kernel on up to three axes of any array, or two passes."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport INFINITY, fabs, isfinite
-from libc.stdlib cimport free, malloc
-from libc.string cimport memset
+from libc.stdlib cimport free
 
 from fastconv._core.parallel cimport run_tasks
-from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport DECLINED, DONE, KEEP, OVERFLOWED, SCIPY, Border
 from fastconv._native.base.narrow cimport Division
 from fastconv._native.base.simd cimport (
@@ -18,13 +16,13 @@ from fastconv._native.base.tensor cimport ZEROS, Size
 
 include "../_native/base/convert.pxi"
 include "../_native/stencil/rows.pxi"
+include "../_native/stencil/axes.pxi"
 include "../_native/stencil/sums.pxi"
 include "../_native/stencil/terms.pxi"
 include "../_native/stencil/tasks.pxi"
 include "../_native/stencil/layout.pxi"
 
 cdef enum:
-    MOST_AXES = 64
     MOST_PLAIN_BOX_ROWS = 9  # above which a moving sum is quicker
     MEASURED_ELEMENTS = 2048
 
@@ -46,66 +44,35 @@ ctypedef struct Measure:
 
 
 @cython.final
-cdef class Stencil(BoundKernel):
+cdef class Stencil(RowKernel):
     """A job on an input, an output and perhaps dense weights. It returns DONE, OVERFLOWED or DECLINED."""
 
     cdef StencilJob job
-    cdef int rank
-    cdef int threads
     cdef int method
-    cdef Size tasks
     cdef StencilWeights dense
     cdef bint is_dense, declines_products
-    cdef StencilAxis* axes
     cdef char* passes[2]
 
     def __dealloc__(self):
-        free(self.axes)
         free(self.passes[0])
         free(self.passes[1])
 
     cdef int open(self, input, out, rules, int method) except -1:
         """Describe the axes as unfiltered. Returns whether both dtypes can be handled."""
         cdef StencilJob* job = &self.job
-        cdef Py_buffer source, target
-        cdef int axis
         self.method, job.middle, job.output = method, scratch_output(), scratch_output()
         job.rounding, job.source.reading, job.writing = rules[1], rules[2], rules[3]
-        memset(&source, 0, sizeof(source))
-        memset(&target, 0, sizeof(target))
-        try:
-            PyObject_GetBuffer(input, &source, PyBUF_RECORDS_RO)
-            PyObject_GetBuffer(out, &target, PyBUF_RECORDS)
-            if not 0 < source.ndim == target.ndim <= MOST_AXES or not source.len or not target.len:
-                raise ValueError("the input and the output must have the same number of axes, and hold elements")
-            self.arrays[0], job.source.format = source.buf, format_of(&source)
-            self.arrays[1], job.out_format = target.buf, format_of(&target)
-            self.rank, self.axes = source.ndim, <StencilAxis*>allocate(source.ndim, sizeof(StencilAxis))
-            for axis in range(self.rank):
-                self.axes[axis] = unit_axis()
-                self.axes[axis].size, self.axes[axis].stride = source.shape[axis], source.strides[axis]
-                self.axes[axis].out_size, self.axes[axis].out_stride = target.shape[axis], target.strides[axis]
-        finally:
-            PyBuffer_Release(&source)
-            PyBuffer_Release(&target)
+        self.describe(input, out, &job.source.format, &job.out_format)
         return job.source.format.kind != UNKNOWN and job.out_format.kind != UNKNOWN and not job.out_format.is_foreign
 
     cdef int filter(self, int number, int axis, Size length, Size before, Border border, double fill) except -1:
         """Returns whether `real` holds the fill value."""
-        if not 0 <= axis < self.rank or self.axes[axis].is_filtered:
-            raise ValueError(f"cannot filter along axis {axis}")
-        cdef StencilAxis* found = &self.axes[axis]
-        found.is_filtered, found.number, found.length, found.before = True, number, length, before
-        found.border, found.fill = border, as_real(fill)
-        return fabs(<double>found.fill) != INFINITY or fabs(fill) == INFINITY
+        self.mark_filtered(number, axis, length, before, border, as_real(fill))
+        return fabs(<double>self.axes[axis].fill) != INFINITY or fabs(fill) == INFINITY
 
     cdef int assign(self, double divisor, division) except -1:
         """Returns whether this build's lanes can write the output."""
-        cdef int axis
-        for axis in range(self.rank):
-            if not self.axes[axis].is_filtered and self.axes[axis].size != self.axes[axis].out_size:
-                raise ValueError(f"axis {axis} is not filtered, so it must keep its size")
-        assign_roles(&self.job, self.axes, self.rank)
+        self.assign_axes(&self.job.source, &self.job.batch)
         choose_stores(&self.job)
         divide_by(&self.job, &self.job.output, divisor)
         if division:
@@ -161,14 +128,6 @@ cdef class Stencil(BoundKernel):
         finally:
             free(memory)
         return DONE if fits else OVERFLOWED
-
-
-cdef void* allocate(size_t count, size_t item_bytes) except NULL nogil:
-    cdef void* memory = malloc(count * item_bytes + 1) if count < <size_t>1 << 56 else NULL
-    if memory == NULL:
-        with gil:
-            raise MemoryError(f"cannot allocate {count} weights")
-    return memory
 
 
 cdef inline char* allocate_terms(Size count) except NULL nogil:

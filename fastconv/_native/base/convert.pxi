@@ -67,10 +67,12 @@ cdef Format format_of(const Py_buffer* view) noexcept nogil:
     return Format(kind, view.itemsize, is_foreign and doublings > 0, view.format[0] == b">")
 
 
+cdef inline Kind real_kind() noexcept nogil:
+    return UINT8 if sizeof(real) == 1 else UINT16 if sizeof(real) == 2 else FLOAT32 if sizeof(real) == 4 else FLOAT64
+
+
 cdef inline bint is_real(Format format) noexcept nogil:
-    return format.kind == (UINT16 if sizeof(real) == 2 else FLOAT32 if sizeof(real) == 4 else FLOAT64) and (
-        not format.is_foreign
-    )
+    return format.kind == real_kind() and not format.is_foreign
 
 
 cdef inline int lanes_within(Size count) noexcept nogil:
@@ -119,14 +121,14 @@ cdef inline void convert_vector(number* elements, real* row, bint is_read) noexc
 
 
 cdef inline void convert_run(Kind kind, const Run* run, bint is_read) noexcept nogil:
-    if kind == UINT8 or kind == BOOL or sizeof(real) == 2:
+    if kind == UINT8 or kind == BOOL or sizeof(real) == 1:
         convert_as(<uint8_t*>run.elements, run, is_read)
+    elif kind == UINT16 or sizeof(real) == 2:
+        convert_as(<uint16_t*>run.elements, run, is_read)
     elif kind == FLOAT32:
         convert_as(<float*>run.elements, run, is_read)
     elif kind == FLOAT64:
         convert_as(<double*>run.elements, run, is_read)
-    elif kind == UINT16:
-        convert_as(<uint16_t*>run.elements, run, is_read)
     elif kind == UINT32:
         convert_as(<uint32_t*>run.elements, run, is_read)
     elif kind == UINT64:
@@ -177,7 +179,7 @@ cdef void read_foreign(Format format, const Run* run) noexcept nogil:
 
 
 cdef void read_run(Format format, const Run* run) noexcept nogil:
-    """Integer lanes read only bytes."""
+    """Integer lanes read only unsigned integers that they can hold."""
     cdef Size index, step = run.step
     cdef real* row = run.row
     if format.is_foreign:

@@ -1,4 +1,4 @@
-/* The only code that knows the instruction set. The build defines REAL_BYTES as 4 or 8, or as 2 for
+/* The only code that knows the instruction set. The build defines REAL_BYTES as 4 or 8, or as 1 or 2 for
    unsigned integers that wrap around. */
 #ifndef FASTCONV_SIMD_H
 #define FASTCONV_SIMD_H
@@ -30,7 +30,10 @@
 #include <immintrin.h>
 #endif
 
-#if REAL_BYTES == 2
+#if REAL_BYTES == 1
+typedef uint8_t real;
+typedef int8_t lane_integer;
+#elif REAL_BYTES == 2
 typedef uint16_t real;
 typedef int16_t lane_integer;
 #elif REAL_BYTES == 4
@@ -54,8 +57,11 @@ typedef lane_integer ivec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL
 #define EACH_2(f, x, i) f(x, i), f(x, i + 1)
 #define EACH_4(f, x, i) EACH_2(f, x, i), EACH_2(f, x, i + 2)
 #define EACH_8(f, x, i) EACH_4(f, x, i), EACH_4(f, x, i + 4)
-#if LANES == 32
-#define EACH_LANE(f, x) EACH_8(f, x, 0), EACH_8(f, x, 8), EACH_8(f, x, 16), EACH_8(f, x, 24)
+#define EACH_32(f, x, i) EACH_8(f, x, i), EACH_8(f, x, i + 8), EACH_8(f, x, i + 16), EACH_8(f, x, i + 24)
+#if LANES == 64
+#define EACH_LANE(f, x) EACH_32(f, x, 0), EACH_32(f, x, 32)
+#elif LANES == 32
+#define EACH_LANE(f, x) EACH_32(f, x, 0)
 #elif LANES == 16
 #define EACH_LANE(f, x) EACH_8(f, x, 0), EACH_8(f, x, 8)
 #elif LANES == 8

@@ -1,11 +1,11 @@
-# Gives an array's axes their roles in a `StencilJob` of tasks.pxi, and cuts the job into tasks.
-# Builds on base/convert.pxi, rows.pxi, sums.pxi and tasks.pxi.
+# Chooses how a `StencilJob` of tasks.pxi reads and writes, and cuts it into tasks.
+# Builds on base/convert.pxi, rows.pxi, axes.pxi, sums.pxi and tasks.pxi.
 
 from libc.math cimport signbit
 
 from fastconv._core.shared cimport ADD, KEEP, PLAIN, REPLACE, SATURATE
-from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
-from fastconv._native.base.tensor cimport ZEROS, Size
+from fastconv._native.base.simd cimport divide_up, real, whole_vectors
+from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     RING_BYTES = 128 << 10  # stays in the second-level cache
@@ -13,78 +13,6 @@ cdef enum:
     STRIP_BYTES = 16 << 10
     MOST_ROWS_IN_PLACE = 20  # more would defeat the prefetcher and crowd the cache's sets
     MOST_SHORT_ELEMENTS = 512
-    MOST_CHANNELS = 32  # a longer last axis fills vectors by itself
-
-
-cdef inline StencilAxis unit_axis() noexcept:
-    return StencilAxis(1, 1, 0, 0, 1, 0, ZEROS, 0, False, 0)
-
-
-cdef int arrange(StencilAxis* axes, int rank) noexcept:
-    """Sort the axes by the output's memory order, join unfiltered ones where possible, and return how many remain."""
-    cdef int axis, place, count = 0
-    cdef StencilAxis* outer
-    for axis in range(1, rank):
-        place = axis
-        while place and abs(axes[place - 1].out_stride) < abs(axes[place].out_stride):
-            axes[place - 1], axes[place] = axes[place], axes[place - 1]
-            place -= 1
-    for axis in range(rank):
-        outer = axes + count - 1 if count else NULL
-        if axes[axis].is_filtered:
-            pass
-        elif axes[axis].size == 1 and (count or axis < rank - 1):
-            continue
-        elif outer and not outer.is_filtered and outer.stride == axes[axis].size * axes[axis].stride and (
-            outer.out_stride == axes[axis].size * axes[axis].out_stride
-        ):
-            axes[axis].size = axes[axis].out_size = axes[axis].size * outer.size
-            count -= 1
-        axes[count] = axes[axis]
-        count += 1
-    return count
-
-
-cdef void assign_roles(StencilJob* job, StencilAxis* axes, int rank) noexcept:
-    """The last axes become channels and columns, the filtered ones before them rows and planes, the rest a batch."""
-    cdef RowSource* source = &job.source
-    cdef int axis, columns, rows = -1, filtered = 0
-    rank = arrange(axes, rank)
-    for axis in range(rank):
-        filtered += axes[axis].is_filtered
-    source.planes = source.rows = source.channels = unit_axis()
-    if filtered and not axes[rank - 1].is_filtered and (axes[rank - 1].size <= MOST_CHANNELS or filtered == 3):
-        rank -= 1
-        source.channels = axes[rank]
-    columns = rank - 1
-    while filtered == 3 and not axes[columns].is_filtered:
-        columns -= 1
-    source.columns = axes[columns]
-    filtered -= source.columns.is_filtered
-    for axis in range(rank):
-        if axis != columns and axes[axis].is_filtered == (filtered > 0):
-            rows = axis if rows < 0 or abs(axes[axis].stride) <= abs(axes[rows].stride) else rows
-    job.batch, job.batch_rank = axes, 0
-    for axis in range(rank):
-        if axis == rows:
-            source.rows = axes[axis]
-        elif axis != columns and axes[axis].is_filtered:
-            source.planes = axes[axis]
-        elif axis != columns:
-            axes[job.batch_rank] = axes[axis]
-            job.batch_rank += 1
-    source.has_real_rows = is_real(source.format) and is_packed(
-        source.columns.stride, source.channels.stride, source.channels.size, sizeof(real)
-    )
-    source.is_transposed = (
-        0 < abs(source.rows.stride) < abs(source.columns.stride)
-        and min(source.rows.size, source.columns.size) >= LANES
-        and source.planes.length <= 8
-    )
-
-
-cdef inline bint is_packed(Size stride, Size channel_stride, Size channels, Size size) noexcept:
-    return stride == channels * size and (channels == 1 or channel_stride == size)
 
 
 cdef void choose_stores(StencilJob* job) noexcept:
@@ -122,24 +50,12 @@ cdef Store raw_source(const StencilJob* job) noexcept:
     return BYTES if source.format.kind == UINT8 else WORDS if source.format.kind == UINT16 else REALS
 
 
-cdef inline Size even_share(Size size, Size most, Size unit) noexcept:
-    """Cut `size` into equal parts of about `most`, in whole units."""
-    return min(size, divide_up(divide_up(size, divide_up(size, max(most, 1))), unit) * unit)
-
-
-cdef inline Size share(Size count, Size taps, int threads) noexcept:
-    """A length that gives each thread several tasks, or one if those would mostly read what others read too."""
-    return count // (4 * threads) if count >= 16 * threads * taps else divide_up(count, threads)
-
-
 cdef Size cut_tasks(StencilJob* job, int threads) noexcept:
     """Choose the strips and bands, and return the number of tasks. No sum depends on them."""
     cdef RowSource* source = &job.source
     cdef Size channels = source.channels.size, height = source.rows.length, width = source.columns.length
-    cdef Size count = source.planes.out_size, rows = source.rows.out_size, columns = source.columns.out_size
-    cdef int axis
-    for axis in range(job.batch_rank):
-        count *= job.batch[axis].size
+    cdef Size count = source.planes.out_size * batch_size(&job.batch)
+    cdef Size rows = source.rows.out_size, columns = source.columns.out_size
     # Even where rows share no input, a load would wait for the stores that have only just filled its row.
     cdef bint is_short = columns * channels <= MOST_SHORT_ELEMENTS
     job.group = GROUP if (height > 1 or is_short) and rows > 1 and not job.down_levels.count else 1

@@ -1,5 +1,5 @@
 # One task filters a band of rows by a strip of columns, from a sliding table of pointers to input rows.
-# Builds on base/convert.pxi, rows.pxi, sums.pxi and terms.pxi.
+# Builds on base/convert.pxi, rows.pxi, axes.pxi, sums.pxi and terms.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport ADD, PLAIN, PRESENCE, REPLACE, Rounding, Writing
@@ -11,8 +11,7 @@ ctypedef struct StencilJob:
     char* input
     char* out
     Format out_format
-    const StencilAxis* batch
-    int batch_rank
+    Batch batch
     Sum down  # over the table: a whole dense kernel, or the pass along the rows' axis
     Sum across  # the pass along the columns' axis
     bint is_across_first
@@ -274,7 +273,6 @@ cdef void filter_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef const StencilJob* job = <const StencilJob*>shared
     cdef const StencilAxis* columns = &job.source.columns
     cdef Segment segment
-    cdef int axis
     lay_out(job, &segment, <size_t>worker.scratch)
     # Planes run fastest, so that a task finds most of its input in the cache.
     segment.job, segment.feed.source, segment.feed.plane = job, &job.source, index % job.source.planes.out_size
@@ -283,10 +281,7 @@ cdef void filter_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef Size top = index // job.strips % job.bands * job.band
     index //= job.strips * job.bands
     segment.feed.data, segment.out = job.input, job.out + segment.feed.plane * job.source.planes.out_stride
-    for axis in range(job.batch_rank - 1, -1, -1):
-        segment.feed.data += index % job.batch[axis].size * job.batch[axis].stride
-        segment.out += index % job.batch[axis].size * job.batch[axis].out_stride
-        index //= job.batch[axis].size
+    move_to_sample(&job.batch, index, &segment.feed.data, &segment.out)
 
     # The middle, away from the borders by a block that may be read ahead, needs no copy.
     cdef Size left = max(first, divide_up(columns.before, TILE_ELEMENTS) * TILE_ELEMENTS)
