@@ -62,6 +62,8 @@ class Network:
         The names of the outputs.
     names : tuple of str
         The names that `activations` takes, in the order in which they are computed.
+    kinds : dict
+        For each of those names, the type of the layer or the operator that computes it.
     cache_bytes : int
         The most memory that is kept between calls besides the weights and the latest plan. 1 GiB at first.
     """
@@ -69,7 +71,8 @@ class Network:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.inputs, self.optional_inputs, self.outputs = graph.inputs, graph.optional, graph.outputs
-        self.names = tuple({name: None for node in graph.nodes for name in node.outputs if name})
+        self.kinds = {name: node.kind for node in graph.nodes for name in node.outputs if name}
+        self.names = tuple(self.kinds)
         self.cache_bytes = 1 << 30
         self._forget()
 
