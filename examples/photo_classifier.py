@@ -77,13 +77,15 @@ def main():
     nn.fit(head, x, y, epochs=100, batch_size=32, optimizer=nn.AdamW(head.parameters(), 3e-3), seed=0, progress=False)
     print(f"accuracy on {len(test)} held-out photos: {nn.evaluate(head, test_x, test_y).accuracy:.2%}")
 
-    model, classes = nn.Sequential(backbone, head).eval(), [folder.name for folder in folders]
+    model = nn.Sequential(backbone, head).eval()
+    model.class_names = [folder.name for folder in folders]
+    model.input_format = nn.InputFormat((3, SIZE, SIZE), 0, 255)
     if arguments.save:
         nn.save(model, arguments.save)
-        print(f"saved {arguments.save}, whose outputs are in the order: {', '.join(classes)}")
+        print(f"saved it; try: fastconv classify PHOTO --model {arguments.save}")
     if arguments.plot:
         photos = np.stack([read_photo(path) for path in test_paths[:: max(len(test) // 4, 1)][:4]])
-        plot.predictions(model, photos, classes, path=arguments.plot)
+        plot.predictions(model, photos, path=arguments.plot)
         print(f"saved {arguments.plot}")
 
 

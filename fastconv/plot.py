@@ -17,8 +17,9 @@ from numpy.typing import ArrayLike
 from fastconv._core.arrays import as_array, check_real
 from fastconv._core.geometry import divide_up, whole_number
 from fastconv.graph import Network
-from fastconv.nn import History, Layer, Sequential, Sigmoid, Softmax
-from fastconv.nn.weighted import Conv, Conv1d, Weighted
+from fastconv.nn import History, Layer
+from fastconv.nn._ends import gives_logits, probabilities
+from fastconv.nn.weighted import Conv, Conv1d
 
 try:
     from matplotlib.figure import Figure
@@ -356,29 +357,13 @@ def _picture(values: np.ndarray) -> np.ndarray:
     return values if values.dtype == np.uint8 else _stretched(values)
 
 
-def _last_layer(model: object) -> Any:
-    while isinstance(model, Sequential) and model._is_built_in and len(model):
-        model = model[-1]
-    return model
-
-
-def _probabilities(scores: np.ndarray, source: object) -> np.ndarray:
-    """A model's last layer says what its outputs are, if it can. Otherwise their values do."""
-    last, is_single = _last_layer(source), scores.shape[1] == 1
-    if isinstance(last, Sigmoid | Softmax | Weighted) and last._is_built_in:
-        are_logits = isinstance(last, Weighted)
-    else:
-        adds_up = is_single or np.allclose(scores.sum(1, np.float64), 1, atol=1e-3)
-        are_logits = scores.min() < 0 or scores.max() > 1 or not adds_up
-    return (Sigmoid() if is_single else Softmax()).predict(scores) if are_logits else scores
-
-
 def predictions(
     source: Layer | Network | ArrayLike,
     images: Any = None,
     classes: Sequence[str] | None = None,
     *,
     k: int = 5,
+    logits: bool | None = None,
     path: Path = None,
 ) -> Figure:
     """Draw the `k` likeliest classes of each sample as bars, beside its picture or its signals.
@@ -392,6 +377,8 @@ def predictions(
         A model's batch. With outputs, a picture for each sample, with channels first or last.
     classes : sequence of str, optional
         The name of each class. By default, a model's `class_names`.
+    logits : bool, optional
+        Whether the outputs are logits, in place of that guess.
     """
     outputs, takes_signals = source, False
     if isinstance(source, Layer):
@@ -410,7 +397,7 @@ def predictions(
         raise ValueError(f"classes must have a name for each of the {scores.shape[1]} outputs, got {len(classes)}")
     if images is not None and len(images) != len(scores):
         raise ValueError(f"images must have a picture for each of the {len(scores)} samples, got {len(images)}")
-    scores = _probabilities(scores, source)
+    scores = probabilities(scores, gives_logits(source) if logits is None else logits)
     k, widths = min(whole_number(k, "k", 1), scores.shape[1]), [1] if images is None else [1, 1.2]
     figure, grid = _grid(len(scores), len(widths), 2.8, max(1.5, 0.28 * k), 1.0, width_ratios=widths)
     for index, (row, shares) in enumerate(zip(grid, scores, strict=True)):

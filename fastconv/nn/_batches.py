@@ -44,7 +44,7 @@ def format_of(x: Inputs) -> InputFormat | None:
     """That of a batch, if it is one array of finite numbers."""
     if isinstance(x, tuple):
         return None
-    low, high = (0, 255) if x.dtype == np.uint8 else (float(x.min()), float(x.max()))
+    low, high = float(x.min()), float(x.max())
     return InputFormat(x.shape[1:], low, high) if np.isfinite([low, high]).all() else None
 
 

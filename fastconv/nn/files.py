@@ -74,12 +74,10 @@ def notes_of(model: Layer) -> dict[str, Any]:
     return notes
 
 
-def apply_notes(holder: Any, metadata: Mapping[str, str]) -> None:
-    """Set the attributes that `notes_of` describes."""
-    if "class_names" in metadata:
-        holder.class_names = _checked_names(json.loads(metadata["class_names"]))
-    if "input_format" in metadata:
-        holder.input_format = InputFormat(**json.loads(metadata["input_format"]))
+def read_notes(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The model's attributes, from what `notes_of` gave, with each value as JSON."""
+    readers = {"class_names": _checked_names, "input_format": lambda fields: InputFormat(**fields)}
+    return {name: read(json.loads(metadata[name])) for name, read in readers.items() if name in metadata}
 
 
 def _contents(model: Layer, optimizer: Optimizer | None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -235,7 +233,7 @@ def load(path: PathLike, custom_layers: Iterable[type[Layer]] = ()) -> Any:
             for key in layer.buffer_names:
                 object.__setattr__(layer, key, _retyped(getattr(layer, key), state.get(joined(name, key))))
         model.load_state_dict(state, strict=False)
-        apply_notes(model, metadata)
+        vars(model).update(read_notes(metadata))
     return model
 
 

@@ -213,7 +213,7 @@ def test_the_settings_of_groups():
 def test_a_file_keeps_class_names_and_the_input_format(tmp_path):
     model, path = small_classifier(), tmp_path / "model.safetensors"
     model.class_names = np.array(["row", "säule"])
-    fit(model, (X * 80).astype(np.uint8), Y, checkpoint=path)
+    fit(model, (X > 1) * np.uint8(255), Y, checkpoint=path)
     loaded = nn.load(path)
     assert loaded.class_names == ["row", "säule"] and loaded.input_format == nn.InputFormat((1, 8, 8), 0, 255)
     fit(loaded, X, Y, batch_size=len(X))
