@@ -1,18 +1,20 @@
 """An FIR filter between upsampling and downsampling, as strided convolutions on the signal itself.
 
 Outputs that lie `up` apart form a *phase*: they use the same taps, on windows that lie `down` apart. Neighbouring
-phases read almost the same elements, so a *bank* of them runs as the output channels of one convolution.
+phases read almost the same elements, so a *bank* of them runs as the output channels of one convolution. Zeros fill up
+each phase's taps to the bank's window. A *period* holds one output of each phase.
 """
 
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastconv._conv.functions import conv2d
+from fastconv._conv.functions import conv2d, conv3d
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
 from fastconv._core.shared import DIRECT
@@ -22,9 +24,12 @@ from fastconv.filters._window import Rules, Window
 
 _FEWEST_TRANSFORMED_TAPS = 256  # from which the FFT may beat the stencil
 _MOST_EXTENDED_WHOLE = 1 << 15  # elements, whose copy costs less than separate calls for the ends
+_WIDE = 16  # so many phases, or elements of the inner axis, fill vectors
+_MOST_GROUPS = 16  # evenly spaced windows drift from the banks' own, and must be wider for each one more
 _VECTOR_BYTES = 64  # on every CPU, so that the banks do not depend on it
-_CYCLES_PER_BANK = 200_000
-_CYCLES_PER_WEIGHT = 4
+_CYCLES_PER_CALL = 300_000
+_CYCLES_PER_WINDOW = 20
+_CYCLES_PER_WEIGHT = 20
 ZEROS = Extension()
 
 
@@ -62,15 +67,19 @@ def filtered(
     if extension == ZEROS:
         _write(fir, signals, target)
         return out
-    # The outputs between these two read nothing beyond the ends.
-    left = max((len(fir.taps) - fir.up - fir.shift - 1) // fir.down + 1, 0)
-    right = min(divide_up(signals.shape[1] * fir.up - fir.shift, fir.down), count)
-    cuts = (0, left, right, count) if left < right and input.size > _MOST_EXTENDED_WHOLE else (0, count)
-    for start, stop in itertools.pairwise(cuts):
-        if start < stop:
-            first, last = fir.reach(start, stop)
-            _write(fir.moved(start, first), extension.read(signals, first, last, dtype), target[:, start:stop])
+    left = (len(fir.taps) - fir.up - fir.shift - 1) // fir.down + 1
+    right = divide_up(signals.shape[1] * fir.up - fir.shift, fir.down)
+    for start, stop in _parts(left, right, count, input.size):
+        first, last = fir.reach(start, stop)
+        _write(fir.moved(start, first), extension.read(signals, first, last, dtype), target[:, start:stop])
     return out
+
+
+def _parts(left: int, right: int, count: int, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of windows. Those from `left` to `right` lie inside the signals, so they need no extended copy."""
+    left, right = max(left, 0), min(right, count)
+    is_cut = left < right and size > _MOST_EXTENDED_WHOLE
+    return itertools.pairwise(sorted({0, left, right, count}) if is_cut else (0, count))
 
 
 def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
@@ -81,7 +90,11 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         window = Window((1,), (len(fir.taps) - 1 - fir.shift,), is_flipped=True, skips_border=True, method=DIRECT)
         _engine.correlate(signals, fir.taps.astype(out.dtype, copy=False), out, window, Rules())
     else:
-        _write_banks(fir, signals, out)
+        (outer, count, inner), whole = out.shape, out.shape[1] // fir.up * fir.up
+        if whole:
+            _write_phases(fir, signals, out[:, :whole].reshape(outer, -1, fir.up, inner))
+        if whole < count:
+            _write_phases(fir.moved(whole, 0), signals, out[:, None, whole:])
 
 
 def _write_complex(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
@@ -108,54 +121,87 @@ def _bank_size(phases: int, taps: int, up: int, down: int, windows: int, itemsiz
 
     def cycles(size: int) -> float:
         width = (taps + (size - 1) * down) / up + 1
-        per_element = windows * (1 + divide_up(size * itemsize, _VECTOR_BYTES) / 2) + size * _CYCLES_PER_WEIGHT
-        return divide_up(phases, size) * (_CYCLES_PER_BANK + width * per_element)
+        loads = 1 + divide_up(size * itemsize, _VECTOR_BYTES) / 2
+        bank = windows * (width * loads + _CYCLES_PER_WINDOW) + width * size * _CYCLES_PER_WEIGHT
+        return divide_up(phases, size) * (bank + _CYCLES_PER_CALL / (_MOST_GROUPS if phases >= _WIDE else 1))
 
     return min((min(1 << power, phases) for power in range(phases.bit_length() + 1)), key=cycles)
 
 
-def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
-    outer, count, inner = out.shape
-    up, phases = fir.up, min(fir.up, count)
-    size = _bank_size(phases, len(fir.taps), up, fir.down, outer * divide_up(count, up) * inner, out.itemsize)
-    margin = (size - 1) * fir.down
-    padded = np.zeros(len(fir.taps) + 2 * margin, out.dtype)
-    padded[margin : margin + len(fir.taps)] = fir.taps
-    if phases > size:
-        signals = signals.astype(out.dtype, copy=False)  # or each bank would convert them
-    # The phases before ``count % up`` have one output more than the others.
-    for start, stop in itertools.pairwise(sorted({*range(0, phases, size), count % up, phases})):
-        periods, (outer_step, step, inner_step) = divide_up(count - start, up), out.strides
-        shape, strides = (outer, stop - start, periods, inner), (outer_step, step, up * step, inner_step)
-        target = as_strided(out[:, start:], shape, strides)
-        _write_bank(fir.moved(start, 0), padded, signals, target)
-        # Zeros fill up each phase's taps to the bank's window. A NaN or an infinity in there spoils all its phases.
-        if stop - start > 1 and not (is_finite := np.isfinite(target[:, 0])).all():
-            spoilt = np.flatnonzero(~is_finite.all(axis=(0, 2)))
-            first, last = int(spoilt[0]), int(spoilt[-1]) + 1
-            for phase in range(stop - start):
-                alone = target[:, phase : phase + 1, first:last]
-                _write_bank(fir.moved(start + phase + first * up, 0), padded, signals, alone)
+def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
+    """Write the first phases into ``(outer, periods, phases, inner)``."""
+    phases, start = out.shape[2], 0
+    size = _bank_size(phases, len(fir.taps), fir.up, fir.down, out.size // phases, out.itemsize)
+    while start < phases:
+        size = min(size, phases - start)
+        banks = min((phases - start) // size, _MOST_GROUPS) if phases >= _WIDE else 1
+        target = out[:, :, start : start + banks * size]
+        if phases >= _WIDE:
+            _write_banks(fir.moved(start, 0), signals, target, banks)
+        else:
+            _write_bank(fir.moved(start, 0), signals, target)
+        if phases > 1:
+            _confine_nan(fir.moved(start, 0), signals, target, size)
+        start += banks * size
 
 
-def _write_bank(fir: Fir, padded: np.ndarray, signals: np.ndarray, out: np.ndarray) -> None:
-    """Write the first phases into ``(outer, phases, periods, inner)``. `padded` has the taps between enough zeros."""
-    (_, phases, periods, inner), length = out.shape, signals.shape[1]
+def _confine_nan(fir: Fir, signals: np.ndarray, out: np.ndarray, size: int) -> None:
+    """A NaN or an infinity in a bank's window spoils all its phases, through their zeros. Redo those one by one."""
+    is_finite = np.isfinite(out[:, :, ::size])
+    if is_finite.all():
+        return
+    for bank, is_spoilt in enumerate(~is_finite.all(axis=(0, 3)).T):
+        periods = np.flatnonzero(is_spoilt).tolist()
+        for phase in range(bank * size, (bank + 1) * size) if periods else ():
+            alone = out[:, periods[0] : periods[-1] + 1, phase : phase + 1]
+            _write_bank(fir.moved(phase + periods[0] * fir.up, 0), signals, alone)
+
+
+def _weights(fir: Fir, phases: int, starts: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+    """Each phase's taps, filled up with zeros to a window of `width` elements from its start."""
+    index = (np.arange(phases) * fir.down + fir.shift - starts * fir.up)[:, None] - np.arange(width) * fir.up
+    return np.where((index >= 0) & (index < len(fir.taps)), fir.taps.take(index, mode="clip"), 0).astype(dtype)
+
+
+def _write_bank(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
+    """A few phases, as one strided convolution."""
+    (_, periods, phases, inner), length = out.shape, signals.shape[1]
     first, last = fir.reach(0, phases)
     stop = last + (periods - 1) * fir.down
-    if first >= last or first >= length or stop <= 0:
+    if first >= min(last, length) or stop <= 0:
         out[...] = 0
         return
-    corner = (len(padded) - len(fir.taps)) // 2 + fir.shift - first * fir.up
-    steps = (fir.down * out.itemsize, 0, -fir.up * out.itemsize, 0)
-    weights = np.ndarray((phases, 1, last - first, 1), out.dtype, padded, corner * out.itemsize, steps)
-    input = signals[:, None, max(first, 0) : stop]
-    stride, padding = [fir.down, 1], [(max(-first, 0), max(stop - length, 0)), (0, 0)]
-    if inner == 1:  # the kernels' vectors lie along the last axis
-        input, weights, out = (array.swapaxes(2, 3) for array in (input, weights, out))
-        stride, padding = stride[::-1], padding[::-1]
-    data_format = "channels_first"
-    if phases > inner:
-        input, out, data_format = input.transpose(0, 2, 3, 1), out.transpose(0, 2, 3, 1), "channels_last"
+    weights = _weights(fir, phases, first, last - first, out.dtype)
+    arrays = [signals[:, None, max(first, 0) : stop], weights[:, None, :, None], out.swapaxes(1, 2)]
+    stride, padding = (fir.down, 1), ((max(-first, 0), max(stop - length, 0)), (0, 0))
+    if inner < _WIDE:  # the kernels' vectors lie along the last axis
+        arrays, stride, padding = [array.swapaxes(2, 3) for array in arrays], stride[::-1], padding[::-1]
     algorithm = "auto" if fir.up == fir.down == 1 else "direct"
-    conv2d(input, weights, None, tuple(stride), tuple(padding), data_format=data_format, algorithm=algorithm, out=out)
+    conv2d(arrays[0], arrays[1], None, stride, padding, algorithm=algorithm, out=arrays[2])
+
+
+def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> None:
+    """Many phases, as the groups of one convolution, so that all of them pass through the memory together.
+
+    Its input is a view in which each bank's window of each period is a row. For that, the windows lie evenly apart.
+    """
+    outer, periods, phases, inner = out.shape
+    size = phases // banks
+    step = round(size * fir.down / fir.up)
+    reaches = np.array([fir.reach(bank * size, (bank + 1) * size) for bank in range(banks)])
+    reaches -= step * np.arange(banks)[:, None]
+    first = int(reaches.min())
+    width = max(int(reaches.max()) - first, 1)
+    last = first + (banks - 1) * step + width
+    weights = _weights(fir, phases, first + np.arange(phases) // size * step, width, out.dtype)[:, None, None, :, None]
+    # The vectors lie along a wide inner axis, and otherwise along the phases.
+    order, data_format = ((0, 1, 2, 3, 4), "channels_first") if inner >= _WIDE else ((0, 4, 2, 3, 1), "channels_last")
+    weights = weights if inner >= _WIDE else weights.swapaxes(3, 4)
+    left, right = divide_up(-first, fir.down), (signals.shape[1] - last) // fir.down + 1
+    for start, stop in _parts(left, right, periods, signals.size):
+        part = ZEROS.read(signals, first + start * fir.down, last + (stop - 1) * fir.down, out.dtype)
+        outer_step, element, inner_step = part.strides
+        strides = outer_step, step * element, fir.down * element, element, inner_step
+        rows = as_strided(part, (outer, banks, stop - start, width, inner), strides).transpose(order)
+        target = out[:, start:stop, :, None].swapaxes(1, 2).transpose(order)
+        conv3d(rows, weights, groups=banks, data_format=data_format, algorithm="direct", out=target)

@@ -87,7 +87,7 @@ def test_resample_poly(signal_and_axis, up, down, window, padtype):
 @pytest.mark.kernel
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
 def test_audio_rates(instruction_set, dtype):
-    for shape, (up, down) in [((9000, 2), (48_000, 44_100)), ((9000,), (44_100, 48_000)), ((700, 2), (1001, 1000))]:
+    for shape, (up, down) in [((20_000, 2), (48_000, 44_100)), ((9000,), (44_100, 48_000)), ((700, 2), (1001, 1000))]:
         check("resample_poly", noise(shape, dtype), up, down)
 
 
@@ -162,7 +162,9 @@ def by_definition(h, x, up, down):
     return full[::down]
 
 
-@pytest.mark.parametrize(("count", "up", "down"), [(31, 1, 1), (900, 1, 1), (31, 1, 4), (31, 4, 1), (333, 160, 147)])
+@pytest.mark.parametrize(
+    ("count", "up", "down"), [(31, 1, 1), (900, 1, 1), (31, 1, 4), (31, 4, 1), (333, 160, 147), (5, 17, 3), (3, 7, 5)]
+)
 def test_a_nan_or_an_infinity_stays_in_its_windows(count, up, down):
     h, x = noise(count), noise((2, 9000), seed=1)
     x[0, [0, 2000, 4000, 8999]] = np.nan, np.inf, 1e300, -np.inf
