@@ -324,6 +324,14 @@ cdef class BoundConv(BoundKernel):
         job.weight.data, job.bias = <real*>arrays[2], <real*>arrays[3]
         return self.kernel.run(&job, min(threads, self.threads))
 
+    def copy(self):
+        """It has no `earlier` ones."""
+        return bound_like(self)
+
+    def resized(self, layer, choice, int rank, input, output, residual):
+        """For other lengths of its layer, and a `choice` with the same format. The arrays have their channels last."""
+        return resized_kernel(self, layer, choice, rank, input, output, residual)
+
     def scale_weights(self, const real[::1] scale):
         """Tell it the `scale` that its weights were prepared with, for Winograd's fallback. The caller keeps it."""
         self.job.scale = &scale[0]

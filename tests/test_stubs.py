@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,12 @@ def built(owner):
             yield from (f"{name}.{member}" for member in built(value)) if isinstance(value, type) else [name]
 
 
+def imported(source):
+    """The names that a Cython file's lines of Python imports bind."""
+    lines = re.findall(r"^(?:from \S+ )?import [^(\n]*$", source.read_text(), re.MULTILINE)
+    return {alias.asname or alias.name for line in lines for alias in ast.parse(line).body[0].names}
+
+
 @pytest.mark.parametrize(
     "path", sorted({path.with_suffix(".pyi") for path in PACKAGE.rglob("*.py[ix]")}), ids=lambda path: path.stem
 )
@@ -46,7 +53,8 @@ def test_the_stub_has_the_names_of_the_built_module(path):
     is_per_target = name.endswith("_kernels")
     module = runtime.kernels(np.float32, path.stem) if is_per_target else importlib.import_module(name)
     stub = ast.parse(path.read_text())
-    names = set(built(module))
+    others = imported(path.with_suffix(".pyx"))
+    names = {name for name in built(module) if name.partition(".")[0] not in others}
     if "def __getattr__" in path.read_text():  # which stands for the constants
         names -= {name for name in names if name.isupper() and type(getattr(module, name)) is int}
     assert set(filter(is_public, declared(stub.body))) == names

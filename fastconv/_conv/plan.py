@@ -15,11 +15,14 @@ from fastconv._core.geometry import LayerShape, Shape, one_of
 from fastconv._core.replay import note
 from fastconv._core.slabs import converted_slabs
 
+FEWEST_FFT_TAPS = 64
+
 
 @cached_routes
 def route_for(layer: LayerShape, kind: str, options: Options, threads: int) -> Route:
     may_transform = kind != "transposed" or layer.border == "zeros"
-    if may_transform and (options.algorithm == "fft" or (options.algorithm == "auto" and layer.taps >= 64)):
+    is_long = options.algorithm == "auto" and layer.taps >= FEWEST_FFT_TAPS
+    if may_transform and (options.algorithm == "fft" or is_long):
         from fastconv._conv.fft_route import fft_route
 
         return fft_route(layer, kind, options, threads)

@@ -36,6 +36,10 @@ class Options(NamedTuple):
     finite: bool = False
     sizes_vary: bool = False
 
+    def setting(self, threads: int) -> Setting:
+        weights = (self.reused, self.uncached, self.finite, self.sizes_vary)
+        return Setting(current_machine(), self.dtype.itemsize, threads, self.channels_last, *weights)
+
 
 class PlannedKernel:
     """One compiled kernel. A transposed convolution takes one for each kind of stride phase."""
@@ -49,9 +53,8 @@ class PlannedKernel:
             if layer.transposed
             else []
         )
-        blocks = choice.panel, choice.chunk, choice.tile_outputs, choice.tile_taps
         #: Kernels for which this is equal can share packed weights.
-        self.weight_format = (type(self.compiled), choice.method, choice.stage, *blocks, *taps)
+        self.weight_format = (type(self.compiled), choice.weight_format, *taps)
 
 
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "ConvKernel":
@@ -99,8 +102,7 @@ class Route:
     def __init__(self, layer: LayerShape, kind: str, options: Options, threads: int) -> None:
         self.layer, self.kind, self.options = layer, kind, options
         self.writes_everything = layer.multiplications > 0 and min(layer.axes).input > 0
-        weights = (options.reused, options.uncached, options.finite, options.sizes_vary)
-        setting = Setting(current_machine(), options.dtype.itemsize, threads, options.channels_last, *weights)
+        setting = options.setting(threads)
         chosen: Chosen = []
         if self.writes_everything and kind != "transposed":
             chosen = [(layer, choose(layer, setting, options.algorithm, kind == "gradient"))]

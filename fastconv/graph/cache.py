@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.caches import ForkSafeLock
-from fastconv.graph.memory import Activations
-from fastconv.graph.plans import Plan, allocations
+from fastconv.graph.memory import Activations, allocations
+from fastconv.graph.plans import Plan
 from fastconv.graph.stages import Stage
 
 _MOST_PLANS, _MOST_QUICK_PLANS = 64, 12  # of each stage

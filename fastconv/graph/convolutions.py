@@ -18,8 +18,8 @@ from fastconv._core.geometry import Shape, hashable, padding_pairs, windows
 from fastconv._core.pages import Arena
 from fastconv._ops.elementwise import Instruction, bind_pass
 from fastconv.graph.elementwise import check_float, common_dtype
-from fastconv.graph.routing import Router
-from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, same_layout, transpose
+from fastconv.graph.routing import Precedent, Router, can_be_bound
+from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, transpose
 
 if TYPE_CHECKING:
     from fastconv._kernels import BoundConv
@@ -34,7 +34,7 @@ _NEW_AXES = {
 
 # Plans for different shapes share packed weights, which live as long as one of them does. A graph owns its constants
 # and never changes them, so an address stands for their values.
-_packed: weakref.WeakValueDictionary[tuple[object, ...], PackedWeights] = weakref.WeakValueDictionary()
+_routers: weakref.WeakValueDictionary[tuple[object, ...], Router] = weakref.WeakValueDictionary()
 
 
 class Convolve(Step):
@@ -58,11 +58,12 @@ class Convolve(Step):
         self.sizes_vary = False
         #: The packed formats that it is bound to, by identity.
         self._formats: dict[int, np.ndarray] = {}
+        self._precedent: Precedent | None = None
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        kept = [self.weight, self.scale, self.bias, *self._formats.copy().values()]
-        return [*super().arrays, *(array for array in kept if array is not None)]
+        kept = (*self.inputs, self.weight, self.scale, self.bias, *self._formats.copy().values())
+        return [array for array in kept if isinstance(array, np.ndarray)]
 
     @property
     def is_matrix_product(self) -> bool:
@@ -74,13 +75,17 @@ class Convolve(Step):
         weight = as_native(self.weight, self.weight.dtype)[:, :, *[None] * (5 - self.weight.ndim)]
         return weight.size > 0 and kernels.hold_whole_numbers(weight, weight, kernels.finest_divisor)
 
-    @cached_property
+    @property
     def packed(self) -> PackedWeights:
+        return self._router.packed
+
+    @cached_property
+    def _router(self) -> Router:
         weight = self.weight
         vectors = [None if vector is None else vector.tobytes() for vector in (self.scale, self.bias)]
         layout = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
         key = (*layout, *vectors, self.activation, self.spec)
-        found = _packed.get(key)
+        found = _routers.get(key)
         if found is None:
             scale = None if self.scale is None or not weight.size else self.scale.astype(weight.dtype)
             finite = False
@@ -91,17 +96,13 @@ class Convolve(Step):
             spec = self.spec._replace(
                 activation=self.activation, data_format="channels_last", uncached=True, finite=finite
             )
-            found = _packed[key] = PackedWeights(spec, weight, self.bias, scale=scale)
+            found = _routers[key] = Router(PackedWeights(spec, weight, self.bias, scale=scale))
         return found
-
-    @cached_property
-    def _router(self) -> Router:
-        return Router(self.packed)
 
     def copy(self, inputs: list[Value | None]) -> Self:
         self._router  # noqa: B018 (made once, and shared by all copies)
         step = super().copy(inputs)
-        step._formats = {}
+        step._formats, step._precedent = {}, None
         vars(step).pop("route", None)
         return step
 
@@ -109,9 +110,7 @@ class Convolve(Step):
         input, residual, addend, *maps = inputs
         if maps[0] is not None and broadcast_shape([input, *maps]) != input.shape:
             return None
-        shape = self._router.output_shape(input.shape)
-        if shape and self.channel_axis == 1:
-            shape = (shape[0], shape[-1], *shape[1:-1])
+        shape = self._router.output_shape(input.shape, self.channel_axis)
         fits = (residual is None or residual.shape == shape) and (addend is None or addend.shape == shape)
         return shape if fits else None
 
@@ -126,22 +125,10 @@ class Convolve(Step):
             self._formats[id(array)] = array
         return self.packed.bind(route, input, out, residual, formats)
 
-    def _like_input(self, array: np.ndarray, ndim: int) -> np.ndarray:
-        """View an array of the output's shape with its channels last, and with as many axes as the input."""
-        if self.channel_axis == 1:
-            return array.transpose(channels_last(array.ndim))
-        return array[:, *[None] * (ndim - array.ndim)] if array.ndim < ndim else array
-
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         input, residual, addend, factor, term = inputs
-        arrays: list[Any] = [input, self._like_input(out, input.ndim), None, None]
-        if residual is not None or addend is not None:
-            arrays[2:] = [None if array is None else self._like_input(array, input.ndim) for array in inputs[1:3]]
-        is_product = self.is_matrix_product and input.size and (factor is None or len(factor) == len(term) == 1)
-        if is_product and all(array is None or array.flags.c_contiguous for array in arrays):
-            # One long row can be cut more evenly among the threads than a few short ones.
-            row = (1,) * (input.ndim - 2) + (-1,)
-            arrays = [None if array is None else array.reshape(*row, array.shape[-1]) for array in arrays]
+        may_join = factor is None or len(factor) == len(term) == 1
+        arrays = self._router.arranged([input, out, residual, addend], self.channel_axis, may_join)
         calls = self._bind_arrays(arrays, [] if factor is None else [factor, term])
         if calls:
             return calls
@@ -152,14 +139,21 @@ class Convolve(Step):
     def _bind_arrays(self, arrays: list[Any], maps: list[np.ndarray]) -> list[Call]:
         """No calls if the kernels cannot apply the factor and the term that `maps` holds."""
         input, out, residual, addend = arrays
-        # The output's memory order matters more to the plan than the input's.
-        route = self._router.route(input.shape, None if out.flags.c_contiguous else input.strides, self.sizes_vary)
         rank = self.spec.rank
-        if not (route.kernels and route.writes_everything and _can_be_bound(input, out, residual)):
-            adding = [] if addend is None else [bind_pass(out, [out, addend], [Instruction("add", (0, 1))])]
-            return [] if maps else [functools.partial(self.packed.run, input, out, residual), *adding]
-        residual = None if residual is None else five_axes(residual, rank)
-        parts = [self.bind_route(route, five_axes(input, rank), five_axes(out, rank), residual)]
+        if resized := self._router.resized(input, out, residual, self.sizes_vary):
+            bound, threads, precedent = resized
+            self._formats[id(precedent.format)], self._precedent = precedent.format, precedent
+        else:
+            # The output's memory order matters more to the plan than the input's.
+            route = self._router.route(input.shape, None if out.flags.c_contiguous else input.strides, self.sizes_vary)
+            if not (route.kernels and route.writes_everything and can_be_bound(input, out, residual)):
+                adding = [] if addend is None else [bind_pass(out, [out, addend], [Instruction("add", (0, 1))])]
+                return [] if maps else [functools.partial(self.packed.run, input, out, residual), *adding]
+            residual = None if residual is None else five_axes(residual, rank)
+            bound = self.bind_route(route, five_axes(input, rank), five_axes(out, rank), residual)
+            self._precedent = self._router.remember(route, bound, self.packed.pack(route)[0])
+            threads = max([planned.threads for planned in route.kernels])
+        parts = [bound]
         if maps:
             factors, terms = (array.reshape(len(array), -1) for array in maps)
             if not parts[0].map_input(factors, terms, self.input_clamp):
@@ -168,19 +162,13 @@ class Convolve(Step):
             parts[0].add_last(five_axes(addend, rank))
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
-        threads, work = max([planned.threads for planned in route.kernels]), conv_kernels(out.dtype).ConvolutionWork
+        work = conv_kernels(out.dtype).ConvolutionWork
         return [work(part, threads) for part in parts]
 
 
 def five_axes(array: np.ndarray, rank: int) -> np.ndarray:
     """View an array that has its channels last as kernels take it."""
     return array[_NEW_AXES[rank, array.ndim]].transpose(0, 4, 1, 2, 3)
-
-
-def _can_be_bound(input: np.ndarray, out: np.ndarray, residual: np.ndarray | None = None) -> bool:
-    if not input.flags.aligned or np.may_share_memory(input, out):
-        return False
-    return residual is None or (same_layout(residual, out) and not np.may_share_memory(residual, out))
 
 
 def convolution(input: Value, weight: np.ndarray, bias: np.ndarray | None, spec: ConvSpec) -> Value:

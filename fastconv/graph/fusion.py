@@ -2,7 +2,6 @@
 
 import collections
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -116,7 +115,6 @@ def _fold_through_transpose(step: Step, readers: collections.Counter[Tensor], is
             # Steps that were traced after it rely on its strides.
             moved.output.pinned, readers[moved.output] = True, readers[output]
             output.step, output.parent, output.transposition = None, moved.output, order
-            output.view = operator.methodcaller("transpose", order)
             return
 
 

@@ -1,9 +1,10 @@
 """A graph as planned for one shape of input, and the memory in which one caller runs it."""
 
+import itertools
 import os
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,15 +14,13 @@ from fastconv._core.program import joined
 from fastconv._ops.elementwise import bind_copy
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
-from fastconv.graph.fusion import count_readers
-from fastconv.graph.memory import Activations, ActivationViews, Layout
+from fastconv.graph.memory import Activations, ActivationViews, Layout, allocations
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.templates import fused_stage
 from fastconv.graph.tensors import Tensor, release
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _BYTES_PER_STEP = 16384
-_FEWEST_COUNTED_BYTES = 2048  # smaller arrays are part of that
 _MOST_SPARE_BYTES = 32 << 20  # in a mapping for prepared weights
 _THREADED_FROM_BYTES = 1 << 18
 
@@ -35,10 +34,6 @@ class Plan:
     def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray], is_quick: bool = False) -> None:
         self.stage, self.is_quick = stage, is_quick
         inputs, self.results, fused = fused_stage(pipeline, stage, arrays)
-        read = count_readers(fused, self.results)
-        self.inputs = {
-            index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value in read
-        }
         convolutions = [step for step in fused if isinstance(step, Convolve)]
         spare_bytes = 0 if is_quick else min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES)
         #: For the formats of the weights that no other plan has.
@@ -46,7 +41,12 @@ class Plan:
         for convolution in convolutions:
             convolution.arena, convolution.sizes_vary = self.arena, stage.sizes_vary
         self.steps = fused if is_quick else chained(fused, self.results)
-        self.layout = Layout(list(self.inputs.values()), self.steps, self.results)
+        self.layout = Layout(inputs, self.steps, self.results)
+        self.inputs = {
+            index: value
+            for index, value in enumerate(inputs)
+            if isinstance(value, Tensor) and value in self.layout.offsets
+        }
         release(self.steps)
         needed = self.layout.nbytes + sum(result.nbytes for result in self.results)
         if needed > MEMORY_BYTES:
@@ -62,34 +62,20 @@ class Plan:
         self.last_use = 0
 
 
-def allocations(arrays: Iterable[np.ndarray]) -> dict[int, int]:
-    """The bytes of each piece of memory that these arrays keep alive, by its identity."""
-    found = {}
-    for array in arrays:
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        if array.nbytes >= _FEWEST_COUNTED_BYTES:
-            found[id(array)] = array.nbytes
-    return found
-
-
 class Workspace:
     """A plan, bound to one caller's block."""
 
     def __init__(self, plan: Plan, block: Activations) -> None:
-        array = ActivationViews(plan.layout, block).array
-        self.inputs = [(index, array(tensor)) for index, tensor in plan.inputs.items()]
-        self.results = [array(result) for result in plan.results]
+        views = ActivationViews(plan.layout, block)
+        self.inputs = [(index, views.array(tensor)) for index, tensor in plan.inputs.items()]
+        self.results = list(map(views.array, plan.results))
         with np.errstate(all="ignore"):
-            self.calls_by_step = [
-                step.bind(array(step.output), *map(array, step.inputs)) if step.output.size else []
-                for step in plan.steps
-            ]
+            self.calls_by_step = list(map(views.bind, plan.steps))
         self.calls = joined([call for calls in self.calls_by_step for call in calls])
         # Weights are packed as the steps are bound.
         if not plan.allocations:
             constants = [result for result in plan.results if isinstance(result, np.ndarray)]
-            plan.allocations = allocations([*constants, *(array for step in plan.steps for array in step.arrays)])
+            plan.allocations = allocations(itertools.chain(constants, *[step.arrays for step in plan.steps]))
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for index, target in self.inputs:

@@ -7,16 +7,18 @@ serves only as long as those stay the same. Its steps are then the ones that tra
 
 import collections
 import contextlib
+import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from fastconv.graph.copying import Retrace, StepCopy, Transposition, form
 from fastconv.graph.fusion import fuse
 from fastconv.graph.sizes import Declaration
 from fastconv.graph.stages import Pipeline, Stage
-from fastconv.graph.structure import Node, trace
-from fastconv.graph.tensors import Step, Tensor, Value, memory_order, release, transposed_tensor
+from fastconv.graph.structure import Node
+from fastconv.graph.tensors import Step, Tensor, Value, memory_order, release
 
 _MOST_TEMPLATES = 6  # of a stage
 
@@ -31,7 +33,7 @@ def fused_stage(
         for index, (array, dtype) in enumerate(zip(arrays, dtypes, strict=True))
     ]
     declaration = Declaration(pipeline, inputs) if stage.is_first else None
-    forms = list(map(_form, inputs))
+    forms = list(map(form, inputs))
     templates = [template for template in stage.templates if template.forms == forms]
     # A model that only ever sees one size is spared the making of a template.
     is_reused = stage.latest_size is not None and all(template.is_sound for template in templates)
@@ -57,55 +59,13 @@ def _unmarked(inputs: Sequence[Value]) -> list[Value]:
     return [Tensor(value.shape, value.dtype, value.strides) if isinstance(value, Tensor) else value for value in inputs]
 
 
-class _MisfitError(ValueError):
-    """A template does not serve these lengths."""
-
-
-def _form(value: Any) -> Hashable:
-    """What stays the same about a value in all uses of one template."""
-    if not isinstance(value, Tensor):
-        return _short_axes(value.shape)
-    strides = [stride for stride, length in zip(value.strides, value.shape, strict=True) if length > 1]
-    is_dense = value.size == value.root.size
-    return _short_axes(value.shape), value.dtype, is_dense, value.parent is None, *_ranking(strides)
-
-
-def _short_axes(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple([length if length < 2 else 2 for length in shape])
-
-
-def _ranking(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=strides.__getitem__)
-
-
-class _Retrace(NamedTuple):
-    nodes: list[Node]
-    forms: list[tuple[str, Hashable]]
-
-
-class _Transpose(NamedTuple):
-    source: Hashable
-    order: Sequence[int]
-    target: Hashable
-
-
-class _Copy(NamedTuple):
-    step: Step
-    sources: list[Hashable]
-    target: Hashable
-    dtype: np.dtype
-    order: list[int]
-    short_axes: tuple[int, ...]
-    pinned: list[Hashable]
-
-
 class Template:
     """Made from a stage's `values` and their fused `steps`, before those are chained or given places."""
 
     def __init__(self, stage: Stage, values: dict[str, Value], steps: Sequence[Step]) -> None:
         self._inputs = stage.inputs
         self._constants: dict[Any, Any] = {**stage.constants, None: None}
-        self._program: list[_Retrace | _Transpose | _Copy] = []
+        self._program: list[Retrace | StepCopy | Transposition] = []
         keys: dict[Tensor, Hashable] = {}
         read, traced = list(stage.outputs), set[str]()
         for node, sources in _Selection(stage, values, steps).program():
@@ -115,15 +75,13 @@ class Template:
                 read += sources.values()
                 continue
             traced.update(node.outputs)
-            if not (self._program and isinstance(self._program[-1], _Retrace)):
-                self._program.append(_Retrace([], []))
-            run: Any = self._program[-1]
-            run.nodes.append(node)
-            run.forms.extend((name, _form(values[name])) for name in node.outputs if name and name in values)
+            if not (self._program and isinstance(run := self._program[-1], Retrace)):
+                self._program.append(run := Retrace())
+            run.add(node, values, stage.constants)
         #: The values that the nodes which are traced again hand on.
         self._read = [name for name in dict.fromkeys(read) if name in traced]
         inputs = [values[name] for name in stage.inputs]
-        self.forms = list(map(_form, inputs))
+        self.forms = list(map(form, inputs))
         #: It gives these very steps again. It may not, if a node looks at the step that computes its input.
         self.is_sound = False
         with contextlib.suppress(ValueError):
@@ -142,40 +100,19 @@ class Template:
         if name is None:
             keys[value] = key
         if value.transposition is not None:
-            self._program.append(_Transpose(self._add_copy(value.parent, None, keys), value.transposition, key))
+            self._program.append(Transposition(self._add_copy(value.parent, None, keys), value.transposition, key))
             return key
         assert value.step is not None
-        inputs = value.step.inputs
-        sources = [self._add_copy(source, None, keys) for source in inputs]
-        pairs = zip([*sources, key], [*inputs, value], strict=True)
-        pinned = [key for key, tensor in pairs if isinstance(tensor, Tensor) and tensor.root.pinned]
-        order = sorted(range(value.ndim), key=lambda axis: (-value.strides[axis], value.shape[axis] == 1))
-        step = value.step.copy([])
-        del step.output
-        self._program.append(_Copy(step, sources, key, value.dtype, order, _short_axes(value.shape), pinned))
+        sources = [self._add_copy(source, None, keys) for source in value.step.inputs]
+        self._program.append(StepCopy(value, [*sources, key]))
         return key
 
     def traced(self, inputs: Sequence[Value]) -> tuple[dict[str, Value], list[Step]]:
         """The values that were not fused away, by name, and the steps that were copied."""
-        values, copies = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}, []
+        values = {**self._constants, **dict(zip(self._inputs, inputs, strict=True))}
+        copies: list[Step] = []
         for entry in self._program:
-            if type(entry) is _Copy:
-                original, sources, target, dtype, order, short_axes, pinned = entry
-                step = original.copy([values[source] for source in sources])
-                shape = step.shape_for(*step.inputs)
-                if shape is None or _short_axes(shape) != short_axes:
-                    raise _MisfitError
-                # Its output does not lead back to it yet, which keeps it from being fused again.
-                values[target] = step.output = Tensor.dense(shape, dtype, order)
-                for key in pinned:
-                    values[key].root.pinned = True
-                copies.append(step)
-            elif type(entry) is _Transpose:
-                values[entry.target] = transposed_tensor(values[entry.source], entry.order)
-            elif type(entry) is _Retrace:
-                trace(entry.nodes, values)
-                if any(_form(values[name]) != expected for name, expected in entry.forms):
-                    raise _MisfitError
+            entry(values, copies)
         return values, copies
 
     def fused(self, values: dict[str, Value], copies: list[Step]) -> list[Step]:
@@ -183,7 +120,7 @@ class Template:
         others = fuse([values[name] for name in self._read if isinstance(values[name], Tensor)])
         for step in copies:
             step.output.step = step
-        return sorted([*copies, *others], key=lambda step: step.number)
+        return sorted([*copies, *others], key=operator.attrgetter("number"))
 
 
 def _summary(steps: Sequence[Step]) -> collections.Counter[Hashable]:

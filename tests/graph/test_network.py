@@ -143,12 +143,12 @@ def test_inputs_that_are_weights_or_sizes_are_never_stale():
 
 def test_weights_are_shared_between_shapes_and_freed_with_the_network():
     gc.collect()
-    before, network = len(convolutions._packed), load(resnet(Builder()))
+    before, network = len(convolutions._routers), load(resnet(Builder()))
     for size in (16, 24, 32):
         network(random(1, 3, size, size))
-    assert len(convolutions._packed) == before + 8
+    assert len(convolutions._routers) == before + 8
     del network
-    assert len(convolutions._packed) == before
+    assert len(convolutions._routers) == before
 
 
 def test_cache_is_capped():

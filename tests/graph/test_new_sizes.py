@@ -9,7 +9,7 @@ from onnx_models import NETWORKS, Builder, assert_close, random, reference
 
 import fastconv as fc
 from fastconv import nn
-from fastconv.graph import templates
+from fastconv.graph import structure
 from fastconv.onnx import load
 
 SIZES = [(1, 40, 48), (1, 64, 72), (1, 88, 24), (2, 120, 136), (1, 8, 232), (3, 8, 8), (1, 56, 56), (2, 72, 16)]
@@ -71,9 +71,9 @@ def test_only_nodes_that_depend_on_lengths_are_traced_again(monkeypatch):
     same = b.Conv(b.Relu(b.norm(b.conv("x", 3, 8), 8)), b.normal(8, 8, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2])
     gated = b.conv(b.Relu(same), 8, 8)
     model = b.model(b.Flatten(b.Concat(b.Mul(gated, b.Sigmoid(gated)), gated, axis=1)))
-    network, traced, trace = load(model), [], templates.trace
+    network, traced, trace = load(model), [], structure.trace
     network(random(1, 3, 20, 20)), network(random(1, 3, 24, 24))
-    monkeypatch.setattr(templates, "trace", lambda nodes, values: (traced.extend(nodes), trace(nodes, values)))
+    monkeypatch.setattr(structure, "trace", lambda nodes, values: trace((traced.append(n) or n for n in nodes), values))
     input = random(1, 3, 33, 27)
     assert_close(network(input), reference(model, input))
     assert [node.kind for node in traced] == ["Conv", "Relu", "Flatten"]

@@ -28,6 +28,11 @@ class Choice(NamedTuple):
     fallback: "Choice | None" = None
 
     @property
+    def weight_format(self) -> tuple[object, ...]:
+        """The fields that the prepared weights depend on."""
+        return self.method, self.stage, self.panel, self.chunk, self.tile_outputs, self.tile_taps
+
+    @property
     def algorithm(self) -> str:
         return "winograd" if self.method == WINOGRAD else "im2col" if self.unfold else "direct"
 

@@ -1,6 +1,7 @@
 # Bound convolutions on prepared weights as `Work` for a program: one layer, or a chain of them by bands.
 # Builds on winograd/forward.pxi and _kernels.pyx.
 
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -9,8 +10,8 @@ from fastconv._core.parallel cimport Worker
 from fastconv._core.program cimport Work, new_zeros
 from fastconv._core.shared cimport WINOGRAD
 from fastconv._native.base.simd cimport real
-from fastconv._native.base.tensor cimport Size, reserve, volume
-from fastconv._native.conv.plan cimport ConvJob
+from fastconv._native.base.tensor cimport AXES, Size, Tensor, reserve, volume
+from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
 # A part of a chain's result. Bands of one `kind` have the same shapes and borders, and differ in their offsets.
 ctypedef struct Band:
@@ -24,6 +25,55 @@ ctypedef struct ChainJob:
     const Band* bands
     Size buffers[2]  # byte offsets into each thread's scratch memory, for the results between the layers
     Size scratch
+
+
+cdef BoundConv bound_like(BoundConv other):
+    cdef BoundConv bound = BoundConv.__new__(BoundConv)
+    bound.kernel, bound.job, bound.threads, bound.prepared = other.kernel, other.job, other.threads, other.prepared
+    bound.arrays = other.arrays
+    return bound
+
+
+cdef ConvKernel replanned(ConvKernel other, const ConvJob* job, layer, choice):
+    cdef ConvKernel kernel = ConvKernel.__new__(ConvKernel)
+    cdef KernelPlan plan = read_plan(layer, choice)
+    plan.border, plan.clamp, plan.exact = job.plan.border, job.plan.clamp, job.plan.exact
+    kernel.job, kernel.stage, kernel.slopes = job[0], other.stage, other.slopes
+    start_job(&kernel.job, &plan)
+    if other.fallback is not None:
+        kernel.fallback = replanned(other.fallback, &other.fallback.job, layer, choice.fallback)
+    return kernel
+
+
+cdef Tensor channels_last_tensor(array, int rank) except *:
+    """Describe a ([batch,] *spatial, channels) array. A memoryview would take several times as long."""
+    cdef Py_buffer buffer
+    cdef Tensor tensor
+    cdef int axis, own, last
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    cdef bint fits = buffer.itemsize == sizeof(real) and rank < buffer.ndim <= rank + 2
+    if fits:
+        last = buffer.ndim - 1
+        tensor.data, tensor.channels = <real*>buffer.buf, buffer.shape[last]
+        tensor.channel_step = buffer.strides[last] // buffer.itemsize if tensor.channels > 1 else 1
+        for axis in range(AXES):
+            own = last - AXES + axis if axis >= AXES - rank else last - rank - 1 if axis == 0 else -1
+            tensor.size[axis] = buffer.shape[own] if own >= 0 else 1
+            tensor.step[axis] = buffer.strides[own] // buffer.itemsize if own >= 0 else 0
+    PyBuffer_Release(&buffer)
+    if not fits:
+        raise ValueError("the array does not have the dtype and the axes that this kernel was planned for")
+    return tensor
+
+
+cdef BoundConv resized_kernel(BoundConv other, layer, choice, int rank, input, output, residual):
+    cdef Tensor source = channels_last_tensor(input, rank), target = channels_last_tensor(output, rank)
+    cdef BoundConv bound = bound_like(other)
+    bound.kernel = replanned(other.kernel, &other.job, layer, choice)
+    bound.kernel.start(&bound.job, &source, &target)
+    bound.job.residual = NULL if residual is None else channels_last_tensor(residual, rank).data
+    bound.arrays[0], bound.arrays[1] = source.data, target.data
+    return bound
 
 
 cdef ConvJob prepared_job(BoundConv bound) except *:
