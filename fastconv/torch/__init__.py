@@ -1,193 +1,54 @@
-"""fastconv inside PyTorch: the functions of `torch.nn.functional`, and `accelerate` for whole models.
+"""fastconv inside PyTorch: the backend of `torch.compile`, `accelerate`, and the functions of `torch.nn.functional`.
 
 The functions take float32 and float64 tensors on the CPU without copying them, on ``torch.get_num_threads()`` threads.
 They hand every other call to PyTorch, and those so tiny that it would be done first.
 """
 
 import inspect
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fastconv._core.geometry import Sizes, pool_stride
-from fastconv._pool.pooling import OutputSize
-
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 7):
     raise ImportError(f"fastconv.torch needs PyTorch 2.7 or later, and {torch.__version__} is installed")
 
-from fastconv.torch._operators import TorchOperator, share_pytorch_threads
+from fastconv.torch._bridge import share_pytorch_threads
+from fastconv.torch._compiler import compile_graph, explain
+from fastconv.torch._compiler.report import Report
+from fastconv.torch._functions import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+
+# fmt: off
+__all__ = [
+    "Report", "accelerate", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "compile_graph", "conv1d",
+    "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "explain", "max_pool1d",
+    "max_pool2d", "max_pool3d",
+]
+# fmt: on
 
 share_pytorch_threads()
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-_WINDOW = "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding"
-_MAXIMUM = f"{_WINDOW}, SymInt[] dilation, bool ceil_mode"
-_AVERAGE = f"{_WINDOW}, bool ceil_mode, bool count_include_pad"
-
-
-def _ranks(
-    name: str, options: str, ranks: Sequence[int] = (1, 2, 3), indices: bool = False
-) -> dict[int, TorchOperator]:
-    return {rank: TorchOperator(f"{name}{rank}d", options, indices) for rank in ranks}
-
-
-_CONV = _ranks("conv", "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups")
-_CONV_TRANSPOSE = _ranks(
-    "conv_transpose", "SymInt[] stride, SymInt[] padding, SymInt[] output_padding, SymInt groups, SymInt[] dilation"
-)
-_MAX = _ranks("max_pool", _MAXIMUM), _ranks("max_pool", _MAXIMUM, indices=True)
-_AVG = _ranks("avg_pool", _AVERAGE, [1]) | _ranks("avg_pool", f"{_AVERAGE}, int? divisor_override", [2, 3])
-_ADAPTIVE_AVG = _ranks("adaptive_avg_pool", "SymInt[] output_size")
-_ADAPTIVE_MAX = [_ranks("adaptive_max_pool", "SymInt[] output_size", indices=indices) for indices in (False, True)]
-
-
-def _output_size(rank: int, input: Tensor, size: OutputSize) -> Any:
-    """With the input's length in place of each None."""
-    if not isinstance(size, (tuple, list)) or len(size) != rank:
-        return size
-    return tuple([input.shape[axis - rank] if length is None else length for axis, length in enumerate(size)])
-
-
-# One argument a line would bury the wrappers in their signatures.
-# fmt: off
-
-
-def conv1d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv1d`, on fastconv."""
-    return _CONV[1]((input, weight, bias), stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv2d`, on fastconv."""
-    return _CONV[2]((input, weight, bias), stride, padding, dilation, groups)
-
-
-def conv3d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes | str = 0,
-    dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv3d`, on fastconv."""
-    return _CONV[3]((input, weight, bias), stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv_transpose1d`, on fastconv."""
-    return _CONV_TRANSPOSE[1]((input, weight, bias), stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d`, on fastconv."""
-    return _CONV_TRANSPOSE[2]((input, weight, bias), stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose3d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0,
-    output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv_transpose3d`, on fastconv."""
-    return _CONV_TRANSPOSE[3]((input, weight, bias), stride, padding, output_padding, groups, dilation)
-
-
-def max_pool1d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
-    ceil_mode: bool = False, return_indices: bool = False,
-) -> Any:
-    """`torch.nn.functional.max_pool1d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _MAX[bool(return_indices)][1]((input,), kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def max_pool2d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
-    ceil_mode: bool = False, return_indices: bool = False,
-) -> Any:
-    """`torch.nn.functional.max_pool2d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _MAX[bool(return_indices)][2]((input,), kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def max_pool3d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
-    ceil_mode: bool = False, return_indices: bool = False,
-) -> Any:
-    """`torch.nn.functional.max_pool3d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _MAX[bool(return_indices)][3]((input,), kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def avg_pool1d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """`torch.nn.functional.avg_pool1d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _AVG[1]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-
-def avg_pool2d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None,
-) -> Tensor:
-    """`torch.nn.functional.avg_pool2d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _AVG[2]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-
-
-def avg_pool3d(
-    input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None,
-) -> Tensor:
-    """`torch.nn.functional.avg_pool3d`, on fastconv."""
-    stride = pool_stride(stride, kernel_size)
-    return _AVG[3]((input,), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-
-
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`torch.nn.functional.adaptive_avg_pool1d`, on fastconv."""
-    return _ADAPTIVE_AVG[1]((input,), _output_size(1, input, output_size))
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`torch.nn.functional.adaptive_avg_pool2d`, on fastconv."""
-    return _ADAPTIVE_AVG[2]((input,), _output_size(2, input, output_size))
-
-
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """`torch.nn.functional.adaptive_avg_pool3d`, on fastconv."""
-    return _ADAPTIVE_AVG[3]((input,), _output_size(3, input, output_size))
-
-
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`torch.nn.functional.adaptive_max_pool1d`, on fastconv."""
-    return _ADAPTIVE_MAX[bool(return_indices)][1]((input,), _output_size(1, input, output_size))
-
-
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`torch.nn.functional.adaptive_max_pool2d`, on fastconv."""
-    return _ADAPTIVE_MAX[bool(return_indices)][2]((input,), _output_size(2, input, output_size))
-
-
-def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`torch.nn.functional.adaptive_max_pool3d`, on fastconv."""
-    return _ADAPTIVE_MAX[bool(return_indices)][3]((input,), _output_size(3, input, output_size))
-
-
-# fmt: on
 
 
 class _Conv:
@@ -234,7 +95,13 @@ _LAYERS = {
 }
 
 
-def accelerate(model: _Model) -> _Model:
+def _reason_to_skip(module: nn.Module) -> str:
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy, and has not been called yet"
+    return "it is parametrized" if nn.utils.parametrize.is_parametrized(module) else "it is of a subclass"
+
+
+def accelerate(model: _Model, *, verbose: bool = False) -> _Model:
     """Switch a model's convolution and pooling layers to fastconv, in place.
 
     Each layer stays the same object, with its parameters, hooks and ``state_dict`` keys, so an optimiser made before
@@ -243,6 +110,8 @@ def accelerate(model: _Model) -> _Model:
     Parameters
     ----------
     model : torch.nn.Module
+    verbose : bool
+        Print how many layers now run on fastconv, and which convolutions and pools were skipped and why.
 
     Returns
     -------
@@ -258,7 +127,14 @@ def accelerate(model: _Model) -> _Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for module in model.modules():
+    switched, skipped = 0, []
+    for name, module in model.named_modules():
         if type(module) in _LAYERS:
             module.__class__ = _LAYERS[type(module)]
+        if isinstance(module, _Conv | _ConvTranspose | _Pool):
+            switched += 1
+        elif isinstance(module, tuple(_LAYERS)):
+            skipped.append(f"  {name or 'the model'} ({type(module).__name__}): {_reason_to_skip(module)}")
+    if verbose:
+        print(f"layers switched to fastconv: {switched}, skipped: {len(skipped)}", *skipped, sep="\n")
     return model

@@ -3,31 +3,25 @@
 Ours and PyTorch's take the same positional arguments, so one class serves every rank and kind.
 """
 
-import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _to_dlpack
-from torch.autograd import forward_ad
+from torch._C import _is_tracing
 from torch.compiler import is_compiling
 
 import fastconv
-from fastconv._core import parallel
 from fastconv._core.arrays import empty
-from fastconv._core.runtime import get_num_threads, planned, threads
-from fastconv._core.shared import MOST_THREADS
+from fastconv._core.runtime import planned
 from fastconv._ops.elementwise import bind_copy
+from fastconv.torch._bridge import PLAIN_TYPES, as_numpy, has_strides, is_plain, needs_pytorch, on_pytorch_threads
 
 Tensors = Sequence[Tensor | None]
 Arguments = Sequence[Any]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _UNIT_STRIDES = (1, (1,), (1, 1), (1, 1, 1))
-_DTYPES = (torch.float32, torch.float64)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A smaller pool is left to PyTorch, and so is a convolution of as little work.
 FEWEST_ELEMENTS, FEWEST_ELEMENTS_WITH_GRADIENT = 4000, 40_000
@@ -35,43 +29,16 @@ _PRODUCTS_PER_ELEMENT = 24
 _CHANNELS_PER_ELEMENT = 16  # PyTorch pools channels-last data in vectors
 
 
-def share_pytorch_threads() -> None:
-    """Run on PyTorch's OpenMP runtime if ours is another, as in a wheel: its idle threads spin on our cores."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_pause_resource_all")
-    # PyTorch loads its runtime into the process's global scope.
-    theirs, ours = (
-        [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
-        for library in (ctypes.CDLL(None), ctypes.CDLL(parallel.__file__))
-    )
-    if parallel.has_openmp() and all(theirs) and theirs != ours:
-        parallel.use_host(*theirs)
-
-
-def _has_strides(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _handles(tensors: Sequence[Any], compiles: bool) -> bool:
-    """Whether these are plain float tensors on the CPU, and nothing is at work that needs PyTorch's own operators."""
+    """Whether these are plain tensors of one dtype, and nothing is at work that needs PyTorch's own operators."""
+    if needs_pytorch(compiles):
+        return False
     input = tensors[0]
-    # A tracer or a dispatch mode would not see what happens in NumPy.
-    if not compiles and (_is_tracing() or torch._C._len_torch_dispatch_stack()):
-        return False
     for tensor in tensors[:2] if tensors[-1] is None else tensors:  # only a bias may be None
-        if not (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.is_cpu
-            and tensor.dtype == input.dtype
-            and _has_strides(tensor)
-            and tensor.numel()
-        ):
+        if not (is_plain(tensor) and tensor.dtype == input.dtype):
             return False
-    if input.dtype not in _DTYPES or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
-        return False
-    if torch._C._are_functorch_transforms_active():
-        return False
     # Batched gradients have no storage.
-    return not torch.compiler.is_exporting() if compiles else torch._C._has_storage(input)
+    return compiles or torch._C._has_storage(input)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -100,31 +67,17 @@ def _memory_format(rank: int, *tensors: Tensor) -> torch.memory_format:
 
 def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
     """PyTorch's rule for one small sample, which then takes a kernel that knows no memory formats."""
-    is_plain = input.shape[1] in weight.shape[:2] and min(weight.shape[-2:]) <= 3
+    is_simple = input.shape[1] in weight.shape[:2] and min(weight.shape[-2:]) <= 3
     return (
         input.dim() == 5
         and input.shape[0] == 1
-        and is_plain
+        and is_simple
         and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
     )
 
 
-class _Exporter(functools.partial):
-    """Gives NumPy the capsule that it makes. `Tensor.__dlpack__` would spend longer on checks than on that."""
-
-    def __dlpack__(self, **_: object) -> Any:
-        return self()
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """A view through DLPack. After `Tensor.numpy`, the storage could never be resized, as sharded training does."""
-    if tensor.is_neg() or tensor._is_zerotensor():  # Its values are not those in its memory.
-        tensor = tensor.clone()
-    return np.from_dlpack(_Exporter(_to_dlpack, tensor))  # type: ignore[arg-type]
-
-
 def _arrays(tensors: Tensors) -> list[Any]:
-    return [None if tensor is None else _array(tensor) for tensor in tensors]
+    return [None if tensor is None else as_numpy(tensor) for tensor in tensors]
 
 
 def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
@@ -134,17 +87,9 @@ def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
     if memory_format == torch.contiguous_format and array.dtype.kind == "f":
         # PyTorch's own copy does not transpose in registers.
         copy = empty(array.shape, array.dtype)
-        _on_pytorch_threads(bind_copy, copy, array)()
+        on_pytorch_threads(bind_copy, copy, array)()
         return torch.from_numpy(copy)
     return torch.from_numpy(array).contiguous(memory_format=memory_format)
-
-
-def _on_pytorch_threads(function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
-    count = torch.get_num_threads()
-    if count == get_num_threads():
-        return function(*arguments, **keywords)
-    with threads(min(count, MOST_THREADS)):
-        return function(*arguments, **keywords)
 
 
 class TorchOperator:
@@ -190,7 +135,7 @@ class TorchOperator:
         """Whether PyTorch would be done in the time that it takes to get to NumPy and back."""
         convolves = self.convolves
         input, last = tensors[0], tensors[convolves]
-        if type(input) is not Tensor or type(last) not in _PLAIN_TYPES:
+        if type(input) is not Tensor or type(last) not in PLAIN_TYPES:
             return False
         size = input.numel()
         if convolves and not (type(options[0]) in (int, tuple) and options[0] in _UNIT_STRIDES):
@@ -201,7 +146,7 @@ class TorchOperator:
             products = last.numel() // inputs
             # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.
             size = size * products // (_PRODUCTS_PER_ELEMENT * (min(inputs, 4) if products == outputs else 1))
-        elif size >= FEWEST_ELEMENTS and input.dim() == self.rank + 2 and _has_strides(input) and input.stride(1) == 1:
+        elif size >= FEWEST_ELEMENTS and input.dim() == self.rank + 2 and has_strides(input) and input.stride(1) == 1:
             size //= min(input.size(1), _CHANNELS_PER_ELEMENT)
         if size >= FEWEST_ELEMENTS_WITH_GRADIENT:
             return False
@@ -242,7 +187,7 @@ class TorchOperator:
         if self.convolves and is_channels_last == (memory_format == torch.contiguous_format):
             # The result would otherwise take the input's memory order, and then have to be copied.
             keywords["out"] = self._new_result(arrays, options, memory_format)
-        result = _on_pytorch_threads(self.ours, *arrays, *options, **keywords)
+        result = on_pytorch_threads(self.ours, *arrays, *options, **keywords)
         if self.with_indices:
             return tuple(_tensor(array, memory_format) for array in result)
         # In one dimension, PyTorch's own pools keep a batch's order, except for `max_pool1d`.
@@ -253,9 +198,9 @@ class TorchOperator:
         """The gradients that are needed, in the order of `tensors`."""
         arrays = _arrays([gradient, *tensors[:2]])
         if not self.convolves:
-            return [torch.from_numpy(_on_pytorch_threads(self.ours_backward, *arrays, *options))]
+            return [torch.from_numpy(on_pytorch_threads(self.ours_backward, *arrays, *options))]
         names = [name for name, needed in zip(fastconv.Gradients._fields, needs, strict=True) if needed]
-        gradients = _on_pytorch_threads(self.ours_backward, *arrays, *options, needs=names)
+        gradients = on_pytorch_threads(self.ours_backward, *arrays, *options, needs=names)
         return [torch.from_numpy(array) for array in gradients if array is not None]
 
     def _their_backward(self, gradient: Tensor, tensors: Tensors, options: Arguments, needs: Sequence[bool]) -> Any:
@@ -298,8 +243,8 @@ class TorchOperator:
             return self.forward(*self._split(arguments))
 
         def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
-            is_plain = _handles([gradient], is_compiling())
-            return self._gradients(ctx, gradient, self.backward if is_plain else self._their_backward)
+            is_ours = _handles([gradient], is_compiling())
+            return self._gradients(ctx, gradient, self.backward if is_ours else self._their_backward)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"Fastconv{name.title().replace('_', '')[:-1]}d", (torch.autograd.Function,), methods)

@@ -1,5 +1,7 @@
 """fastconv.torch's functions, against torch.nn.functional's."""
 
+import inspect
+import pickle
 from functools import partial
 from unittest import mock
 
@@ -133,6 +135,16 @@ def test_the_compiler_takes_the_registered_operator(kind, options):
     assert f"torch.ops.fastconv.{kind}2d" in graphs[0]
 
 
+@pytest.mark.parametrize("rank", [1, 3])
+def test_the_other_ranks_have_their_own_names_and_compile(rank):
+    function, (input, weight, _) = getattr(ours, f"conv{rank}d"), draw("conv", {}, rank)
+    assert (function.__name__, inspect.signature(function)) == (f"conv{rank}d", inspect.signature(ours.conv2d))
+    assert pickle.loads(pickle.dumps(function)) is function
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: function(input, weight), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(), getattr(functional, f"conv{rank}d")(input, weight))
+
+
 @pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize("channels", [1, 4])
 @pytest.mark.parametrize("taps", [1, 3])
@@ -151,7 +163,7 @@ def test_results_have_the_memory_format_of_pytorch(rank, channels, taps, reorder
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_nothing_is_copied_and_only_needed_gradients_are_computed(rank, channels_last):
     input, weight, _ = draw("conv", {}, rank, channels_last=channels_last, size=LARGE[rank])
-    operator, results = ours._CONV[rank], []
+    operator, results = ours._functions._CONV[rank], []
     forward, backward = operator.ours, operator.ours_backward
 
     def spy(*arrays, **keywords):

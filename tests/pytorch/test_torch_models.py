@@ -93,6 +93,23 @@ def test_subclasses_are_left_alone_and_hooks_stay(images):
         accelerate(model.state_dict())
 
 
+def test_it_says_what_it_switched_and_skipped(capsys):
+    class Custom(nn.MaxPool1d):
+        pass
+
+    normalized = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))
+    model = nn.Sequential(Network(), nn.LazyConv2d(3, 1), nn.Sequential(normalized, Custom(2)))
+    accelerate(model)
+    assert not capsys.readouterr().out
+    accelerate(model, verbose=True)
+    assert capsys.readouterr().out.splitlines() == [
+        "layers switched to fastconv: 4, skipped: 3",
+        "  1 (LazyConv2d): it is lazy, and has not been called yet",
+        "  2.0 (ParametrizedConv1d): it is parametrized",
+        "  2.1 (Custom): it is of a subclass",
+    ]
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_accelerated_too(duplicate, images):
     model = accelerate(Network())
