@@ -118,16 +118,15 @@ class _Draw(random.Random):
     def fir(self) -> Case | None:
         taps, factor = self.choice((9, 31, 101, 255, 1001)), self.choice((2, 3, 4, 10))
         up, down = self.choice([(1, factor), (factor, 1), (2, 3), (160, 147), (160, 441)])
-        name, options = self.choice(
-            [
-                ("upfirdn", {"kernel": taps, "up": up, "down": down}),
-                ("resample_poly", {"up": up, "down": down}),
-                ("decimate", {"q": factor, "ftype": "fir"}),
-                ("lfilter", {"kernel": taps}),
-                ("filtfilt", {"kernel": taps}),
-                ("savgol_filter", {"window_length": min(taps, 51), "polyorder": self.choice((2, 3))}),
-            ]
-        )
+        functions: dict[str, dict[str, Any]] = {
+            "upfirdn": {"kernel": taps, "up": up, "down": down},
+            "resample_poly": {"up": up, "down": down},
+            "decimate": {"q": factor, "ftype": "fir"},
+            "lfilter": {"kernel": taps},
+            "filtfilt": {"kernel": taps},
+            "savgol_filter": {"window_length": min(taps, 51), "polyorder": self.choice((2, 3))},
+        }
+        name, options = self.choice(list(functions.items()))
         shape, axis = (self.choice((1, 2, 8, 64)), *self.sizes(1, 4000, 1_000_000)), self.choice((1, 1, 0))
         if math.prod(shape) * max(up / down, taps / 100, 1) > MOST_VALUES:
             return None

@@ -157,7 +157,7 @@ def _confine_nan(fir: Fir, signals: np.ndarray, out: np.ndarray, size: int) -> N
             _write_bank(fir.moved(phase + periods[0] * fir.up, 0), signals, alone)
 
 
-def _weights(fir: Fir, phases: int, starts: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+def _weights(fir: Fir, phases: int, starts: int | np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
     """Each phase's taps, filled up with zeros to a window of `width` elements from its start."""
     index = (np.arange(phases) * fir.down + fir.shift - starts * fir.up)[:, None] - np.arange(width) * fir.up
     return np.where((index >= 0) & (index < len(fir.taps)), fir.taps.take(index, mode="clip"), 0).astype(dtype)
