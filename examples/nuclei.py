@@ -20,7 +20,7 @@ def simulated_stack(side, random, planes=24):
     z, y, x = np.ogrid[:planes, :side, :side]
     light, centres = np.zeros((planes, side, side)), []
     for centre in random.uniform([9, 16, 16], [planes - 9, side - 16, side - 16], (side**2 // 900, 3)):
-        if all(np.hypot(*(centre - other)[1:]) > 21 for other in centres):
+        if all(np.hypot(*(centre - other)[1:]) > 19 for other in centres):
             centres.append(centre)
             box = np.s_[:, int(centre[1]) - 15 : int(centre[1]) + 16, int(centre[2]) - 15 : int(centre[2]) + 16]
             axes = zip((z, y[:, box[1]], x[..., box[2]]), centre, random.uniform([5, 9, 9], [7, 12, 12]), strict=True)
@@ -53,13 +53,13 @@ def timed(name, stack):
 
 
 def draw(stack, flattened, labels, path):
-    plane = len(stack) // 2
+    plane, colours = len(stack) // 2, np.random.default_rng(0).uniform(0.25, 1, (labels.max(), 3))
     pictures = {
         "The middle plane": stack[plane].clip(max=np.percentile(stack, 99.5)),
         "Without noise and background": flattened[plane],
-        f"{labels.max()} nuclei": color.label2rgb(labels[plane]),
+        f"{labels.max()} nuclei": color.label2rgb(labels[plane], colors=colours),
     }
-    figure = Figure((12, 4.3), layout="constrained")
+    figure = Figure((12, 4.4), layout="constrained")
     for axes, (title, picture) in zip(figure.subplots(1, 3), pictures.items(), strict=True):
         axes.imshow(picture, cmap="gray")
         axes.set_title(title)
@@ -70,13 +70,14 @@ def draw(stack, flattened, labels, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("picture", nargs="?", default="nuclei.png", help="where to save the result")
-    parser.add_argument("--side", type=int, default=320, help="the stack's height and width, from 48 up")
+    parser.add_argument("--side", type=int, default=256, help="the stack's height and width, from 48 up")
     arguments = parser.parse_args()
     if arguments.side < 48:
         parser.error(f"--side must be at least 48, got {arguments.side}")
 
     stack, count = simulated_stack(arguments.side, np.random.default_rng(0))
     print(f"simulated {count} nuclei in a stack of shape {stack.shape}")
+    segment(stack[:, :32, :32])  # so that no import is timed
     _, plain_labels = timed("plain", stack)
     with fc.patch_scipy():
         flattened, labels = timed("patched", stack)

@@ -184,7 +184,7 @@ def decimate(
     is_system = getattr(ftype, "dt", None) is not None
     if not is_system and ftype not in ("fir", "iir"):
         raise ValueError(f"invalid ftype {ftype!r}; choose 'fir', 'iir' or a dlti")
-    if len(ftype.poles) if is_system else ftype == "iir":
+    if (len(ftype.poles) or q == 1) if is_system else ftype == "iir":
         return hand_over("signal.decimate", "an IIR filter, which is its default,", x, q, n, ftype, axis, zero_phase)
     (x, axis), q = _signal(x, axis), operator.index(q)
     order = 20 * q if n is None else operator.index(n)
