@@ -136,7 +136,7 @@ def matrices(*arrays: ArrayLike, titles: Sequence[str] | None = None, path: Path
     shown = [_real(array, "each array") for array in arrays]
     if not shown or not all(values.ndim <= 2 and values.size for values in shown):
         raise ValueError(f"pass matrices or signals that are not empty, got shapes {[each.shape for each in shown]}")
-    sizes = [
+    sizes: list[Any] = [
         np.multiply(np.atleast_2d(values).shape, _NUMBER_INCHES) if _has_room_for_numbers(values) else (2.8, 3.4)
         for values in shown
     ]

@@ -121,6 +121,21 @@ def _destination(path: PathLike) -> Path:
     return target
 
 
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path` in one step."""
+    target = _destination(path)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        draft = Path(folder, "model")
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+
+
 def check_savable(model: Layer, path: PathLike, optimizer: Optimizer) -> None:
     """Raise now what `save` would raise after an epoch."""
     _contents(model, optimizer)
@@ -137,19 +152,11 @@ def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> No
 
     tensors, metadata = _contents(model, optimizer)
     metadata["checksum"] = _checksum(tensors, metadata)
-    target = _destination(path)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "model")
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
+    with replacing(path) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot save to {os.fspath(path)}: {error}") from error
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
 
 
 def _read(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:

@@ -43,7 +43,7 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
     return dict(metrics)
 
 
-def _right_answers(scored: Scored) -> tuple[int, int]:
+def _right_answers(scored: Scored) -> tuple[np.integer, np.integer | int]:
     """How many answers are right, and how many there are."""
     output, shares = np.asarray(scored.logits), np.asarray(scored.shares)
     if not scored.function.startswith("softmax"):

@@ -101,9 +101,9 @@ class Group(collections.ChainMap[str, Any]):
 def _grouped(params: Parameters) -> list[dict[str, Any]]:
     given: list[Any] = list(params)
     are_groups = given and all(isinstance(each, Mapping) for each in given)
-    groups = [dict(each) for each in given] if are_groups else [{"params": given}]
+    groups: list[dict[str, Any]] = [dict(each) for each in given] if are_groups else [{"params": given}]
     for group in groups:
-        members = group.get("params", [None])
+        members: Any = group.get("params", [None])
         members = [members] if isinstance(members, Parameter) else list(members)
         if not all(isinstance(member, Parameter) for member in members):
             raise ValueError(
@@ -227,7 +227,7 @@ class Optimizer:
         dtype, threads = chosen[0][0].dtype, runtime.threads_for(sum(arrays[0].size for arrays in chosen))
         for rule, each in work:
             numbers = {**rule._asdict(), "negligible": np.finfo(dtype).tiny}
-            if not (is_finite and layer_kernels(dtype).update(list(each.values()), numbers, threads)):
+            if not (is_finite and layer_kernels(dtype).update(list(map(tuple, each.values())), numbers, threads)):
                 raise FloatingPointError(f"a gradient is not finite at step {self.steps}, so the step was not taken")
             for index in each:
                 self._updates[index] += 1

@@ -145,7 +145,7 @@ def _from_model_file(path: str, picture_size: tuple[int, int], mean: Numbers, st
         format = _shaped_format((None, *model.input_format.shape))
     else:
         channels = [layer.in_channels for _, layer in model.named_layers() if isinstance(layer, nn.Conv2d)]
-        format = _shaped_format((None, *(channels or [None])[:1], *picture_size[::-1]))
+        format = _shaped_format((None, next(iter(channels), None), *picture_size[::-1]))
     format, network = _own_format(format, model.input_format or guessed_format(model, ()), mean, std), model.freeze()
     stages = [name for name in model.children() if name in network.names]
     return _Classifier(network, format, stages or None, gives_logits(model), model.class_names)
