@@ -68,8 +68,8 @@ def _find_diversions() -> list[_Diversion]:
         theirs = scipy_module(name, "the functions that patch_scipy replaces")
         for function_name in ours.__all__:
             function = inspect.unwrap(getattr(theirs, function_name))
-            # Whatever a program has put there itself is left alone.
-            if isinstance(function, FunctionType) and function.__module__.startswith("scipy."):
+            # A mock, or whatever else a program has put there, is left alone.
+            if isinstance(function, FunctionType) and function.__module__.startswith(f"scipy.{name}."):
                 diversions.append(_Diversion(function, getattr(ours, function_name)))
     return diversions
 
