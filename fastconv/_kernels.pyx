@@ -22,6 +22,8 @@ include "_native/base/activate.pxi"
 include "_native/conv/reader.pxi"
 include "_native/conv/prefetch.pxi"
 include "_native/conv/tile.pxi"
+include "_native/conv/rounding.pxi"
+include "_native/conv/balance.pxi"
 include "_native/conv/job.pxi"
 include "_native/conv/epilogue.pxi"
 include "_native/conv/exact.pxi"
@@ -78,20 +80,25 @@ cdef Schedule schedule(AnyJob* work, bint for_gradient) noexcept nogil:
 
 
 cdef Size prepared_size(const ConvJob* job, Stage stage) noexcept nogil:
+    cdef Size size = balance_size(job)
     cdef Tiling tiling
     if stage == TRANSFORMED:
         plan_tiling(&tiling, &job.plan)
-        return panel_count(job) * job.chunks * volume(tiling.points) * transformed_plane(&job.plan, &tiling)
+        return size + panel_count(job) * job.chunks * volume(tiling.points) * transformed_plane(&job.plan, &tiling)
     # A scatter's narrow panel ends within a vector, which is read whole.
-    return panel_count(job) * packed_panel_size(job) + LANES if stage == PACKED else 0
+    return size + (packed_size(job) + LANES if stage == PACKED else 0)
 
 
-cdef Schedule schedule_weights(AnyJob* work, const ConvJob* job, Stage stage, real* prepared) noexcept nogil:
+cdef int balance_weights(const ConvJob* job, int threads) except -1 nogil:
+    return run_tasks(balance_task, job, job.plan.groups, balance_scratch_bytes(job), threads) if job.plan.rounds else 0
+
+
+cdef Schedule schedule_weights(AnyJob* work, const ConvJob* job, Stage stage) noexcept nogil:
     cdef Size parts = panel_count(job) * job.chunks
     work.job = job[0]
-    work.job.prepared, work.job.stage = prepared, RAW
+    work.job.stage = RAW
     if stage == PACKED:
-        return Schedule(pack_task, parts, 0)
+        return Schedule(pack_task, parts, full_part_size(job, False) * sizeof(real) if packs_rounded(job) else 0)
     return Schedule(transform_weights_task, parts, schedule(work, False).scratch_bytes)
 
 
@@ -110,14 +117,18 @@ cdef int run_forward(const ConvJob* job, Stage stage, int threads) except -1 nog
     work.job = job[0]
     work.job.stage = stage
     cdef Schedule plan = schedule(&work, False), before
-    if stage == RAW or job.prepared:
+    if job.prepared or (stage == RAW and not job.plan.rounds):
         return run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
-    work.job.prepared = <real*>borrow_shared(prepared_size(job, stage) * sizeof(real))
+    cdef char* memory = borrow_shared(prepared_size(job, stage) * sizeof(real))
+    use_prepared(&work.job, <real*>memory)
     try:
-        before = schedule_weights(&packing, job, stage, work.job.prepared)
+        balance_weights(&work.job, threads)
+        if stage == RAW:
+            return run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
+        before = schedule_weights(&packing, &work.job, stage)
         return run_in_turn(&before, &packing, &plan, &work, threads)
     finally:
-        return_shared(<char*>work.job.prepared)
+        return_shared(memory)
 
 
 cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) except -1 nogil:
@@ -132,7 +143,7 @@ cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) exc
     cdef Schedule plan = schedule(&work, True)
     cdef Schedule adding = Schedule(add_partitions_task, panel_count(job) * job.chunks, 0)
     cdef Size total = 0
-    reserve(&total, prepared_size(job, PACKED) * job.plan.partitions * is_cut, sizeof(real))
+    reserve(&total, panel_count(job) * packed_panel_size(job) * job.plan.partitions * is_cut, sizeof(real))
     cdef Size verdicts = reserve(
         &total, plan.tasks * job.plan.chunk * work.winograd.tiling.segments if is_guarded else 0, sizeof(Verdict)
     )
@@ -235,7 +246,7 @@ cdef class ConvKernel:
         self.start(job, &source, &target)
         job.weight = as_tensor(weight)
         job.bias = NULL if bias is None else &bias[0]
-        job.prepared = NULL if prepared is None else <real*>&prepared[0]
+        use_prepared(job, NULL if prepared is None else <real*>&prepared[0])
         job.residual = NULL if residual is None else &residual[0, 0, 0, 0, 0]
         bound.kernel, bound.threads, bound.earlier, bound.prepared = self, threads, earlier, prepared
         bound.arrays[:] = [job.input.data, job.output.data, job.weight.data, <void*>job.bias]
@@ -285,9 +296,11 @@ cdef class ConvKernel:
         """Pack or transform the weights once, for many bound calls. `scale` has a factor for each output channel."""
         cdef ConvJob job = self.job
         job.weight, job.scale = as_tensor(weight), NULL if scale is None else &scale[0]
+        use_prepared(&job, &prepared[0])
         cdef AnyJob work
-        cdef Schedule plan = schedule_weights(&work, &job, self.stage, &prepared[0])
+        cdef Schedule plan = schedule_weights(&work, &job, self.stage)
         with nogil:
+            balance_weights(&job, threads)
             run_tasks(plan.task, &work, plan.tasks, plan.scratch_bytes, threads)
 
     def measure(self, bint channels_last, bint for_gradient):

@@ -73,6 +73,7 @@ class Convolution:
         activation: ActivationArgument = None,
         data_format: str = "channels_first",
         algorithm: str = "auto",
+        precision: str = "full",
         transposed: bool = False,
         output_padding: Sizes = 0,
         cached: bool = True,
@@ -87,7 +88,7 @@ class Convolution:
         self.rank = weight.ndim - 2
         spec = ConvSpec(
             self.rank, stride, padding, dilation, groups, data_format, algorithm, activation, bool(transposed),
-            output_padding, padding_mode, uncached=not cached,
+            output_padding, padding_mode, precision, uncached=not cached,
         )  # fmt: skip
         # Planning for a huge input checks every argument now, and not at the first call.
         channels = len(weight) if transposed else weight.shape[1] * whole_number(groups, "groups", 1)

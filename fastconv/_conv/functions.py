@@ -21,7 +21,8 @@ from fastconv._core.runtime import replayed
 def conv2d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+    data_format: str = "channels_first", algorithm: str = "auto", precision: str = "full",
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Convolve images with a bank of filters, as PyTorch does: a correlation, with no flip.
 
@@ -52,6 +53,8 @@ def conv2d(
         "channels_last" takes and gives shapes (batch, height, width, channels).
     algorithm : {"auto", "direct", "im2col", "winograd", "fft"}
         A forced one that cannot do the shape raises ValueError. `Convolution.explain` shows what "auto" picks.
+    precision : {"full", "fast"}
+        "fast" lets float32 layers multiply 16-bit integers, for an error of about 1e-3 of the largest output.
     out : ndarray, optional
         Receives the result, whose shape and dtype it must have. It may overlap the input.
 
@@ -70,7 +73,7 @@ def conv2d(
     (8, 16, 16, 16)
     """
     spec = ConvSpec(
-        RANK, stride, padding, dilation, groups, data_format, algorithm, activation, padding_mode=padding_mode
+        RANK, stride, padding, dilation, groups, data_format, algorithm, activation, False, 0, padding_mode, precision
     )
     return convolve(spec, input, weight, bias, out)
 
@@ -82,7 +85,8 @@ conv1d, conv3d = other_ranks(conv2d)
 def conv_transpose2d(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, activation: ActivationArgument = None,
-    data_format: str = "channels_first", algorithm: str = "auto", out: np.ndarray | None = None,
+    data_format: str = "channels_first", algorithm: str = "auto", precision: str = "full",
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Spread each input pixel over a window of the output: the adjoint of `conv2d`, used to upsample.
 
@@ -104,7 +108,10 @@ def conv_transpose2d(
     array([[[1., 1., 2., 2.],
             [1., 1., 2., 2.]]])
     """
-    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding)
+    spec = ConvSpec(
+        RANK, stride, padding, dilation, groups, data_format, algorithm, activation, True, output_padding,
+        precision=precision,
+    )
     return convolve(spec, input, weight, bias, out)
 
 
@@ -115,7 +122,7 @@ conv_transpose1d, conv_transpose3d = other_ranks(conv_transpose2d)
 def conv2d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     dilation: Sizes = 1, groups: int = 1, *, padding_mode: str = "zeros", data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+    algorithm: str = "auto", precision: str = "full", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv2d`'s input, weight and bias, given that of its result.
 
@@ -140,7 +147,9 @@ def conv2d_backward(
     >>> fc.conv2d_backward(np.ones((1, 2, 2)), image, weight, needs=["bias"])
     Gradients(input=None, weight=None, bias=array([4.]))
     """
-    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode)
+    spec = ConvSpec(
+        RANK, stride, padding, dilation, groups, data_format, algorithm, padding_mode=padding_mode, precision=precision
+    )
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 
@@ -151,10 +160,12 @@ conv1d_backward, conv3d_backward = other_ranks(conv2d_backward)
 def conv_transpose2d_backward(
     grad_output: ArrayLike, input: ArrayLike, weight: ArrayLike, stride: Sizes = 1, padding: Padding = 0,
     output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1, *, data_format: str = "channels_first",
-    algorithm: str = "auto", needs: Collection[str] = ("input", "weight", "bias"),
+    algorithm: str = "auto", precision: str = "full", needs: Collection[str] = ("input", "weight", "bias"),
 ) -> Gradients:
     """The gradients of `conv_transpose2d`'s input, weight and bias. See `conv2d_backward`."""
-    spec = ConvSpec(RANK, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding)
+    spec = ConvSpec(
+        RANK, stride, padding, dilation, groups, data_format, algorithm, None, True, output_padding, precision=precision
+    )
     return convolve_backward(spec, grad_output, input, weight, needs)
 
 

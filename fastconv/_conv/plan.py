@@ -6,7 +6,7 @@ import numpy as np
 
 from fastconv._conv.planner import ALGORITHMS
 from fastconv._conv.routes import Options, Route, cached_routes, compiled_route
-from fastconv._conv.spec import ConvSpec
+from fastconv._conv.spec import PRECISIONS, ConvSpec
 from fastconv._core import runtime
 from fastconv._core.activation import parse_activation
 from fastconv._core.arrays import as_array, as_native, check_real, is_native, working_dtype
@@ -50,9 +50,10 @@ class ConvPlan:
         self.weight_index = (*[None if frame.plain else slice(None)] * 2, *[None] * (3 - spec.rank))
         algorithm = one_of(spec.algorithm, "algorithm", ALGORITHMS)
         activation = parse_activation(spec.activation, self.channels)
-        weights = spec.reused, spec.uncached, spec.finite, spec.sizes_vary
+        may_round = one_of(spec.precision, "precision", PRECISIONS) == "fast"
+        weights = spec.reused, spec.uncached, spec.finite, spec.sizes_vary, may_round
         self.options = Options(self.dtype, algorithm, frame.stored_channels_last, activation, *weights)
-        self.gradient_options = Options(self.dtype, algorithm, frame.stored_channels_last)
+        self.gradient_options = Options(self.dtype, algorithm, frame.stored_channels_last, may_round=may_round)
         self._small_routes: dict[str, Route] = {}
 
     def route(self, kind: str = "") -> Route:

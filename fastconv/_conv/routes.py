@@ -35,9 +35,10 @@ class Options(NamedTuple):
     uncached: bool = False
     finite: bool = False
     sizes_vary: bool = False
+    may_round: bool = False
 
     def setting(self, threads: int) -> Setting:
-        weights = (self.reused, self.uncached, self.finite, self.sizes_vary)
+        weights = (self.reused, self.uncached, self.finite, self.sizes_vary, self.may_round)
         return Setting(current_machine(), self.dtype.itemsize, threads, self.channels_last, *weights)
 
 
@@ -60,7 +61,7 @@ class PlannedKernel:
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "ConvKernel":
     activation, slopes = options.activation, options.activation.channel_slopes(options.dtype)
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
-    border, exact = PADDING_MODES[layer.border], options.algorithm == "auto"
+    border, exact = PADDING_MODES[layer.border], options.algorithm == "auto" and not options.may_round
     return conv_kernels(options.dtype).ConvKernel(layer, border, choice, activation, slopes, exact, fallback)
 
 

@@ -7,6 +7,8 @@ from fastconv._core.activation import ActivationArgument
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import LayerShape, Padding, Shape, Sizes, one_of, per_axis, whole_number
 
+PRECISIONS = ("full", "fast")
+
 
 class ConvSpec(NamedTuple):
     """As the user gave them, so not yet checked. `conv2d` and `Convolution` describe them."""
@@ -22,6 +24,7 @@ class ConvSpec(NamedTuple):
     transposed: bool = False
     output_padding: Sizes = 0
     padding_mode: str = "zeros"
+    precision: str = "full"
     reused: bool = False  # the weights are packed once for many calls
     uncached: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # they are known to be, so that inputs of zero may be skipped

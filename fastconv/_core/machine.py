@@ -39,6 +39,10 @@ class Costs(NamedTuple):
     spread: float = 3.8  # at one point of Winograd's input transform, for each axis
     gather: float = 3.1  # of its output transform
     evaluate: float = 2.0  # of its weight transform
+    round_row: float = 2.5  # of inputs that are rounded to int16
+    round_column: float = 3.5  # of weights
+    balance: float = 4.0  # of weights, to find the input channels' factors; it runs on one thread
+    rescale: float = 1.3  # of integer sums that become real numbers
     scatter: float = 2.5  # of products that are added where they land
     # Products, relative to those of channel vectors:
     pixel_product: float = 1.1
@@ -56,6 +60,8 @@ class Machine(NamedTuple):
     tile_rows: int = 6
     multiply_adds: float = 2.0  # of vectors, in a cycle
     latency: float = 4.5  # the fewest cycles between two multiply-adds into one sum
+    pair_cost: float = 1.2  # of a vector's products of int16 pairs without VNNI, in multiply-adds
+    vnni: bool = False  # with it they cost one
     #: A core's second-level cache. Like the threads, it may only change how the outputs are cut into tasks.
     #: A larger one than the costs were fitted on gets the same tasks, which bounds the scratch memory.
     cache_bytes: int = min(parallel.core_cache_bytes() or FITTED_CACHE_BYTES, FITTED_CACHE_BYTES)
@@ -63,11 +69,12 @@ class Machine(NamedTuple):
     costs: Costs = Costs()
 
 
+_WITH_VNNI = parallel.vnni_instruction_sets()
 MACHINES = {
-    "avx512": Machine(vector_bytes=64, registers=32, tile_vectors=4),
-    "avx2": Machine(vector_bytes=32, registers=16, tile_vectors=2),
+    "avx512": Machine(vector_bytes=64, registers=32, tile_vectors=4, vnni="avx512" in _WITH_VNNI),
+    "avx2": Machine(vector_bytes=32, registers=16, tile_vectors=2, vnni="avx2" in _WITH_VNNI),
     "sse2": Machine(vector_bytes=16, registers=16, tile_vectors=2, multiply_adds=1.0),
-    "neon": Machine(vector_bytes=16, registers=32, tile_vectors=4),
+    "neon": Machine(vector_bytes=16, registers=32, tile_vectors=4, pair_cost=6.0),
 }
 MACHINES["baseline"] = MACHINES["neon" if os.uname().machine in ("aarch64", "arm64") else "sse2"]
 
@@ -102,6 +109,7 @@ class Setting(NamedTuple):
     uncached: bool = False  # other work pushes them out of the caches between calls
     finite: bool = False  # the weights are known to be
     sizes_vary: bool = False  # from call to call, so similar sizes should share a format of the weights
+    may_round: bool = False  # the operands of products, to int16
 
     @property
     def lanes(self) -> int:

@@ -17,7 +17,8 @@ import re as _re
 
 
 cdef extern from "platform.h" nogil:
-    bint CPU_HAS_AVX2, CPU_HAS_AVX512, HAS_OPENMP
+    bint CPU_HAS_AVX2, CPU_HAS_AVX512, CPU_HAS_AVX512_VNNI, HAS_OPENMP
+    bint has_avx_vnni()
     Py_ssize_t load_acquire(Py_ssize_t* counter)
     void add_release(Py_ssize_t* counter, Py_ssize_t amount)
     bint replace_if_equal(Py_ssize_t* counter, Py_ssize_t old, Py_ssize_t new)
@@ -349,6 +350,11 @@ cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes,
 def instruction_sets():
     """Those that the CPU and the operating system support, best first."""
     return ["avx512"] * (CPU_HAS_AVX512 and CPU_HAS_AVX2) + ["avx2"] * CPU_HAS_AVX2 + ["baseline"]
+
+
+def vnni_instruction_sets():
+    """Those for whose vectors the CPU has integer dot products."""
+    return ["avx512"] * (CPU_HAS_AVX512_VNNI != 0) + ["avx2"] * has_avx_vnni()
 
 
 def core_cache_bytes():

@@ -37,6 +37,7 @@ WORDS: dict[str, tuple[str, Any]] = {
     **{word: ("layout", word) for word in LAYOUTS},
     **{word: ("through", word) for word in ("convolution", "torch")},
     "backward": ("backward", True),
+    "fast": ("fast", True),
 }
 # The options that shape the data: the least value of each, and whether it may differ between axes.
 SIZE_OPTIONS = {
@@ -76,6 +77,7 @@ class Case:
     layout: str = "first"
     through: str = ""
     backward: bool = False
+    fast: bool = False  # precision="fast", against peers in bfloat16
     algorithm: str = ""
     peers: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
@@ -122,6 +124,7 @@ class Case:
             "dtype": self.family != "network",
             "layout": self.family != "network" and (not self.is_filter or changes.get("layout") != "last"),
             "backward": self.family in ("conv", "pool") and self.through != "convolution",
+            "fast": self.family == "conv" or self.function in ("infer", "train"),
             "through": self.family in ("conv", "pool") or self.function == "train",
         }
         if changes.get("through") == "convolution":
@@ -145,6 +148,10 @@ class Case:
     @property
     def is_filter(self) -> bool:
         return self.family in FILTER_FAMILIES
+
+    @property
+    def precision_option(self) -> dict[str, Any]:
+        return {"precision": "fast"} if self.fast else {}
 
     @property
     def transposed(self) -> bool:

@@ -1,4 +1,4 @@
-"""How each inference engine loads a model file, tuned for one float32 call at a time.
+"""How each inference engine loads a model file, tuned for one call at a time.
 
 Every loader stands alone, imports and all: `from_process_start` runs its source in a new interpreter.
 """
@@ -15,17 +15,17 @@ import numpy as np
 
 #: It takes an array for each input, and returns an array or a tuple of them.
 Runner = Callable[..., Any]
-Loader = Callable[[str, int], Runner]
+Loader = Callable[..., Runner]
 
 
-def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
+def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (), precision: str = "full") -> Runner:
     import fastconv
 
     fastconv.set_num_threads(threads)
-    return fastconv.onnx.load(path)
+    return fastconv.onnx.load(path, precision=precision)
 
 
-def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
+def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (), precision: str = "full") -> Runner:
     import operator
     import os
 
@@ -41,8 +41,8 @@ def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] 
     return lambda *inputs: pick(session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Runner:
-    """It is faster when it is told the inputs' `shapes`."""
+def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (), precision: str = "full") -> Runner:
+    """It is faster when it is told the inputs' `shapes`. "fast" is its default: bfloat16, on a CPU that has it."""
     import operator
     import sys
 
@@ -50,7 +50,8 @@ def load_openvino(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if precision == "full" else {}
     core, model = openvino.Core(), path
     if shapes:
         read = model = core.read_model(path)

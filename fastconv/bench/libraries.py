@@ -48,6 +48,7 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return {"": step}
     arguments = [case.named_kernel] if case.named_kernel else weights
     keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
+    keywords |= case.precision_option
     forward = partial(operator.attrgetter(case.function)(fastconv), input, *arguments, **keywords)
     call: Callable[..., Any] = forward
     if case.through == "convolution":
@@ -108,7 +109,7 @@ def _engine(load: engines.Loader, case: Case, threads: int, folder: Path) -> Way
     path, input = onnx_files.save(case, folder), case.arrays()[0]
     if case.function == "start":
         return {"": engines.from_process_start(load, path, threads, input)}
-    return {"": partial(load(path, threads), input)}
+    return {"": partial(load(path, threads, **case.precision_option), input)}
 
 
 def _ncnn(case: Case, threads: int, folder: Path) -> Ways:

@@ -16,10 +16,12 @@ from fastconv.bench import libraries
 from fastconv.bench.cases import Case
 from fastconv.bench.worker import PeerProcess, WorkerError
 
-OURS, ONE_THREAD = "fastconv", "1 thread"
+OURS, ONE_THREAD, FULL_PRECISION = "fastconv", "1 thread", "full"
 ALGORITHMS = tuple(name for name in planner.ALGORITHMS if name != "auto")
 # As a share of the largest output. Wide enough for the peers' own rounding, which is coarser than ours.
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
+# With precision="fast": against float32, and against a peer in bfloat16.
+FAST_TOLERANCE, BFLOAT16_TOLERANCE = 3e-3, 5e-2
 # PyTorch adds a million terms of a gradient in float32, one after another.
 GRADIENT_ALLOWANCE = 10
 # Integer results, in steps. OpenCV rounds ties its own way, and filters 8-bit pictures with 8-bit weights. The limit on
@@ -45,6 +47,7 @@ class Method:
     least_fft_taps: int = 1
     scaling: bool = False
     instruction_set: str | None = None
+    precision: str = "full"  # for ONNX files; a case has its own
 
     def contestants(self, case: Case) -> list[str]:
         """fastconv, then its rivals."""
@@ -53,7 +56,7 @@ class Method:
             taps = math.prod(case.per_axis("kernel"))
             forced = [name for name in ALGORITHMS if name != "fft" or taps >= self.least_fft_taps]
         peers = libraries.usual_peers(case) if self.peers is None else self.peers
-        return [OURS, *peers, *[ONE_THREAD] * self.scaling, *forced]
+        return [OURS, *peers, *[ONE_THREAD] * self.scaling, *[FULL_PRECISION] * case.fast, *forced]
 
     def environment(self, threads: int, keeps_pages: bool = True) -> dict[str, str]:
         """The environment variables of a worker."""
@@ -104,7 +107,7 @@ class Result:
     @property
     def ratio(self) -> float | None:
         """The ratio to the fastest peer or, if none ran, to our own variants."""
-        return self.ratio_to(*libraries.PEERS) or self.ratio_to(ONE_THREAD) or self.ratio_to(*ALGORITHMS)
+        return self.ratio_to(*libraries.PEERS) or self.ratio_to(ONE_THREAD, FULL_PRECISION) or self.ratio_to(*ALGORITHMS)
 
 
 def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
@@ -118,7 +121,7 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
     return float(np.max(shares))
 
 
-def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray]) -> str:
+def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray], is_peer: bool = True) -> str:
     """By how much two lists of outputs differ, or nothing if rounding explains it."""
     ours, theirs = expected[0], actual[0]
     if ours.dtype.kind in "iu" and ours.shape == theirs.shape:
@@ -128,6 +131,8 @@ def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray]) -
             return ""
         return f"up to {steps.max():g} steps, and {steps.mean():.2g} on average"
     tolerance = TOLERANCES[case.precision] * (GRADIENT_ALLOWANCE if case.backward and case.family == "conv" else 1)
+    if case.fast:
+        tolerance = BFLOAT16_TOLERANCE if is_peer else FAST_TOLERANCE
     share = difference(expected, actual)
     return "" if share <= tolerance else f"{share:.1e} of the largest output"
 
@@ -137,7 +142,8 @@ def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> lis
     ready, ours = [], []
     for name, worker in workers.items():
         try:
-            ways = worker.ask("prepare", dataclasses.replace(case, algorithm=name * (name in ALGORITHMS)))
+            fast = case.fast and name != FULL_PRECISION
+            ways = worker.ask("prepare", dataclasses.replace(case, algorithm=name * (name in ALGORITHMS), fast=fast))
         except WorkerError as error:
             if name not in ALGORITHMS or error.args[0] != "ValueError":  # A forced algorithm may refuse a shape.
                 (result.notes if name in libraries.PEERS else result.faults).append(f"{name}: {error}")
@@ -148,7 +154,7 @@ def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> lis
             ours = ways[0]
             result.flops, result.bytes = case.work(ours)
         for outputs in ways:
-            if outputs is not ours and (amount := mismatch(case, ours, outputs)):
+            if outputs is not ours and (amount := mismatch(case, ours, outputs, name in libraries.PEERS)):
                 result.faults.append(f"{name} differs from fastconv by {amount}")
         ready += [name] * bool(ways)
     return ready

@@ -14,14 +14,17 @@ import numpy as np
 from tqdm import tqdm
 
 from fastconv.bench import engines, model_files, report
-from fastconv.bench.measure import OURS, TOLERANCES, Method, difference
+from fastconv.bench.measure import FAST_TOLERANCE, OURS, TOLERANCES, Method, difference
 from fastconv.bench.worker import PeerProcess, WorkerError
 
 PEERS = [name for name in engines.ONNX_LOADERS if name != OURS]
+#: A further rival for precision="fast", which runs in bfloat16 on a CPU that has it. The peers stay in float32.
+DEFAULT_OPENVINO = "openvino-default"
 SIZES_PER_TURN = 8
 LEGEND = """\
 A call is in ms. A start is the load and the first call, in ms. Memory is the whole process's, resident, in MiB.
 The ratio is the fastest peer's call over fastconv's. The error is from the nearest peer, over the largest output."""
+DEFAULT_LEGEND = "\nThe peers run in float32. OpenVINO's default is no part of the ratio, and its error is in brackets."
 
 
 @dataclasses.dataclass
@@ -35,6 +38,7 @@ class FileResult:
     differences: dict[str, float] = dataclasses.field(default_factory=dict)
     faults: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    default_openvino_error: float | None = None  # from our outputs
 
     def ratio(self, figure: str = "seconds", peers: Sequence[str] = PEERS) -> float | None:
         """The best of these peers' figures over ours, if nothing went wrong."""
@@ -50,13 +54,13 @@ def measure(
     versions: dict[str, str] = {}
     results = []
     environment = method.environment(method.threads, keeps_pages=False)
+    names = [OURS, *(method.peers or ())]
+    names += [DEFAULT_OPENVINO] * (method.precision == "fast" and "openvino" in names)
     for path in tqdm(paths, unit="model", leave=False, disable=None):
         results.append(result := FileResult(path.name))
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fastconv-bench-"))
-            workers = {
-                name: PeerProcess(name, method.threads, folder, environment) for name in (OURS, *(method.peers or ()))
-            }
+            workers = {name: PeerProcess(name.partition("-")[0], method.threads, folder, environment) for name in names}
             for worker in workers.values():
                 stack.callback(worker.close)
             try:
@@ -78,7 +82,8 @@ def _measure_file(
         answers = {}
         for name, worker in list(ready.items()):
             try:
-                answers[name] = worker.ask(request, *arguments)
+                precision = method.precision if name in (OURS, DEFAULT_OPENVINO) else "full"
+                answers[name] = worker.ask(request, *arguments, *[precision] * (request == "load_model"))
             except WorkerError as error:
                 if name == OURS:
                     raise
@@ -100,11 +105,14 @@ def _measure_file(
     for name, worker in ready.items():
         result.seconds[name] = (statistics.mean if inputs.vary else min)([turn[name] for turn in turns])
         result.start_seconds[name], result.resident_bytes[name] = starts[name], worker.ask("resident_bytes")
+    result.default_openvino_error = result.differences.pop(DEFAULT_OPENVINO, None)
     # Where the peers disagree, it is enough to agree with one.
     is_half = any(array.dtype == np.float16 for array in inputs.arrays)
-    wrong = {
-        name: share for name, share in result.differences.items() if not share <= TOLERANCES["float32"] + is_half / 512
-    }
+    tolerance = TOLERANCES["float32"] + is_half / 512
+    if method.precision == "fast":
+        # A model that magnifies any rounding must still be five times as accurate as in bfloat16.
+        tolerance = max(tolerance + FAST_TOLERANCE - TOLERANCES["float32"], (result.default_openvino_error or 0) / 5)
+    wrong = {name: share for name, share in result.differences.items() if not share <= tolerance}
     messages = result.faults if len(wrong) == len(result.differences) else result.notes
     messages += [f"{name} differs from fastconv by {share:.1e} of the largest output" for name, share in wrong.items()]
 
@@ -116,6 +124,7 @@ def summary(results: Sequence[FileResult]) -> dict[str, dict[str, Any]]:
         for title, figure in (("a call", "seconds"), ("a start", "start_seconds"), ("memory", "resident_bytes"))
         for peer in PEERS
     ]
+    comparisons.append(("a call against OpenVINO's default", "seconds", [DEFAULT_OPENVINO]))
     figures = {}
     for title, figure, peers in comparisons:
         if ratios := sorted((ratio, result.model) for result in results if (ratio := result.ratio(figure, peers))):
@@ -126,17 +135,18 @@ def summary(results: Sequence[FileResult]) -> dict[str, dict[str, Any]]:
 
 def text(versions: dict[str, str], method: Method, results: Sequence[FileResult]) -> str:
     """The report for a terminal."""
-    names = [name for name in engines.ONNX_LOADERS if name in versions]
+    names = [name for name in (*engines.ONNX_LOADERS, DEFAULT_OPENVINO) if name in versions]
     rows = [[*names, "ratio", "error", "start", "memory", "model"]]
     for result in results:
         ratio = "FAILED" if result.faults else f"{result.ratio():.2f}x" if result.ratio() else "-"
         error = f"{min(result.differences.values()):.0e}" if result.differences else "-"
+        error += f" ({result.default_openvino_error:.0e})" if result.default_openvino_error is not None else ""
         starts = "/".join(report.milliseconds(result.start_seconds.get(name)) for name in names)
         memory = "/".join(f"{size / 2**20:.0f}" if (size := result.resident_bytes.get(name)) else "-" for name in names)
         calls = [report.milliseconds(result.seconds.get(name)) for name in names]
         rows.append([*calls, ratio, error, starts, memory, result.model])
     heading = ", ".join([*(f"{name} {versions[name]}" for name in names), f"threads: {method.threads}"])
-    lines = [heading, LEGEND, "", *report.aligned(rows), ""]
+    lines = [heading, LEGEND + DEFAULT_LEGEND * (DEFAULT_OPENVINO in names), "", *report.aligned(rows), ""]
     lines += [f"{result.model}: {message}" for result in results for message in result.faults + result.notes]
     lines += [
         f"{title}: geometric mean {found['geometric_mean']:.2f}x; worst {found['worst']:.2f}x ({found['worst_model']})"

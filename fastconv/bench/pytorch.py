@@ -58,6 +58,8 @@ def ways(case: Case, threads: int, folder: Path, accelerated: bool = False) -> W
 
 def _tensor(case: Case, array: np.ndarray) -> torch.Tensor:
     """A copy, which has PyTorch's own alignment, unless the case is about a view."""
+    if case.fast:
+        return torch.from_numpy(array).bfloat16()
     return torch.from_numpy(array) if case.layout == "sliced" else torch.from_numpy(array).clone()
 
 
@@ -90,7 +92,7 @@ def _convolution(case: Case, function: Callable[..., torch.Tensor], *tensors: to
 
 def _packed(case: Case, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Ways:
     """oneDNN's convolution on weights that were reordered beforehand."""
-    is_offered = (case.function, case.dtype, case.layout) == ("conv2d", "float32", "first")
+    is_offered = (case.function, case.dtype, case.layout) == ("conv2d", "float32", "first") and not case.fast
     if not (is_offered and torch.backends.mkldnn.is_available()):
         return {}
     geometry = case.padding, case.per_axis("stride"), case.per_axis("dilation"), case.groups
@@ -126,7 +128,8 @@ def _training_step(case: Case, model: torch.nn.Module, batch: torch.Tensor) -> C
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = functional.cross_entropy(model(batch), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=case.fast):
+            loss = functional.cross_entropy(model(batch), labels)
         loss.backward()
         optimizer.step()
         return loss.item()

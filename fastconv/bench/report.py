@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastconv.bench.libraries import PEERS
-from fastconv.bench.measure import ALGORITHMS, ONE_THREAD, OURS, Hardware, Result
+from fastconv.bench.measure import ALGORITHMS, FULL_PRECISION, ONE_THREAD, OURS, Hardware, Result
 
 LEGEND = """\
 Times are in ms. The ratio is the fastest rival's time over fastconv's. The limit is the FMA peak or the memory
@@ -24,6 +24,7 @@ def summary(results: list[Result]) -> dict[str, dict[str, Any]]:
         *((f"against {peer}", results, [peer]) for peer in peers),
         ("against one thread", results, [ONE_THREAD]),
         ("against one thread, calls over 1 ms not bound by memory", heavy, [ONE_THREAD]),
+        ("against full precision", results, [FULL_PRECISION]),
         (AUTO, results, list(ALGORITHMS)),
     ]
     figures = {}
@@ -54,7 +55,7 @@ def milliseconds(seconds: float | None) -> str:
 
 
 def _table(results: list[Result]) -> list[str]:
-    names = [OURS, *PEERS, ONE_THREAD, *ALGORITHMS]
+    names = [OURS, *PEERS, ONE_THREAD, FULL_PRECISION, *ALGORITHMS]
     names = [name for name in names if any(name in result.seconds for result in results)]
     rows = [[*names, "ratio", "algorithm", "of limit", "case"]]
     for result in results:

@@ -41,7 +41,8 @@ def median_seconds(call: Callable[[], object], seconds: float) -> float:
 
 def as_arrays(result: object) -> list[np.ndarray]:
     """Any library's result as arrays: a tuple holds several outputs, and a list the samples of one."""
-    return [np.asarray(output) for output in (result if isinstance(result, tuple) else [result])]
+    outputs: Any = result if isinstance(result, tuple) else [result]
+    return [np.asarray(output.float() if "bfloat16" in str(getattr(output, "dtype", "")) else output) for output in outputs]
 
 
 class Server:
@@ -51,7 +52,7 @@ class Server:
         self.library, self.threads, self.folder = library, threads, Path(folder)
         self.ways: Ways = {}
         self.best: dict[str, float] = {}
-        self.model: engines.Model
+        self.model: engines.Runner
         self.arrays: list[np.ndarray] = []
 
     def prepare(self, case: Case) -> list[list[np.ndarray]]:
@@ -68,12 +69,12 @@ class Server:
         self.ways = {name: call for name, call in self.ways.items() if self.best[name] <= 2 * fastest[0]}
         return fastest
 
-    def load_model(self, path: str, arrays: list[np.ndarray], shapes: list[Shape], vary: bool) -> Timed:
+    def load_model(self, path: str, arrays: list[np.ndarray], shapes: list[Shape], vary: bool, precision: str) -> Timed:
         """Load a file and call it once, on `arrays` fitted to `shapes`."""
         engines.import_engine(self.library)
         inputs = list(map(model_files.fitted, arrays, shapes))
         self.arrays, start = arrays if vary else inputs, time.perf_counter()
-        self.model = engines.ONNX_LOADERS[self.library](path, self.threads, () if vary else shapes)
+        self.model = engines.ONNX_LOADERS[self.library](path, self.threads, () if vary else shapes, precision)
         outputs = self.model(*inputs)
         return time.perf_counter() - start, as_arrays(outputs)
 

@@ -211,7 +211,10 @@ def test_gif_frames_that_add_up_to_many_colours():
 def test_a_blended_and_a_deep_animated_png(refused):
     pages = np.uint8([[[[200, 0, 0, 255]] * 2], [[[0, 0, 200, 51]] * 2]])
     Image.fromarray(pages[0]).save("in.png", save_all=True, append_images=[Image.fromarray(pages[1])], blend=1)
-    refused("in.png out.png", "blended with partial transparency")
+    if frames("in.png", "RGBA")[0][1, ..., 3].min() == 255:
+        assert_same(frames(run("in.png out.png"), "RGBA")[0][1], np.uint8([[[160, 0, 40, 255]] * 2]))
+    else:  # older versions of Pillow blend the alpha as if it were a colour
+        refused("in.png out.png", "blended with partial transparency")
     pages[1, ..., 3] = 0, 255
     Image.fromarray(pages[0]).save("in.png", save_all=True, append_images=[Image.fromarray(pages[1])], blend=1)
     assert frames(run("in.png out.png"))[0][1, 0].tolist() == [[200, 0, 0, 255], [0, 0, 200, 255]]

@@ -24,6 +24,9 @@ cdef Size BAND_BYTES = 4096, FEWEST_BAND_ROWS = 8, FEWEST_BAND_POSITIONS = 64, M
 cdef Size MOST_SPACING = 32
 cdef Size FEW_VECTORS = 4, MANY_VECTORS = 16, MOST_PIXEL_VECTORS = 32  # in a task
 cdef Size TINY_PLANE = 64, SMALL_PLANE = 256, SMALL_WINDOW = 25
+# Rounding to int16.
+cdef double ROUNDING_MARGIN = 0.07  # real numbers are more accurate, so they win where it is close
+cdef Size MOST_ROUNDED_BYTES = 640 << 10  # of weights that are rounded together
 # Weight gradients.
 cdef double PIXEL_GRADIENT_HANDICAP = 1.5
 cdef Size PIXEL_GRADIENT_PANEL = 16, PIXEL_GRADIENT_POSITIONS = 2048, FEWEST_GROUP_GRADIENT_BOXES = 8
@@ -130,6 +133,25 @@ cdef double moving(const Problem* problem):
     return (costs.load * loaded + costs.store * output_elements(problem)) / problem.lanes
 
 
+cdef Size rounded_direct_chunk(const Problem* problem):
+    cdef Size most = MOST_ROUNDED_BYTES // (PANEL_BYTES * problem.taps)
+    return rounded_chunk(problem, max(min(most, 2 * MOST_DEPTH), 2 * problem.lanes))
+
+
+cdef double rounding_gain(const Problem* problem):
+    """The cycles that channel vectors save at each position by rounding, and that the transposes may cost."""
+    cdef const Machine* machine = &problem.machine
+    cdef Size chunk = rounded_direct_chunk(problem), vectors = vectors_of(problem, problem.columns), rows = machine.tile_rows
+    cdef double products = problem.taps * problem.inputs / chunk, pixels = 1
+    cdef double gain = multiplying(machine, rows, vectors, problem.inputs * problem.taps)
+    cdef int axis
+    gain = (gain - products * multiplying_pairs(machine, rows, vectors, chunk)) / rows
+    for axis in range(AXES):
+        pixels *= min(problem.axes[axis].stride + 0.25, problem.axes[axis].kernel)
+    cdef double per_vector = machine.costs.round_row + machine.costs.transpose * (not problem.channels_last)
+    return problem.groups * (gain - pixels * per_vector * (vectors_of(problem, problem.inputs) + 2))
+
+
 cdef Candidate plan_direct(const Problem* problem, bint unfold):
     cdef const Costs* costs = &problem.machine.costs
     cdef Estimates estimates = estimate(problem, unfold, False)
@@ -137,16 +159,26 @@ cdef Candidate plan_direct(const Problem* problem, bint unfold):
     if estimates.groups < cycles:
         return plan_group_bands(problem, estimates.groups)
     cdef double vectors = problem.groups * problem.inputs * problem.taps * vectors_of(problem, problem.columns)
-    cycles += vectors * (costs.unhidden_fetch * problem.uncached if problem.reused else packing(problem))
+    cdef double preparing = vectors * (costs.unhidden_fetch * problem.uncached if problem.reused else packing(problem))
+    cycles += preparing
     cdef Candidate found = candidate(cycles + moving(problem), CHANNEL_VECTORS, PACKED, 0, direct_chunk(problem))
     found.unfold = unfold
     # Channel and pixel vectors add in the same order, so the memory order may pick between them.
     cdef double moved = problem.groups * (problem.columns + problem.inputs * problem.channels_last)
     cdef double transposing = costs.transpose * moved * problem.positions / problem.lanes
-    if estimates.pixels + (transposing if problem.channels_last else -transposing) < estimates.channels:
+    cdef double pixels = estimates.pixels + (transposing if problem.channels_last else -transposing), gain = 0
+    cdef bint skips_zeros = problem.positions == 1 and problem.finite
+    if problem.may_round and not (unfold or skips_zeros):
+        gain = rounding_gain(problem) * problem.positions
+        gain -= -preparing / 2 if problem.reused else vectors * costs.round_column + balancing(problem)
+    if gain > ROUNDING_MARGIN * estimates.channels and estimates.channels - gain < pixels:
+        found.cycles += estimates.channels - min(estimates.channels, estimates.pixels) - gain
+        found.rounds, found.chunk = True, rounded_direct_chunk(problem)
+        cut_for_channels(problem, vectors * problem.lanes * problem.itemsize / 2, &found)
+    elif pixels < estimates.channels:
         cut_for_pixels(problem, &found)
         found.joins_rows = estimates.joins_rows and found.box[2] > 1
-    elif problem.positions == 1 and problem.finite:
+    elif skips_zeros:
         cut_for_sparse_row(problem, &found)
     else:
         cut_for_channels(problem, vectors * problem.lanes * problem.itemsize, &found)
@@ -290,10 +322,19 @@ cdef Candidate plan_group_bands(const Problem* problem, double cycles):
     return found
 
 
+cdef double rounded_gradient_share(const Problem* problem, Size chunk, Size panel):
+    """The cycles of a box with rounding, over those without."""
+    cdef const Machine* machine = &problem.machine
+    cdef Size depth = min(problem.positions, GRADIENT_POSITIONS), vectors = vectors_of(problem, panel)
+    cdef double rounded = depth * (problem.taps * vectors_of(problem, chunk) + vectors) * machine.costs.round_column
+    rounded += problem.taps * multiplying_pairs(machine, chunk, vectors, depth)
+    return rounded / multiplying(machine, chunk * problem.taps, vectors, depth)
+
+
 cdef Candidate plan_direct_gradient(const Problem* problem, bint unfold):
     """Its boxes fix the order of the sum, so they are made for the same cache on every CPU."""
     cdef Estimates estimates = estimate(problem, unfold, True)
-    cdef double cycles = min(estimates.channels, estimates.pixels), wanted
+    cdef double cycles = min(estimates.channels, estimates.pixels), wanted, share
     cdef bint by_pixels = estimates.pixels * PIXEL_GRADIENT_HANDICAP < estimates.channels
     cdef Size tasks = 1, pieces = 1, most = MOST_GRADIENT_ROWS // problem.taps, panel, chunk
     cdef Candidate found
@@ -311,6 +352,10 @@ cdef Candidate plan_direct_gradient(const Problem* problem, bint unfold):
         found = candidate(cycles, PIXEL_VECTORS if by_pixels else CHANNEL_VECTORS, RAW, panel, chunk)
         found.unfold = unfold
         wanted = GRADIENT_POSITIONS if chunk * problem.taps > FEW_GRADIENT_ROWS else <Size>MOST_DEPTH
+        if problem.may_round and not (by_pixels or unfold):
+            share = rounded_gradient_share(problem, chunk, panel)
+            if share < 1 - ROUNDING_MARGIN:
+                found.rounds, found.cycles, wanted = True, cycles * share, MOST_DEPTH
         box_within(
             problem, PIXEL_GRADIENT_POSITIONS if by_pixels else wanted, patch_room(problem, chunk, FITTED_CACHE_BYTES),
             problem.lanes if by_pixels else 1, &found,

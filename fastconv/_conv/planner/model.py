@@ -7,7 +7,7 @@ from fastconv._core.shared import WINOGRAD
 
 
 class Choice(NamedTuple):
-    """The fields of `Plan` in _native/conv/plan.pxd that the planner sets, and the cycles that it expects."""
+    """The fields of `KernelPlan` in _native/conv/plan.pxd that the planner sets, and the cycles that it expects."""
 
     cycles: float
     method: int
@@ -26,11 +26,13 @@ class Choice(NamedTuple):
     source_box: Sequence[int] = (1, 1, 1, 1)
     spacing: int = 1
     fallback: "Choice | None" = None
+    rounds: bool = False  # the operands of its products, to int16
+    vnni: bool = False
 
     @property
     def weight_format(self) -> tuple[object, ...]:
         """The fields that the prepared weights depend on."""
-        return self.method, self.stage, self.panel, self.chunk, self.tile_outputs, self.tile_taps
+        return self.method, self.stage, self.panel, self.chunk, self.tile_outputs, self.tile_taps, self.rounds
 
     @property
     def algorithm(self) -> str:
@@ -38,8 +40,9 @@ class Choice(NamedTuple):
 
     @property
     def detail(self) -> str:
+        suffix = " in int16" if self.rounds else ""
         if self.method != WINOGRAD:
-            return ("channel vectors", "pixel vectors", "group vectors", "", "scatter")[self.method]
+            return ("channel vectors", "pixel vectors", "group vectors", "", "scatter")[self.method] + suffix
         tiled = [pair for pair in zip(self.tile_outputs, self.tile_taps, strict=True) if pair != (1, 1)]
         outputs, taps = ("x".join(map(str, sizes)) for sizes in zip(*tiled, strict=True))
-        return f"F({outputs}, {taps})"
+        return f"F({outputs}, {taps}){suffix}"

@@ -16,10 +16,12 @@ ctypedef struct Costs:
     double task, register_tile, position, row, group_tap, permuted_tap, winograd_tile, winograd_point
     double pack, pack_phase, unpack, fetch, unhidden_fetch, reread, load, store, transpose, group_load, group_store
     double spread, gather, evaluate, pixel_product, winograd_product, gradient_product
+    double round_row, round_column, balance, rescale
 
 ctypedef struct Machine:
     Size registers, tile_vectors, tile_rows, cache_bytes
-    double multiply_adds, latency
+    double multiply_adds, latency, pair_cost
+    bint vnni
     Costs costs
 
 ctypedef struct Axis:
@@ -34,7 +36,7 @@ ctypedef struct Problem:
     double input_positions
     bint is_pointwise, has_gaps  # between a row's outputs
     Size lanes, itemsize, threads
-    bint channels_last, reused, uncached, finite, sizes_vary
+    bint channels_last, reused, uncached, finite, sizes_vary, may_round
     Machine machine
 
 # A `Choice`.
@@ -45,7 +47,7 @@ ctypedef struct Candidate:
     Size tile_outputs[AXES]
     Size tile_taps[AXES]
     Size panel, chunk, block, partitions, spacing
-    bint unfold, keeps, joins_rows, skips_zeros
+    bint unfold, keeps, joins_rows, skips_zeros, rounds
 
 
 cdef Candidate candidate(double cycles, int method, int stage, Size panel, Size chunk) noexcept:
@@ -99,6 +101,26 @@ cdef double multiplying(const Machine* machine, Size rows, Size vectors, Size de
     cdef double tiles = <double>divide_up(rows, machine.tile_rows) * divide_up(vectors, machine.tile_vectors)
     cdef double sums = <double>rows * vectors, step = max(sums / machine.multiply_adds, machine.latency * tiles)
     return step * depth + machine.costs.register_tile * tiles + sums
+
+
+cdef double multiplying_pairs(const Machine* machine, Size rows, Size vectors, Size depth):
+    """The same on operands that are rounded to int16."""
+    cdef Size steps = <Size>(divide_up(depth, 2) * (1 if machine.vnni else machine.pair_cost))
+    return multiplying(machine, rows, vectors, steps) + machine.costs.rescale * rows * vectors
+
+
+cdef Size rounded_chunk(const Problem* problem, Size most):
+    """The input channels under one scale. Their words and that scale take their place, so none may be alone."""
+    cdef Size chunk = min(even_split(problem.inputs, most, 2 * problem.lanes), problem.inputs)
+    while problem.inputs % chunk == 1:
+        chunk -= 2
+    return chunk
+
+
+cdef double balancing(const Problem* problem):
+    cdef double vectors = <double>problem.groups * problem.inputs * problem.outputs / problem.lanes
+    vectors *= problem.taps * problem.tap_phases
+    return 0 if problem.reused else problem.machine.costs.balance * vectors + problem.machine.costs.task
 
 
 cdef double packing(const Problem* problem):

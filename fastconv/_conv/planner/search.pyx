@@ -26,6 +26,7 @@ cdef double FEWEST_WINOGRAD_CYCLES = 30_000  # below this, what the model leaves
 cdef double WINOGRAD_MARGIN = 0.93  # direct sums are more accurate, so they win where it is close
 # With fewer, the guard of Winograd's weight gradient is so strict that it nearly always gives up.
 cdef Size FEWEST_GRADIENT_CHANNELS = 16
+cdef Size FEWEST_ROUNDED_CHANNELS = 8
 # Where sizes vary, an axis counts as the nearest of 14, 56, 224 and so on, in ratio.
 cdef Size SHORTEST_TYPICAL_AXIS = 14, TYPICAL_RATIO = 4
 
@@ -61,7 +62,8 @@ cdef void describe(layer, setting, Problem* problem):
         problem.is_pointwise &= window.before == 0
     problem.has_gaps = placements[X].output_step > 1
     machine, problem.itemsize, problem.threads, problem.channels_last = setting[:4]
-    problem.reused, problem.uncached, problem.finite, problem.sizes_vary = setting[4:]
+    problem.reused, problem.uncached, problem.finite, problem.sizes_vary, problem.may_round = setting[4:]
+    problem.may_round &= problem.itemsize == 4 and problem.inputs >= FEWEST_ROUNDED_CHANNELS
     problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
 
 
@@ -69,11 +71,11 @@ cdef tuple as_tuple(const Size* values):
     return values[0], values[1], values[2], values[X]
 
 
-cdef as_choice(Candidate found, fallback=None):
+cdef as_choice(const Problem* problem, Candidate found, fallback=None):
     return _model.Choice(
         found.cycles, found.method, found.stage, as_tuple(found.box), found.panel, found.chunk, found.unfold,
         as_tuple(found.tile_outputs), as_tuple(found.tile_taps), found.block, found.partitions, found.keeps,
-        found.joins_rows, found.skips_zeros, (1, 1, 1, 1), found.spacing, fallback,
+        found.joins_rows, found.skips_zeros, (1, 1, 1, 1), found.spacing, fallback, found.rounds, problem.machine.vnni,
     )
 
 
@@ -128,12 +130,12 @@ def choose(layer, setting, algorithm, bint gradient):
         else:
             found = cheapest(&problem, gradient, is_forced)
         if found.method != WINOGRAD:
-            return as_choice(found)
+            return as_choice(&problem, found)
         fallback = plan_direct_gradient(&problem, False) if gradient else plan_redo(&problem)
     except OverflowError:
         raise MemoryError(f"a convolution from {layer.input_shape} to {layer.output_shape} is too large") from None
     found.box = fallback.box
-    return as_choice(found, as_choice(fallback))
+    return as_choice(&problem, found, as_choice(&problem, fallback))
 
 
 def product_cycles(machine, Size rows, Size vectors, Size depth):

@@ -19,6 +19,10 @@ cdef double PRODUCTS_PER_FINISH = 16  # that repay a partition's output transfor
 cdef double FLOAT32_ROUNDINGS = 205, FLOAT64_ROUNDINGS = 1000, TRANSFORM_ADDITIONS = 8
 cdef double FEW_RESULTS = 4096, FEW_RESULTS_SHARE = 0.6
 
+# On int16 the error is about growth * sqrt(channels under one scale) * 1e-5 of the largest result.
+cdef double ROUNDED_ERRORS = 105
+cdef Size LONGEST_ROUNDED_CHUNK = 256
+
 cdef enum:
     FORMS = 12, MOST_AXIS_TILES = 4
 
@@ -146,31 +150,50 @@ cdef Size tiles_for_cache(double weight_bytes, Size cache_bytes):
     return CROWDED_TILES if weight_bytes < cache_bytes else STREAMING_TILES
 
 
-cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const Candidate* like):
+cdef Size chunk_of(const Problem* problem, const Tiling* tiling, bint rounds):
+    """The most input channels in one product that keep the accuracy, or 0."""
+    cdef double additions = most_additions(problem, tiling, output_elements(problem))
+    cdef Size longest = LONGEST_ROUNDED_CHUNK if rounds else LONGEST_CHUNK, chunk
+    while longest >= SHORTEST_CHUNK:
+        if rounds:
+            chunk = rounded_chunk(problem, max(longest // tiling.segments, SHORTEST_CHUNK))
+            if tiling.growth * tiling.growth * chunk <= ROUNDED_ERRORS * ROUNDED_ERRORS:
+                return chunk
+        else:
+            chunk = even_split(problem.inputs, longest // tiling.segments)
+            if chunk * tiling.segments + problem.inputs / chunk <= additions:
+                return chunk
+        longest //= 2
+    return 0
+
+
+cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const Candidate* like, bint rounds):
     cdef const Costs* costs = &problem.machine.costs
     cdef Size panel = panel_of(problem, problem.columns), depth = problem.inputs * tiling.segments
     cdef Size panels = divide_up(problem.columns, panel), vectors = vectors_of(problem, problem.columns)
     cdef Candidate found = candidate(INFINITY, WINOGRAD, PACKED if problem.reused else RAW, panel, 0)
-    cdef double additions = most_additions(problem, tiling, output_elements(problem))
-    cdef Size longest = LONGEST_CHUNK
-    while True:
-        found.chunk = even_split(problem.inputs, longest // tiling.segments)
-        if found.chunk * tiling.segments + problem.inputs / found.chunk <= additions:
-            break
-        if longest == SHORTEST_CHUNK:
-            return found
-        longest //= 2
+    found.rounds, found.chunk = rounds, chunk_of(problem, tiling, rounds)
+    if not found.chunk:
+        return found
     cdef double cycles = multiplying(&problem.machine, tiling.count, vectors, found.chunk * tiling.segments)
+    if rounds:
+        cycles = tiling.segments * multiplying_pairs(&problem.machine, tiling.count, vectors, found.chunk)
     cycles = cycles * tiling.points * divide_up(problem.inputs, found.chunk) * costs.winograd_product
     cdef double hidden = HIDING_SHARE * cycles
     cycles += <double>tiling.count * tiling.segments * transforming(problem, tiling, costs.spread, problem.inputs)
     cycles += <double>tiling.count * panels * transforming(problem, tiling, costs.gather, panel)
 
-    cdef double weight_vectors = tiling.points * depth * vectors
+    cdef double weight_vectors = tiling.points * depth * vectors, rounding = 0
+    if rounds:
+        cycles += costs.round_row * tiling.count * tiling.points * tiling.segments * (
+            vectors_of(problem, problem.inputs) + 2 * divide_up(problem.inputs, found.chunk)
+        )
+        cycles += balancing(problem) / problem.groups
+        rounding, weight_vectors = costs.round_column * weight_vectors, weight_vectors / 2
     cdef double weight_bytes = weight_vectors * problem.lanes * problem.itemsize * problem.groups
     cdef double preparing = costs.evaluate * depth * vectors * tiling.sweeps
     preparing *= 1 if max(tiling.taps[1], tiling.taps[2], tiling.taps[X]) <= 3 else 2  # for longer polynomials
-    preparing += problem.inputs * problem.taps * vectors * (
+    preparing += rounding + problem.inputs * problem.taps * vectors * (
         costs.fetch * problem.uncached if problem.reused else packing(problem)
     )
     # The cycles choose the tile, so they assume the same cache on every CPU.
@@ -187,6 +210,14 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
     found.cycles = (cycles + preparing) * problem.groups
     found.block = tiles_for_cache(weight_bytes, problem.machine.cache_bytes)
     return found
+
+
+cdef Candidate plan_precision(const Problem* problem, const Tiling* tiling, const Candidate* like):
+    cdef Candidate rounded, found = plan_tiling(problem, tiling, like, like and like.rounds)
+    if like or not problem.may_round:
+        return found
+    rounded = plan_tiling(problem, tiling, NULL, True)
+    return rounded if rounded.cycles < (1 - ROUNDING_MARGIN) * found.cycles else found
 
 
 cdef void cut_into_blocks(const Problem* problem, const Tiling* tiling, Candidate* found):
@@ -256,7 +287,7 @@ cdef Candidate plan_winograd(const Problem* problem, bint gradient, const Candid
         for axis in range(X, -1, -1):
             chosen[axis], rest = &tiles[axis][rest % counts[axis]], rest // counts[axis]
         if combine(problem, chosen, &tiling):
-            found = plan_tiled_gradient(problem, &tiling) if gradient else plan_tiling(problem, &tiling, like)
+            found = plan_tiled_gradient(problem, &tiling) if gradient else plan_precision(problem, &tiling, like)
             if found.cycles < best.cycles:
                 best, best_tiling = found, tiling
                 best.tile_outputs, best.tile_taps = tiling.outputs, tiling.taps

@@ -9,14 +9,22 @@
 #define add_release(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELEASE)
 #define replace_if_equal(counter, old, new) __sync_bool_compare_and_swap(counter, old, new)
 #if defined(__x86_64__)
+#include <cpuid.h>
 #define CPU_HAS(feature) __builtin_cpu_supports(feature)
+/* Older compilers have no name for it. */
+static inline int has_avx_vnni(void) {
+    unsigned features, unused;
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+}
 #define spin_once() __builtin_ia32_pause()
 #else
 #define CPU_HAS(feature) 0
+#define has_avx_vnni() 0
 #define spin_once() ((void)0)
 #endif
 #define CPU_HAS_AVX2 (CPU_HAS("avx2") && CPU_HAS("fma") && CPU_HAS("bmi") && CPU_HAS("bmi2"))
 #define CPU_HAS_AVX512 (CPU_HAS("avx512f") && CPU_HAS("avx512bw") && CPU_HAS("avx512dq") && CPU_HAS("avx512vl"))
+#define CPU_HAS_AVX512_VNNI CPU_HAS("avx512vnni")
 #ifdef MADV_HUGEPAGE
 #define prefer_huge_pages(memory, size) madvise(memory, size, MADV_HUGEPAGE)
 #else

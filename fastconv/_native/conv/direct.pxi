@@ -1,5 +1,5 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
-# Builds on job.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on job.pxi, prefetch.pxi, reader.pxi, rounding.pxi, tile.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport CHANNEL_VECTORS, MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
@@ -23,6 +23,8 @@ ctypedef struct Direct:
     Size bias
     Size row_offsets
     Size depth_offsets
+    Size unrounded  # weights
+    Size pixel_offsets
 
 
 cdef bint is_pointwise(const KernelPlan* plan) noexcept nogil:
@@ -37,7 +39,7 @@ cdef bint is_pointwise(const KernelPlan* plan) noexcept nogil:
 
 
 cdef inline bint carries(const ConvJob* job) noexcept nogil:
-    return job.plan.inputs * job.taps > MOST_UNCARRIED
+    return job.plan.inputs * job.taps > MOST_UNCARRIED and not job.plan.rounds
 
 
 cdef Size lay_out_direct(Direct* direct) noexcept nogil:
@@ -48,20 +50,22 @@ cdef Size lay_out_direct(Direct* direct) noexcept nogil:
     cdef int axis
     plan_reader(
         &direct.reader, &job.input, plan.axes, plan.border, plan.box, plan.inputs,
-        ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
+        ROWS if by_pixels else CHANNELS_LAST if plan.rounds else natural_arrangement(&job.input), plan.unfold,
     )
     direct.reads_in_place = not by_pixels and not plan.unfold and job.input.channel_step == 1 and is_pointwise(plan)
     direct.reads_in_place &= job.input_map.factors == NULL
     output_steps(&direct.reader, direct.reader.step, direct.window_step)
-    if direct.reads_in_place:
-        for axis in range(AXES):
-            direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
-    direct.patch = reserve(&total, 0 if direct.reads_in_place else direct.reader.size, sizeof(real))
+    cdef bint has_patch = plan.rounds or not direct.reads_in_place
+    for axis in range(0 if has_patch else AXES):
+        direct.window_step[axis] = plan.axes[axis].stride * job.input.step[axis]
+    direct.patch = reserve(&total, direct.reader.size * has_patch, sizeof(real))
     cdef Size staged = pixels // plan.box[X] * direct.window_step[2] if plan.joins_rows else pixels
     direct.staging = reserve(&total, (off_power_of_two(staged) if by_pixels else staged) * plan.panel, sizeof(real))
     direct.totals = reserve(&total, staged * plan.panel if carries(job) else 0, sizeof(real))
     direct.bias = reserve(&total, plan.panel, sizeof(real))
-    direct.cache = reserve_cache(job, plan.chunk * job.taps * plan.panel if job.stage == RAW else 0, &total)
+    direct.cache = reserve_cache(job, full_part_size(job, plan.rounds) if job.stage == RAW else 0, &total)
+    direct.unrounded = reserve(&total, full_part_size(job, False) * (plan.rounds and job.stage == RAW), sizeof(real))
+    direct.pixel_offsets = reserve(&total, volume(direct.reader.slots) * plan.rounds, sizeof(Size))
     direct.row_offsets = reserve(&total, max(pixels, plan.panel), sizeof(Size))
     direct.depth_offsets = reserve(&total, plan.chunk * job.taps, sizeof(Size))
     return total
@@ -81,6 +85,23 @@ cdef inline Size single_step(const Size* count, const Size* step) noexcept nogil
     return found if positions > 1 else 1
 
 
+cdef void multiply_taps(const Direct* direct, const Part* part, const Product* whole, Size ahead_bytes) noexcept nogil:
+    """Each rounded pixel has a scale of its own, so each tap is a product of its own."""
+    cdef const ConvJob* job = &direct.job
+    cdef Product product = whole[0]
+    cdef Size tap
+    product.depth_offsets = IN_ORDER
+    for tap in range(job.taps):
+        use_pairs(&product, part.inputs, whole.vectors + tap * rounded_tap_size(&job.plan), job.plan.vnni)
+        product.scalars = whole.scalars + whole.depth_offsets[tap]
+        product.row_scales = product.scalars + product.depth
+        product.bias = whole.bias if tap == job.taps - 1 else NULL
+        product.activation = whole.activation if tap == job.taps - 1 else NULL
+        multiply(&product, ahead_bytes // job.taps)
+        product.addend = product.out
+        product.ahead += ahead_bytes // job.taps
+
+
 cdef void multiply_panel(
     const Direct* direct, Size panel_index, const real* patch, Product* product, char* scratch,
 ) noexcept nogil:
@@ -92,16 +113,16 @@ cdef void multiply_panel(
     cdef bint streams = (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1
     cdef const char* queued = NULL
     cdef Part part
-    if not (streams and panel_count(job) * packed_panel_size(job) * sizeof(real) > MOST_RESIDENT_BYTES):
+    if not (streams and packed_size(job) * sizeof(real) > MOST_RESIDENT_BYTES):
         # The micro-kernel fetches a single run at no cost, and evenly.
         queued = take_run(product.queue, &ahead_bytes)
         ahead_bytes //= job.chunks
     for chunk in range(job.chunks):
         part = part_at(job, panel_index * job.chunks + chunk)
         if job.stage == PACKED:
-            weights = job.prepared + part.offset
+            weights = packed_part(job, &part, panel_index * job.chunks + chunk)
         elif not is_in_cache(&direct.cache, panel_index * job.chunks + chunk, scratch, &weights):
-            move_weights(job, &part.panel, part.first_input, part.inputs, weights, True)
+            pack_part(job, &part, weights, <real*>(scratch + direct.unrounded))
         product.first_term, product.depth = part.first_input * job.taps, part.inputs * job.taps
         product.bias = bias if chunk == job.chunks - 1 else NULL
         product.activation = &job.plan.clamp if chunk == job.chunks - 1 else NULL
@@ -109,8 +130,12 @@ cdef void multiply_panel(
         if queued:
             product.ahead = queued + chunk * ahead_bytes
         elif streams:
-            product.ahead, ahead_bytes = <const char*>(weights + part.size), part.size * sizeof(real)
-        multiply(product, ahead_bytes)
+            ahead_bytes = (full_part_size(job, True) if job.plan.rounds else part.size) * sizeof(real)
+            product.ahead = <const char*>weights + ahead_bytes
+        if job.plan.rounds:
+            multiply_taps(direct, &part, product, ahead_bytes)
+        else:
+            multiply(product, ahead_bytes)
         product.addend = product.out
 
 
@@ -173,19 +198,55 @@ cdef inline void map_pixel(InputMap map, const real* source, real* target, Size 
         store(target + channel, leak_and_clamp(value + load_part(map.terms + channel, lanes), &map.clamp))
 
 
+cdef inline real* locate_pixels(const ConvJob* job, const Box* box, Size group, Size* step) noexcept nogil:
+    """The first input that a box of a pointwise layer reads, and the steps to the others."""
+    cdef real* first = job.input.data + group * job.plan.inputs
+    cdef int axis
+    for axis in range(AXES):
+        step[axis] = job.plan.axes[axis].stride * job.input.step[axis]
+        first += box.start[axis] * step[axis] - job.plan.axes[axis].before * job.input.step[axis]
+    return first
+
+
+cdef void round_patch(const Direct* direct, const Box* box, Size group, char* scratch) noexcept nogil:
+    """Each chunk of a pixel's channels gives way to its words, and then its scale."""
+    cdef const ConvJob* job = &direct.job
+    cdef const Reader* reader = &direct.reader
+    cdef real* patch = <real*>(scratch + direct.patch)
+    cdef Size* offsets = <Size*>(scratch + direct.pixel_offsets)
+    cdef const Size* targets = offsets
+    cdef const real* source = patch
+    cdef Size count[AXES]
+    cdef Size step[AXES]
+    cdef Size chunk, first, length
+    cdef int axis
+    if direct.reads_in_place:
+        count, step, targets = box.count, reader.step, <Size*>(scratch + direct.row_offsets)
+        source = locate_pixels(job, box, group, step)
+    else:
+        count, step = reader.slots, reader.step
+        for axis in range(AXES):
+            count[axis] -= (reader.box[axis] - box.count[axis]) * reader.spans[axis].output_slots
+    list_pixels(count, step, offsets)
+    for chunk in range(job.chunks):
+        first = chunk * job.plan.chunk
+        length = min(job.plan.chunk, job.plan.inputs - first)
+        round_rows(RowsToRound(
+            source + first, offsets, patch + first, patch + first + pairs(length), targets, volume(count), length,
+            factors_of(job, group, first, False),
+        ))
+
+
 cdef void read_mapped_box(const Direct* direct, const Box* box, real* patch) noexcept nogil:
     cdef const ConvJob* job = &direct.job
     cdef InputMap map = job.input_map
-    cdef const real* first = job.input.data
     cdef const real* source
     cdef real* target
     cdef Size position[AXES]
     cdef Size step[AXES]
+    cdef const real* first = locate_pixels(job, box, 0, step)
     cdef Size x, channels = job.plan.inputs
-    cdef int axis
-    for axis in range(AXES):
-        position[axis], step[axis] = 0, job.plan.axes[axis].stride * job.input.step[axis]
-        first += box.start[axis] * step[axis] - job.plan.axes[axis].before * job.input.step[axis]
+    position[:] = [0, 0, 0, 0]
     while True:
         map.factors = job.input_map.factors + (box.start[0] + position[0]) * map.factor_step
         map.terms = job.input_map.terms + (box.start[0] + position[0]) * map.term_step
@@ -218,11 +279,11 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef Staging staging
     cdef PrefetchQueue queue
     cdef Box following, room
-    cdef int axis
+    cdef Size input_step[AXES]
 
     if worker.holds < 0:
         clear_cache(&direct.cache, worker.scratch)
-        list_taps(&direct.reader, direct.reader.step, plan.chunk, depth_offsets)
+        list_taps(&direct.reader, direct.reader.step, 1 if plan.rounds else plan.chunk, depth_offsets)
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         if job.input_map.factors:
@@ -231,10 +292,10 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
             read_box(&direct.reader, &box, panel.group * plan.inputs, plan.inputs, patch)
         if not by_pixels:
             list_pixels(box.count, direct.window_step, row_offsets)
-    if direct.reads_in_place:
-        patch = job.input.data + panel.group * plan.inputs + offset_of(box.start, direct.window_step)
-        for axis in range(AXES):
-            patch -= plan.axes[axis].before * job.input.step[axis]
+        if plan.rounds:
+            round_patch(direct, &box, panel.group, worker.scratch)
+    if direct.reads_in_place and not plan.rounds:
+        patch = locate_pixels(job, &box, panel.group, input_step)
 
     product.out_step = job.output.channel_step if by_pixels else single_step(box.count, step)
     staged = job.phases > 1 or (step[X] != 1 if by_pixels else job.output.channel_step != 1 or not product.out_step)
@@ -259,7 +320,10 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         queue_box(&queue, &job.input, plan.axes, &following, 0, plan.inputs)
     if staged and plan.placements[X].output_step == 1:
         queue_box(&queue, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
-    pace_queue(&queue, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
+    if plan.rounds:
+        pace_queue(&queue, volume(box.count), panel.count, pairs(plan.chunk), job.chunks * job.taps)
+    else:
+        pace_queue(&queue, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
     product.queue = &queue
     if carries(job):
         product.totals, product.terms = <real*>(worker.scratch + direct.totals), plan.inputs * job.taps

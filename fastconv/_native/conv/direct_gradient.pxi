@@ -1,5 +1,5 @@
 # The direct and im2col weight gradients: the forward product with the roles of taps and positions exchanged.
-# Builds on prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on prefetch.pxi, reader.pxi, rounding.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
@@ -7,7 +7,7 @@ from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum, load_part, real, splat, vec
 from fastconv._native.base.tensor cimport (
-    AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, offset_of, reserve, volume,
+    AXES, X, ZEROS, Box, Size, box_at, box_count, dense_steps, next_row, off_power_of_two, offset_of, reserve, volume,
 )
 from fastconv._native.conv.plan cimport ConvJob, KernelPlan
 
@@ -24,6 +24,9 @@ ctypedef struct DirectGradient:
     Size pixel_offsets
     Size tap_offsets
     Size channel_offsets
+    Size rounded_inputs
+    Size rounded_gradients
+    Size word_offsets
 
 
 cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
@@ -33,7 +36,7 @@ cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
     cdef Size total = 0
     plan_reader(
         &direct.reader, &job.input, plan.axes, plan.border, plan.box, plan.chunk,
-        ROWS if by_pixels else natural_arrangement(&job.input), plan.unfold,
+        ROWS if by_pixels else CHANNELS_LAST if plan.rounds else natural_arrangement(&job.input), plan.unfold,
     )
     plan_reader(
         &direct.gradient_reader, &job.output, NULL, ZEROS, plan.box, plan.panel, ROWS if by_pixels else CHANNELS_LAST
@@ -46,6 +49,10 @@ cdef Size lay_out_direct_gradient(DirectGradient* direct) noexcept nogil:
     direct.pixel_offsets = reserve(&total, volume(plan.box), sizeof(Size))
     direct.tap_offsets = reserve(&total, plan.chunk * job.taps + TILE_ROWS, sizeof(Size))
     direct.channel_offsets = reserve(&total, plan.chunk, sizeof(Size))
+    cdef Size words = pairs(volume(plan.box)) + 1 if plan.rounds else 0
+    direct.rounded_inputs = reserve(&total, words * off_power_of_two(plan.chunk), sizeof(real))
+    direct.rounded_gradients = reserve(&total, words * plan.panel, sizeof(real))
+    direct.word_offsets = reserve(&total, words, sizeof(Size))
     return total
 
 
@@ -120,7 +127,7 @@ cdef void add_by_channels(
     cdef Size* pixel_offsets = <Size*>(scratch + direct.pixel_offsets)
     cdef Product product = plain_product()
     # Taken a tap at a time, a tile's interleaved channels share a cache line.
-    cdef bint by_taps = direct.reader.channel_step == 1 and part.inputs >= 4 * TILE_ROWS
+    cdef bint by_taps = job.plan.rounds or (direct.reader.channel_step == 1 and part.inputs >= 4 * TILE_ROWS)
     cdef Size passes = job.taps if by_taps else 1, tap
     list_pixels(box.count, direct.window_step, pixel_offsets)
     product.rows, product.columns, product.depth = part.inputs * job.taps // passes, part.panel.count, volume(box.count)
@@ -128,9 +135,25 @@ cdef void add_by_channels(
     product.depth_offsets, product.out_step = pixel_offsets, passes * job.plan.panel
     product.vectors, product.vector_step = <real*>(scratch + direct.gradients), direct.gradient_reader.step[X]
     product.queue = queue
+    cdef ColumnsToRound inputs = ColumnsToRound(
+        NULL, pixel_offsets, 1, <real*>(scratch + direct.rounded_inputs), off_power_of_two(job.plan.chunk), part.inputs,
+        product.depth, NULL, True,
+    )
+    if job.plan.rounds:
+        round_columns(ColumnsToRound(
+            product.vectors, &IN_ORDER[0], product.vector_step, <real*>(scratch + direct.rounded_gradients),
+            job.plan.panel, product.columns, product.depth, NULL, False,
+        ))
+        product.vector_step, product.depth_offsets = job.plan.panel, <Size*>(scratch + direct.word_offsets)
+        use_pairs(&product, product.depth, <real*>(scratch + direct.rounded_gradients), job.plan.vnni)
+        list_multiples(product.depth, inputs.target_step, <Size*>product.depth_offsets)
+        product.row_scales = inputs.target + product.depth * inputs.target_step
     pace_queue(queue, product.rows, product.columns, product.depth // 2, passes)
     for tap in range(passes):
         product.scalars = <real*>(scratch + direct.patch) + (tap_offsets[tap] if by_taps else 0)
+        if job.plan.rounds:
+            inputs.source, product.scalars = product.scalars, inputs.target
+            round_columns(inputs)
         product.out = <real*>(scratch + direct.sums) + tap * job.plan.panel
         product.addend = NULL if is_first else product.out
         multiply(&product, 0)

@@ -21,6 +21,7 @@ cdef KernelPlan read_plan(layer, choice) except *:
     plan.groups, plan.inputs, plan.outputs = layer.groups, layer.inputs, layer.outputs
     plan.transposed, plan.method, plan.unfold = layer.transposed, choice.method, choice.unfold
     plan.joins_rows, plan.skips_zeros = choice.joins_rows, choice.skips_zeros
+    plan.rounds, plan.vnni = choice.rounds, choice.vnni
     plan.keeps, plan.panel, plan.chunk = choice.keeps, choice.panel, choice.chunk
     plan.spacing, plan.block, plan.partitions = choice.spacing, choice.block, choice.partitions
     return plan

@@ -27,6 +27,8 @@ ctypedef struct KernelPlan:
     Clamp clamp
     Method method
     bint exact  # Winograd leaves whole numbers to direct sums
+    bint rounds  # the products' operands, to int16
+    bint vnni
     bint unfold
     bint joins_rows  # pixel vectors run on through the padding between rows, and its results are dropped
     bint skips_zeros  # there is one output position, and the weights are finite
@@ -63,6 +65,7 @@ ctypedef struct ConvJob:
     Tensor addend  # optional
     InputMap input_map
     real* prepared  # the weights at `stage`, or each partition's weight gradient
+    real* balance  # where it rounds: see balance.pxi
     Stage stage
     double* bias_sums  # optional, for each partition: group vectors find the bias's gradient on their way
     unsigned char* redo  # a mark per box, or one for a whole weight gradient, where Winograd's guard gave up

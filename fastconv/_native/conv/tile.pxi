@@ -3,9 +3,10 @@
 
 from fastconv._core.shared cimport MOST_DEPTH, MOST_SPARSE_VECTORS
 from fastconv._native.base.activation cimport Clamp, clamp, leak
+from fastconv._native.base.dot cimport dot_pairs, dot_pairs_vnni, from_integers, splat_word
 from fastconv._native.base.simd cimport (
-    LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, load_part, opaque, prefetch_far, real, splat, store, store_part,
-    vec,
+    LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, load_part, opaque, prefetch_far, real, rounded, splat, store,
+    store_part, vec,
 )
 from fastconv._native.base.tensor cimport Size
 
@@ -14,14 +15,15 @@ cdef enum:
     TALL_ROWS = 8  # in a tile of one vector, where fewer sums would wait for the FMA's latency
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
 
-cdef enum Columns:
-    CHANNELS, PIXELS
+# Channels or pixels of real numbers lie along the columns, or channels of words that each hold two int16.
+cdef enum Operands:
+    CHANNELS, PIXELS, PAIRS, VNNI_PAIRS
 
 # out[row, column] = activation(addend[row, column] + bias + sum over k of scalar(row, k) * vector(k, column)).
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
 #   with channels along the columns, scalars[row_offsets[row] + depth_offsets[k]] and vectors[k * vector_step + column];
 #   with `pixel_columns`, scalars[row_offsets[row] + k] and vectors[depth_offsets[k] + column].
-# `vectors` is read in whole vectors.
+# `vectors` is read in whole vectors. A sum of integers is multiplied by the scales of its row and its column.
 ctypedef struct Product:
     bint pixel_columns
     bint skips_zeros  # among the scalars of the only row
@@ -44,11 +46,37 @@ ctypedef struct Product:
     real* totals  # optional, rows by columns, for a very long sum of which this product is a stretch
     Size first_term
     Size terms
+    void (*integer_kernel)(Product*) noexcept nogil  # optional
+    const real* row_scales  # optional, found through `row_offsets`
+    const real* column_scales  # read in whole vectors
+
+
+cdef inline vec multiply_add(vec sums, vec scalar, vec line, Operands kind) noexcept nogil:
+    if kind == PAIRS:
+        return dot_pairs(sums, scalar, line)
+    return dot_pairs_vnni(sums, scalar, line) if kind == VNNI_PAIRS else sums + scalar * line
+
+
+cdef inline void scale_tile(
+    const Product* product, vec sums[][TILE_VECTORS], Size first_row, Size first_column, int rows, int vectors,
+) noexcept nogil:
+    cdef vec scale
+    cdef int row, column
+    for column in range(vectors):
+        scale = load(product.column_scales + first_column + column * LANES)
+        for row in range(rows):
+            sums[row][column] = from_integers(sums[row][column]) * scale
+    if product.row_scales == NULL:
+        return
+    for row in range(rows):
+        scale = splat(product.row_scales[product.row_offsets[first_row + row]])
+        for column in range(vectors):
+            sums[row][column] = rounded(sums[row][column] * scale)
 
 
 cdef inline void finish_tile(
     const Product* product, vec sums[][TILE_VECTORS], Size first_row, Size first_column,
-    int rows, int vectors, Columns kind,
+    int rows, int vectors, Operands kind,
 ) noexcept nogil:
     cdef int row, column, last = vectors - 1
     cdef int last_lanes = min(product.columns - first_column - last * LANES, LANES)
@@ -87,7 +115,7 @@ cdef inline void finish_tile(
 
 
 cdef inline void multiply_tile(
-    Product* product, Size first_row, Size first_column, int rows, int vectors, Columns kind,
+    Product* product, Size first_row, Size first_column, int rows, int vectors, Operands kind,
 ) noexcept nogil:
     """`rows` and `vectors` are constants at every call, so the loops unroll and `sums` stays in registers."""
     cdef vec sums[TALL_ROWS][TILE_VECTORS]
@@ -114,20 +142,23 @@ cdef inline void multiply_tile(
         for column in range(vectors):
             line[column] = load(columns + column * LANES + place)
         for row in range(rows):
-            scalar = splat(scalars[row][k if kind == PIXELS else offset])
+            place = k if kind == PIXELS else offset
+            scalar = splat_word(scalars[row] + place) if kind > PIXELS else splat(scalars[row][place])
             for column in range(vectors):
-                sums[row][column] += scalar * line[column]
-        if kind == CHANNELS:
+                sums[row][column] = multiply_add(sums[row][column], scalar, line[column], kind)
+        if kind != PIXELS:
             columns += vector_step
         prefetch_far(ahead)
         if vectors > 2:
             prefetch_far(ahead + 64)
         ahead += ahead_step
     product.ahead = ahead
+    if kind > PIXELS:
+        scale_tile(product, sums, first_row, first_column, rows, vectors)
     finish_tile(product, sums, first_row, first_column, rows, vectors, kind)
 
 
-cdef inline void multiply_strip(Product* product, Size first_column, int vectors, Columns kind) noexcept nogil:
+cdef inline void multiply_strip(Product* product, Size first_column, int vectors, Operands kind) noexcept nogil:
     """The tiles share the rows evenly, so that none is too short to hide the FMA's latency."""
     cdef Size row = 0, tiles = divide_up(product.rows, TALL_ROWS if vectors == 1 else TILE_ROWS), left
     while row < product.rows:
@@ -158,7 +189,7 @@ cdef inline void multiply_strip(Product* product, Size first_column, int vectors
         row += left
 
 
-cdef inline void multiply_strips(Product* product, Columns kind) noexcept nogil:
+cdef inline void multiply_strips(Product* product, Operands kind) noexcept nogil:
     cdef Size column = 0, vectors
     while column < product.columns:
         vectors = divide_up(product.columns - column, LANES)
@@ -254,6 +285,9 @@ cdef void multiply(const Product* whole, Size ahead_bytes) noexcept nogil:
     part.ahead_step = min(divide_up(ahead_bytes, steps), 128) if ahead_bytes else 0
     if not ahead_bytes:
         part.ahead = <const char*>part.row_offsets
+    if part.integer_kernel:
+        part.integer_kernel(&part)
+        return
     while remaining > 0:
         part.depth = min(remaining, <Size>MOST_DEPTH)
         if part.totals:
@@ -279,5 +313,7 @@ cdef inline Product plain_product() noexcept nogil:
     product.ahead = NULL
     product.queue = NULL
     product.totals = NULL
+    product.integer_kernel = NULL
+    product.row_scales = NULL
     product.vector_step = 0
     return product

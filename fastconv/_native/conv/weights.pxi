@@ -1,10 +1,10 @@
 # Weights in the layouts that kernels read, and weight gradients on their way back.
-# Builds on base/copy.pxi, job.pxi and tile.pxi.
+# Builds on base/copy.pxi, balance.pxi, job.pxi, rounding.pxi and tile.pxi.
 
 from libc.string cimport memcpy, memset
 
 from fastconv._core.parallel cimport Worker
-from fastconv._core.shared cimport GROUP_VECTORS, PIXEL_VECTORS
+from fastconv._core.shared cimport GROUP_VECTORS, PIXEL_VECTORS, WINOGRAD
 from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport AXES, Copy, Size, Tensor, reserve
 from fastconv._native.conv.plan cimport ConvJob, Panel, KernelPlan
@@ -114,10 +114,51 @@ cdef Part part_at(const ConvJob* job, Size index) noexcept nogil:
     return part
 
 
+cdef inline bint packs_rounded(const ConvJob* job) noexcept nogil:
+    """Winograd rounds its weights only after their transform."""
+    return job.plan.rounds and job.plan.method != WINOGRAD
+
+
+cdef inline Size rounded_tap_size(const KernelPlan* plan) noexcept nogil:
+    return (pairs(plan.chunk) + 1) * plan.panel
+
+
+cdef inline Size full_part_size(const ConvJob* job, bint is_rounded) noexcept nogil:
+    return job.taps * (rounded_tap_size(&job.plan) if is_rounded else job.plan.chunk * job.plan.panel)
+
+
+cdef inline Size packed_size(const ConvJob* job) noexcept nogil:
+    return panel_count(job) * (job.chunks * full_part_size(job, True) if packs_rounded(job) else packed_panel_size(job))
+
+
+cdef inline real* packed_part(const ConvJob* job, const Part* part, Size index) noexcept nogil:
+    return job.prepared + (index * full_part_size(job, True) if packs_rounded(job) else part.offset)
+
+
+cdef void round_taps(
+    const ConvJob* job, const Part* part, const real* source, Size taps, Size pitch, Size columns, real* target,
+) noexcept nogil:
+    """From [input][tap][column], with `pitch` columns to a tap, to [tap][word][column]."""
+    cdef const real* inverses = factors_of(job, part.panel.group, part.first_input, True)
+    cdef Size tap
+    for tap in range(taps):
+        round_columns(ColumnsToRound(
+            source + tap * pitch, &IN_ORDER[0], taps * pitch, target + tap * rounded_tap_size(&job.plan),
+            job.plan.panel, columns, part.inputs, inverses, False,
+        ))
+
+
+cdef void pack_part(const ConvJob* job, const Part* part, real* packed, real* buffer) noexcept nogil:
+    """Weights that are rounded go through the `buffer`."""
+    move_weights(job, &part.panel, part.first_input, part.inputs, buffer if packs_rounded(job) else packed, True)
+    if packs_rounded(job):
+        round_taps(job, part, buffer, job.taps, job.plan.panel, part.panel.count, packed)
+
+
 cdef void pack_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const ConvJob* job = <const ConvJob*>shared
     cdef Part part = part_at(job, index)
-    move_weights(job, &part.panel, part.first_input, part.inputs, job.prepared + part.offset, True)
+    pack_part(job, &part, packed_part(job, &part, index), <real*>worker.scratch)
 
 
 # Where a thread prepares weights for itself. Taking them from another core's cache would cost more than that.

@@ -3,8 +3,8 @@
 #
 # The transforms mix all of a tile's inputs, so a huge one would blur outputs whose windows do not hold it. The guard
 # marks such tiles in `job.redo`, and direct sums replace them afterwards. So it does where direct sums are exact.
-# Builds on conv/exact.pxi, conv/job.pxi, conv/prefetch.pxi, conv/reader.pxi, conv/tile.pxi, conv/weights.pxi,
-# tiling.pxi and transforms.pxi.
+# Builds on conv/exact.pxi, conv/job.pxi, conv/prefetch.pxi, conv/reader.pxi, conv/rounding.pxi, conv/tile.pxi,
+# conv/weights.pxi, tiling.pxi and transforms.pxi.
 
 from libc.math cimport isfinite
 from libc.stdlib cimport calloc
@@ -36,6 +36,8 @@ ctypedef struct Winograd:
     Size output_plane
     Size weight_plane
     Size zero_count
+    Size words  # of a rounded row: those of each chunk in each segment, which their scales follow
+    Size unrounded_plane
     void* verdicts  # of a weight gradient's guard
     WeightCache cache  # for a weight gradient, the place of its sums
     # Byte offsets into each thread's scratch memory.
@@ -48,19 +50,26 @@ ctypedef struct Winograd:
     Size slots
     Size row_offsets
     Size depth_offsets
+    Size unrounded  # a tile, or a vector of weights
+    Size point_offsets
 
 
 cdef inline Size transformed_plane(const KernelPlan* plan, const Tiling* tiling) noexcept nogil:
-    return off_power_of_two(plan.chunk * tiling.segments * plan.panel)
+    return off_power_of_two(tiling.segments * (rounded_tap_size(plan) if plan.rounds else plan.chunk * plan.panel))
 
 
 cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil:
     cdef const ConvJob* job = &winograd.job
     cdef const KernelPlan* plan = &job.plan
     cdef const Tiling* tiling = &winograd.tiling
-    cdef Size total = 0, channels = plan.chunk if for_gradient else plan.inputs
+    cdef Size total = 0, unrounded = 0, channels = plan.chunk if for_gradient else plan.inputs
     winograd.points, winograd.tiles = volume(tiling.points), volume(tiling.counts)
     winograd.row_pitch = (tiling.segments - 1) * channels + whole_vectors(channels)
+    if plan.rounds:
+        winograd.unrounded_plane = off_power_of_two(winograd.row_pitch)
+        winograd.words = tiling.segments * job.chunks * pairs(plan.chunk)
+        winograd.row_pitch = whole_vectors(winograd.words + tiling.segments * job.chunks)
+        unrounded = max(winograd.unrounded_plane, off_power_of_two(plan.chunk * tiling.segments * LANES))
     if winograd.row_pitch * sizeof(real) % 512 == 0 or winograd.row_pitch % LANES:
         winograd.row_pitch = off_power_of_two(winograd.row_pitch)
     winograd.input_plane = off_power_of_two(plan.block * winograd.row_pitch)
@@ -79,6 +88,8 @@ cdef Size lay_out_winograd(Winograd* winograd, bint for_gradient) noexcept nogil
         &total, tiling.outputs[1] * tiling.outputs[2] * tiling.run_outputs * plan.panel * is_staged(job), sizeof(real)
     )
     winograd.bias = reserve(&total, plan.panel, sizeof(real))
+    winograd.unrounded = reserve(&total, unrounded * winograd.points, sizeof(real))
+    winograd.point_offsets = reserve(&total, 2 * winograd.points * plan.rounds, sizeof(Size))
     winograd.slots = reserve(&total, plan.block + 1, sizeof(Size))
     winograd.row_offsets = reserve(&total, plan.block, sizeof(Size))
     winograd.depth_offsets = reserve(&total, plan.chunk * tiling.segments, sizeof(Size))
@@ -91,6 +102,10 @@ cdef inline bint is_staged(const ConvJob* job) noexcept nogil:
 
 cdef const real* start_worker(const Winograd* winograd, Worker* worker) noexcept nogil:
     """Return a run of zeros, for pixels and taps that do not exist."""
+    cdef Size* point_offsets = <Size*>(worker.scratch + winograd.point_offsets)
+    if worker.holds < 0 and winograd.job.plan.rounds:
+        list_multiples(winograd.points, winograd.unrounded_plane, point_offsets)
+        list_multiples(winograd.points, winograd.input_plane, point_offsets + winograd.points)
     if worker.holds < 0:
         clear_cache(&winograd.cache, worker.scratch)
         memset(worker.scratch + winograd.zeros, 0, winograd.zero_count * sizeof(real))
@@ -98,26 +113,47 @@ cdef const real* start_worker(const Winograd* winograd, Worker* worker) noexcept
     return <real*>(worker.scratch + winograd.zeros)
 
 
-cdef void transform_weights(
-    const Winograd* winograd, const Part* part, real* transformed, const real* zeros, char* scratch,
+cdef void transform_columns(
+    const Winograd* winograd, Size inputs, real* packed, Size columns, real* target, Size pitch, Size plane,
+    const real* zeros,
 ) noexcept nogil:
     cdef const ConvJob* job = &winograd.job
     cdef const Tiling* tiling = &winograd.tiling
-    cdef real* packed = job.prepared + part.offset if job.stage == PACKED else <real*>(scratch + winograd.packed)
     cdef real* pointers[MOST_POINTS]
     cdef Size channel, segment
-    if job.stage == RAW:
-        move_weights(job, &part.panel, part.first_input, part.inputs, packed, True)
-    for channel in range(part.inputs):
+    for channel in range(inputs):
         for segment in range(tiling.segments):
             point_at_taps(
                 &job.plan, tiling, segment, packed + channel * job.taps * job.plan.panel, <real*>zeros, pointers
             )
-            transform_tile(
-                evaluate_planes, &tiling.with_taps, pointers, transformed, winograd.weight_plane, part.panel.count,
-                NULL,
+            transform_tile(evaluate_planes, &tiling.with_taps, pointers, target, plane, columns, NULL)
+            target += pitch
+
+
+cdef void transform_weights(
+    const Winograd* winograd, const Part* part, real* transformed, const real* zeros, char* scratch,
+) noexcept nogil:
+    cdef const ConvJob* job = &winograd.job
+    cdef real* packed = job.prepared + part.offset if job.stage == PACKED else <real*>(scratch + winograd.packed)
+    cdef real* unrounded = <real*>(scratch + winograd.unrounded)
+    cdef Size segments = winograd.tiling.segments, plane = off_power_of_two(job.plan.chunk * segments * LANES)
+    cdef Size column = 0, columns, point
+    if job.stage == RAW:
+        move_weights(job, &part.panel, part.first_input, part.inputs, packed, True)
+    if not job.plan.rounds:
+        transform_columns(
+            winograd, part.inputs, packed, part.panel.count, transformed, job.plan.panel, winograd.weight_plane, zeros
+        )
+        return
+    while column < part.panel.count:
+        columns = min(part.panel.count - column, LANES)
+        transform_columns(winograd, part.inputs, packed + column, columns, unrounded, LANES, plane, zeros)
+        for point in range(winograd.points):
+            round_taps(
+                job, part, unrounded + point * plane, segments, LANES, columns,
+                transformed + point * winograd.weight_plane + column,
             )
-            transformed += job.plan.panel
+        column += LANES
 
 
 cdef void transform_weights_task(const void* shared, Size index, Worker* worker) noexcept nogil:
@@ -249,6 +285,20 @@ cdef inline void move_to_tile(const Winograd* winograd, const TileRun* run, Size
     tile.count[X] = outputs_inside(&winograd.tiling, winograd.job.size, X, tile.start[X])
 
 
+cdef void round_tile(const Winograd* winograd, Size group, real* row, char* scratch) noexcept nogil:
+    cdef const ConvJob* job = &winograd.job
+    cdef const Size* offsets = <Size*>(scratch + winograd.point_offsets)
+    cdef Size segment, chunk, first, index
+    for segment in range(winograd.tiling.segments):
+        for chunk in range(job.chunks):
+            first, index = chunk * job.plan.chunk, segment * job.chunks + chunk
+            round_rows(RowsToRound(
+                <real*>(scratch + winograd.unrounded) + segment * job.plan.inputs + first, offsets,
+                row + index * pairs(job.plan.chunk), row + winograd.words + index, offsets + winograd.points,
+                winograd.points, min(job.plan.chunk, job.plan.inputs - first), factors_of(job, group, first, False),
+            ))
+
+
 cdef void transform_inputs(
     const Winograd* winograd, Size first, Size stop, Size group, const real* zeros, char* scratch,
 ) noexcept nogil:
@@ -257,7 +307,7 @@ cdef void transform_inputs(
     cdef Size* slots = <Size*>(scratch + winograd.slots)
     cdef real* row
     cdef real largest
-    cdef bint is_exact
+    cdef bint is_exact, rounds = winograd.job.plan.rounds
     cdef Pixels pixels
     cdef TileRun run
     cdef Box tile
@@ -273,8 +323,12 @@ cdef void transform_inputs(
                 locate_axis(&winograd.source, &run, X, tile.start[X], &pixels)
                 row = <real*>(scratch + winograd.inputs) + slots[0] * winograd.row_pitch
                 largest = spread_tile(
-                    &winograd.source, &winograd.tiling, &pixels, channels, row, winograd.input_plane, zeros
+                    &winograd.source, &winograd.tiling, &pixels, channels,
+                    <real*>(scratch + winograd.unrounded) if rounds else row,
+                    winograd.unrounded_plane if rounds else winograd.input_plane, zeros,
                 )
+                if rounds:
+                    round_tile(winograd, group, row, scratch)
                 is_exact = winograd.job.refuses_whole and largest != 0 and is_whole_tile(winograd, &pixels)
                 if not is_exact and is_even(winograd, &pixels, tile.count, largest):
                     slots[1] += 1
@@ -282,6 +336,23 @@ cdef void transform_inputs(
                     mark_for_redo(winograd, tile.start, tile.count)
             slots += 1
         first += run.count
+
+
+cdef void multiply_segments(
+    const Winograd* winograd, const Part* part, Product product, const real* rows, Size ahead_bytes,
+) noexcept nogil:
+    """Each rounded segment has a scale of its own, so each is a product of its own."""
+    cdef const ConvJob* job = &winograd.job
+    cdef const real* weights = product.vectors
+    cdef Size segments = winograd.tiling.segments, index = part.first_input // job.plan.chunk, segment
+    product.depth_offsets = IN_ORDER
+    for segment in range(segments):
+        use_pairs(&product, part.inputs, weights + segment * rounded_tap_size(&job.plan), job.plan.vnni)
+        product.scalars, product.row_scales = rows + index * pairs(job.plan.chunk), rows + winograd.words + index
+        multiply(&product, ahead_bytes // segments)
+        product.addend = product.out
+        product.ahead += ahead_bytes // segments
+        index += job.chunks
 
 
 cdef void multiply_points(
@@ -315,7 +386,10 @@ cdef void multiply_points(
             else:
                 ahead_bytes = winograd.weight_plane * sizeof(real)
                 product.ahead = <const char*>(product.vectors + winograd.weight_plane)
-            multiply(&product, ahead_bytes)
+            if job.plan.rounds:
+                multiply_segments(winograd, &part, product, product.scalars - part.first_input, ahead_bytes)
+            else:
+                multiply(&product, ahead_bytes)
 
 
 cdef void transfer_run(
@@ -448,7 +522,7 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
-    cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first]
+    cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first], depth
     if rows:
         clear_queue(&queue)
         if panel_index == panel_count(job) - 1 and stop < winograd.tiles:
@@ -457,8 +531,7 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         if job.plan.placements[X].output_step == 1:
             box = outputs_around(&winograd.tiling, job.size, first, stop)
             queue_box(&queue, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
-        pace_queue(
-            &queue, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks
-        )
+        depth = (pairs(job.plan.chunk) if job.plan.rounds else job.plan.chunk) * winograd.tiling.segments
+        pace_queue(&queue, rows, panel.count, depth, winograd.points * job.chunks)
         multiply_points(winograd, panel_index, rows, &queue, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)

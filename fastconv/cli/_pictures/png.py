@@ -74,7 +74,7 @@ def frames(file: Any, path: Path) -> Iterator[Picture]:
         picture = split_alpha(layers, layers.shape[2:] in ((2,), (4,)))
         if is_blended and picture.alpha is not None:
             changed = picture.alpha[(layers != previous).any(axis=2)]
-            if ((changed > 0) & (changed < full_scale(changed.dtype))).any():  # both libraries get its alpha wrong
+            if ((changed > 0) & (changed < full_scale(changed.dtype))).any():  # decoders may get its alpha wrong
                 raise ValueError("frames that are blended with partial transparency are not supported")
         previous = layers
         yield picture._replace(metadata=metadata, milliseconds=milliseconds, is_bilevel=file.mode == "1")

@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--layout", choices=["first", "last", "sliced", "fortran", "bigendian"], help="default: channels first and last"
     )
-    add("--dtype", choices=["float32", "float64"], help="replace the precision of every case")
+    add("--dtype", choices=["float32", "float64"], help="replace the dtype of every case")
+    add("--precision", choices=["full", "fast"], default="full", help="with fast, PyTorch and OpenVINO may use bfloat16")
     add = parser.add_argument_group("rivals").add_argument
     add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
     add("--algorithms", action="store_true", help="compare auto with every forced algorithm")
@@ -76,6 +77,7 @@ def chosen_cases(arguments: argparse.Namespace) -> "list[Case]":
     from fastconv.bench.cases import Case
 
     changes = {name: value for name in ("backward", "through", "layout", "dtype") if (value := vars(arguments)[name])}
+    changes |= {"fast": True} if arguments.precision == "fast" else {}
     names = arguments.suites or ([] if arguments.case or arguments.sweep is not None else ["overview"])
     cases = [case for name in names for case in suites.suite(name.lower(), **changes)]
     cases += [Case.parse(text).changed(**changes) for text in arguments.case]
@@ -113,7 +115,7 @@ def run_models(arguments: argparse.Namespace) -> None:
     if arguments.peers and not peers:
         raise ValueError(f"ONNX files need one of the peers {', '.join(models.PEERS)}")
     threads = arguments.threads or fastconv.get_num_threads()
-    method = measure.Method(threads, *_turns(arguments), peers, instruction_set=arguments.isa)
+    method = measure.Method(threads, *_turns(arguments), peers, instruction_set=arguments.isa, precision=arguments.precision)
     versions, results = models.measure(paths, shapes, method)
     print(models.text(versions, method, results))
     if arguments.json:
