@@ -25,7 +25,9 @@ def load_fastconv(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (
     return fastconv.onnx.load(path, precision=precision)
 
 
-def load_onnxruntime(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (), precision: str = "full") -> Runner:
+def load_onnxruntime(
+    path: str, threads: int, shapes: Sequence[tuple[int, ...]] = (), precision: str = "full"
+) -> Runner:
     import operator
     import os
 

@@ -107,7 +107,9 @@ class Result:
     @property
     def ratio(self) -> float | None:
         """The ratio to the fastest peer or, if none ran, to our own variants."""
-        return self.ratio_to(*libraries.PEERS) or self.ratio_to(ONE_THREAD, FULL_PRECISION) or self.ratio_to(*ALGORITHMS)
+        return (
+            self.ratio_to(*libraries.PEERS) or self.ratio_to(ONE_THREAD, FULL_PRECISION) or self.ratio_to(*ALGORITHMS)
+        )
 
 
 def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:

@@ -42,7 +42,9 @@ def median_seconds(call: Callable[[], object], seconds: float) -> float:
 def as_arrays(result: object) -> list[np.ndarray]:
     """Any library's result as arrays: a tuple holds several outputs, and a list the samples of one."""
     outputs: Any = result if isinstance(result, tuple) else [result]
-    return [np.asarray(output.float() if "bfloat16" in str(getattr(output, "dtype", "")) else output) for output in outputs]
+    return [
+        np.asarray(output.float() if "bfloat16" in str(getattr(output, "dtype", "")) else output) for output in outputs
+    ]
 
 
 class Server:

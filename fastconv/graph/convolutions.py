@@ -106,6 +106,9 @@ class Convolve(Step):
         vars(step).pop("route", None)
         return step
 
+    def use_precision(self, precision: str) -> None:
+        self.spec = self.spec._replace(precision=precision)
+
     def shape_for(self, *inputs: Any) -> Shape | None:
         input, residual, addend, *maps = inputs
         if maps[0] is not None and broadcast_shape([input, *maps]) != input.shape:

@@ -41,11 +41,12 @@ def count_readers(steps: Sequence[Step], results: Sequence[Value]) -> collection
     return collections.Counter(value.root for value in read if isinstance(value, Tensor))
 
 
-def fuse(results: Sequence[Value]) -> list[Step]:
+def fuse(results: Sequence[Value], precision: str = "full") -> list[Step]:
     """Fold elementwise steps into the steps next to them, wherever nothing else reads what lies between them."""
     steps = needed_steps(results)
     literal = _rounding_idioms(steps)
     for step in steps:
+        step.use_precision(precision)
         if isinstance(step, Map) and step not in literal:
             recognise_gate(step)
     steps = needed_steps(results)

@@ -29,6 +29,7 @@ class Stage:
         #: The values that no later stage needs.
         self.finished: list[str] = []
         self.is_first = self.has_weights = False
+        self.precision = "full"
         #: The model says that lengths other than the batch change from call to call.
         self.sizes_vary = True
         #: Other threads may be reading this list, so it is replaced and never changed.
@@ -75,6 +76,7 @@ class Pipeline:
         self.stages = _split(nodes, graph.constants)
         wanted = set(self.results)
         for stage in reversed(self.stages):
+            stage.precision = graph.precision
             stage.connect(wanted, [input.name for input in graph.inputs] if stage is self.stages[0] else None)
             used = {*stage.inputs, *(name for node in stage.eager for name in (*node.inputs, *node.outputs))}
             stage.finished = list(used.difference(wanted, graph.constants))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._conv.spec import PRECISIONS
+from fastconv._core.geometry import one_of
 from fastconv.graph.tensors import MOST_CONSTANT_BYTES, Tensor, Value
 
 MOST_COMPUTED_BYTES = 2 * MOST_CONSTANT_BYTES
@@ -95,9 +97,10 @@ class Graph:
         outputs: Sequence[str],
         optional: Sequence[Input] = (),
         free_axes: dict[str, set[int]] | None = None,
+        precision: str = "full",
     ) -> None:
         self.inputs, self.outputs, self.optional = tuple(inputs), tuple(outputs), tuple(optional)
-        self.free_axes = free_axes or {}
+        self.free_axes, self.precision = free_axes or {}, one_of(precision, "precision", PRECISIONS)
         self._unfolded = (nodes, constants) if optional else ((), {})
         known, fixed, self.nodes = {"", *constants}, [], []
         for node in nodes:
@@ -116,7 +119,7 @@ class Graph:
         nodes, constants = self._unfolded
         inputs = [*self.inputs, *(input for input in self.optional if input.name in names)]
         constants = {name: value for name, value in constants.items() if name not in names}
-        return Graph(nodes, constants, inputs, self.outputs, (), self.free_axes)
+        return Graph(nodes, constants, inputs, self.outputs, (), self.free_axes, self.precision)
 
     @property
     def arrays(self) -> list[np.ndarray]:

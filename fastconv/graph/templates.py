@@ -48,7 +48,7 @@ def fused_stage(
         return own, [values[name] for name in stage.outputs], template.fused(values, copies)
     values = declaration.traced() if declaration else stage.traced(inputs)
     results = [values[name] for name in stage.outputs]
-    steps = fuse(results)
+    steps = fuse(results, stage.precision)
     if is_reused:
         stage.templates = [Template(stage, values, steps), *stage.templates][:_MOST_TEMPLATES]
     return inputs, results, steps
@@ -63,7 +63,7 @@ class Template:
     """Made from a stage's `values` and their fused `steps`, before those are chained or given places."""
 
     def __init__(self, stage: Stage, values: dict[str, Value], steps: Sequence[Step]) -> None:
-        self._inputs = stage.inputs
+        self._inputs, self._precision = stage.inputs, stage.precision
         self._constants: dict[Any, Any] = {**stage.constants, None: None}
         self._program: list[Retrace | StepCopy | Transposition] = []
         keys: dict[Tensor, Hashable] = {}
@@ -117,7 +117,7 @@ class Template:
 
     def fused(self, values: dict[str, Value], copies: list[Step]) -> list[Step]:
         """All the steps in order, given what `traced` returned."""
-        others = fuse([values[name] for name in self._read if isinstance(values[name], Tensor)])
+        others = fuse([values[name] for name in self._read if isinstance(values[name], Tensor)], self._precision)
         for step in copies:
             step.output.step = step
         return sorted([*copies, *others], key=operator.attrgetter("number"))

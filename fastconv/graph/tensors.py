@@ -55,6 +55,9 @@ class Step:
         """Functions without arguments that do the work on these very arrays."""
         raise NotImplementedError
 
+    def use_precision(self, precision: str) -> None:
+        """Take the graph's precision, before it is fused. Only products have a choice."""
+
     def shape_for(self, *inputs: Any) -> Shape | None:
         """The output's shape if a `copy` can do the same work on inputs of these lengths, and otherwise None.
 

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from fastconv.nn.layer import Layer
 
 
-def freeze(model: Layer) -> Network:
+def freeze(model: Layer, precision: str) -> Network:
     """Return a fused copy of `model` that computes what `model.predict` does. See `Layer.freeze`."""
     dtype = np.result_type(FLOAT32, *(parameter.data.dtype for parameter in model.parameters()))
     translation = _Translation(model.astype(dtype))
     outputs = translation.add(translation.model, "", [translation.input])
-    return Network(Graph(translation.nodes, {}, [Input(translation.input, dtype)], outputs))
+    return Network(Graph(translation.nodes, {}, [Input(translation.input, dtype)], outputs, precision=precision))
 
 
 class _Translation:

@@ -261,9 +261,12 @@ class Layer:
         """
         return summarize(self, input_shape)
 
-    def freeze(self) -> Network:
-        """Return a faster, fused copy of the model for inference. Later changes to the model do not reach it."""
-        return freeze(self)
+    def freeze(self, precision: str = "full") -> Network:
+        """Return a faster, fused copy of the model for inference. Later changes to the model do not reach it.
+
+        `precision` is that of `fastconv.conv2d`.
+        """
+        return freeze(self, precision)
 
     @property
     def training(self) -> bool:

@@ -41,7 +41,7 @@ class Model(Network):
         self.output_types, self.metadata = tuple(output_types), dict(metadata)
 
 
-def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Model:
+def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False, precision: str = "full") -> Model:
     """Load an ONNX model for inference.
 
     Parameters
@@ -51,6 +51,8 @@ def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Model:
     free_axes : bool, int, sequence of int, or a dict of these by the inputs' names
         The axes of the inputs that may have other lengths than the model declares; True frees all. An exporter may
         have built a declared length into pools, paddings and slices, and another length then gives a wrong result.
+    precision : {"full", "fast"}
+        "fast" lets float32 layers multiply 16-bit integers, as in `fastconv.conv2d`.
 
     Returns
     -------
@@ -67,7 +69,7 @@ def load(path: Any, *, free_axes: Axes | Mapping[str, Axes] = False) -> Model:
     file = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     try:
         message, contents = split_model(file or path, MOST_FILE_BYTES)
-        return _translated(_checked(parsed(message)), file, contents, free_axes)
+        return _translated(_checked(parsed(message)), file, contents, free_axes, precision)
     except ValueError as error:
         kind = UnsupportedModelError if isinstance(error, UnsupportedModelError) else ValueError
         raise kind(f"cannot load {file or 'the ONNX model'}: {error}") from error
@@ -109,7 +111,11 @@ def _checked(model: Any) -> Any:
 
 
 def _translated(
-    model: Any, path: str | None, contents: Mapping[int, np.ndarray], free_axes: Axes | Mapping[str, Axes]
+    model: Any,
+    path: str | None,
+    contents: Mapping[int, np.ndarray],
+    free_axes: Axes | Mapping[str, Axes],
+    precision: str,
 ) -> Model:
     source, translation, scope = model.graph, Translation(model, path), Scope(opsets_of(model))
     translation.add_initializers(source, scope, contents)
@@ -125,7 +131,7 @@ def _translated(
     for name, dtype, _ in dict.fromkeys(types):
         if dtype == np.float16:
             nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": dtype}))
-    graph = Graph(nodes, dict(constants), inputs, outputs, optional, _free_axes(free_axes, inputs, optional))
+    graph = Graph(nodes, dict(constants), inputs, outputs, optional, _free_axes(free_axes, inputs, optional), precision)
     recognize(graph)
     for node in graph.nodes:
         if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):

@@ -141,7 +141,8 @@ cdef Size rounded_direct_chunk(const Problem* problem):
 cdef double rounding_gain(const Problem* problem):
     """The cycles that channel vectors save at each position by rounding, and that the transposes may cost."""
     cdef const Machine* machine = &problem.machine
-    cdef Size chunk = rounded_direct_chunk(problem), vectors = vectors_of(problem, problem.columns), rows = machine.tile_rows
+    cdef Size chunk = rounded_direct_chunk(problem), vectors = vectors_of(problem, problem.columns)
+    cdef Size rows = machine.tile_rows
     cdef double products = problem.taps * problem.inputs / chunk, pixels = 1
     cdef double gain = multiplying(machine, rows, vectors, problem.inputs * problem.taps)
     cdef int axis

@@ -56,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layout", choices=["first", "last", "sliced", "fortran", "bigendian"], help="default: channels first and last"
     )
     add("--dtype", choices=["float32", "float64"], help="replace the dtype of every case")
-    add("--precision", choices=["full", "fast"], default="full", help="with fast, PyTorch and OpenVINO may use bfloat16")
+    add(
+        "--precision", choices=["full", "fast"], default="full", help="with fast, PyTorch and OpenVINO may use bfloat16"
+    )
     add = parser.add_argument_group("rivals").add_argument
     add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
     add("--algorithms", action="store_true", help="compare auto with every forced algorithm")
@@ -115,7 +117,9 @@ def run_models(arguments: argparse.Namespace) -> None:
     if arguments.peers and not peers:
         raise ValueError(f"ONNX files need one of the peers {', '.join(models.PEERS)}")
     threads = arguments.threads or fastconv.get_num_threads()
-    method = measure.Method(threads, *_turns(arguments), peers, instruction_set=arguments.isa, precision=arguments.precision)
+    method = measure.Method(
+        threads, *_turns(arguments), peers, instruction_set=arguments.isa, precision=arguments.precision
+    )
     versions, results = models.measure(paths, shapes, method)
     print(models.text(versions, method, results))
     if arguments.json:
