@@ -29,6 +29,8 @@ cdef Size FEWEST_GRADIENT_CHANNELS = 16
 cdef Size FEWEST_ROUNDED_CHANNELS = 8
 # Where sizes vary, an axis counts as the nearest of 14, 56, 224 and so on, in ratio.
 cdef Size SHORTEST_TYPICAL_AXIS = 14, TYPICAL_RATIO = 4
+# But a map that is no larger than this counts as 8 a side. It has too few tiles to repay the largest weights.
+cdef Size LONGEST_SMALL_AXIS = 10, SMALL_TYPICAL_AXIS = 8
 
 cdef object latest_record = None
 cdef Machine latest_machine
@@ -82,11 +84,13 @@ cdef as_choice(const Problem* problem, Candidate found, fallback=None):
 cdef Problem of_typical_size(Problem problem):
     cdef Size length
     cdef int axis
+    cdef bint is_small = max(problem.size[1], problem.size[2], problem.size[X]) <= LONGEST_SMALL_AXIS
     for axis in range(1, AXES):
         length = SHORTEST_TYPICAL_AXIS
         while length * TYPICAL_RATIO < 2 * problem.size[axis]:
             length *= TYPICAL_RATIO
         if length * 2 <= problem.size[axis] * TYPICAL_RATIO:
+            length = SMALL_TYPICAL_AXIS if is_small else length
             problem.input_positions *= length / problem.size[axis]
             problem.positions = problem.positions // problem.size[axis] * length
             problem.axes[axis].input += (length - problem.size[axis]) * problem.axes[axis].stride
