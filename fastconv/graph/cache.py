@@ -27,6 +27,7 @@ class PlanCache:
         self._exempt = set(self._users)
         self._nbytes = 0
         self._uses: dict[int, int] = {}
+        self._passing: dict[Stage, Hashable] = {}
 
     def count_use(self, key: Hashable) -> int:
         """How often a key has come lately, whether or not its plan was kept."""
@@ -35,23 +36,29 @@ class PlanCache:
         count = self._uses[hash(key)] = self._uses.get(hash(key), 0) + 1
         return count
 
-    def borrow(self, nbytes: int) -> Activations:
-        """A block that no other caller is using."""
+    def borrow(self, nbytes: int) -> tuple[Activations, bool]:
+        """A block that no other caller is using, and whether it is a new one."""
         try:
             block = self._idle.pop()
         except IndexError:
-            return Activations(nbytes)
+            return Activations(nbytes), True
         # Plans must be bound again to a new block, so it grows in large steps. Untouched pages cost nothing.
-        return block if block.nbytes >= nbytes else Activations(nbytes + nbytes // 2)
+        return (block, False) if block.nbytes >= nbytes else (Activations(nbytes + nbytes // 2), True)
 
     def give_back(self, block: Activations) -> None:
         self._idle.append(block)
 
-    def keep(self, key: Hashable, plan: Plan) -> None:
+    def keep(self, key: Hashable, plan: Plan, is_passing: bool) -> None:
+        """A plan that `is_passing` stays only until its stage gets another, and its arrays are not counted."""
         with self._lock:
             if self.plans.get(key) is plan:
                 return
             self._drop(key)
+            self._drop(self._passing.pop(plan.stage, None))
+            if is_passing:
+                self._passing[plan.stage] = key
+            else:
+                plan.count_allocations()
             self.plans[key] = plan
             users = self._users
             self._nbytes += plan.nbytes + sum(size for place, size in plan.allocations.items() if place not in users)
@@ -59,6 +66,8 @@ class PlanCache:
 
     def _drop(self, key: Hashable) -> None:
         if plan := self.plans.pop(key, None):
+            if self._passing.get(plan.stage) == key:
+                del self._passing[plan.stage]
             self._nbytes -= plan.nbytes
             for place, size in plan.allocations.items():
                 self._users[place] -= 1
@@ -79,7 +88,6 @@ class PlanCache:
             while blocks and sum(block.nbytes for block in blocks) + sum(plan.nbytes for plan in latest) > most_bytes:
                 del blocks[0], self._idle[:1]
             room -= sum(block.nbytes for block in blocks)
-            # Where every size is new, old plans would only take memory and the garbage collector's time.
             cheap = [(key, plan) for key, plan in by_age if plan.is_quick and not plan.arena.asked_bytes]
             for key, plan in cheap[: -_MOST_QUICK_PLANS * len(latest)]:
                 if plan not in latest:

@@ -11,9 +11,11 @@ from fastconv._core.activation import ACTIVATIONS, IDENTITY, Activation
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.geometry import Shape
 from fastconv._ops.elementwise import Instruction, bind_copy, bind_pass
+from fastconv.graph.placeholders import tensors_among
 from fastconv.graph.tensors import Call, Function, Step, Value, broadcast_shape, common_order
 
 _LARGEST_EXPANDED_POWER = 4
+_MOST_SHAPE_NUMBERS = 1024
 
 
 class Elementwise(Step):
@@ -128,6 +130,12 @@ def number(value: Any, like: Value) -> np.ndarray:
 def apply(function: Callable[..., Any], *values: Value, dtype: np.dtype | None = None) -> Value:
     """A NumPy function of broadcast values that takes ``out=``. On floats, passes.py replaces the common ones."""
     shape = broadcast_shape(values)
+    if math.prod(shape) <= _MOST_SHAPE_NUMBERS and not tensors_among(values):
+        # Exporters' arithmetic on shapes is repeated for every size, and a step would take longer than the work.
+        out = np.empty(shape, dtype or common_dtype(*values))
+        if out.size:
+            function(*values, out=out)
+        return out
     step = Function(function, *values)
     step.is_elementwise = True
     return step.emit(shape, dtype or common_dtype(*values), common_order(values, len(shape)))

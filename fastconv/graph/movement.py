@@ -235,9 +235,14 @@ def resample(value: Value, matrices: dict[int, SparseRows]) -> Value:
         else:
             shape = _with_length(value, axis, matrix.outputs)
             value = Resampling(value, axis, matrix).emit(shape, value.dtype, memory_order(value))
-    if not repeated:
+    return repeat(value, repeated)
+
+
+def repeat(value: Value, lengths: dict[int, int]) -> Value:
+    """Stretch some axes to these multiples of their lengths, by giving each element several times in a row."""
+    if not lengths:
         return value
-    shape = tuple(repeated.get(axis, length) for axis, length in enumerate(value.shape))
+    shape = tuple([lengths.get(axis, length) for axis, length in enumerate(value.shape)])
     return Elementwise([value], repeats=True).emit(shape, value.dtype, memory_order(value))
 
 
@@ -256,6 +261,9 @@ def take(value: Value, indices: Value, axis: int) -> Value:
 
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
+    index = indices.item() if isinstance(indices, np.ndarray) and not indices.ndim else length
+    if isinstance(value, np.ndarray) and -length <= index < length:
+        return np.array(value[(*[slice(None)] * axis, index, ...)], order="C")
     shape = (*value.shape[:axis], *indices.shape, *value.shape[axis + 1 :])
     if isinstance(value, Tensor) and isinstance(indices, np.ndarray) and is_float(value.dtype):
         result = resample(value, {axis: SparseRows.picking(checked(indices).ravel() % max(length, 1), value.dtype)})

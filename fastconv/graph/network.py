@@ -187,9 +187,10 @@ class Network:
         )
         key = (stage, runtime.get_num_threads(), runtime.instruction_set(), size)
         cache = self._cache
-        plan = cache.plans.get(key)
+        plan, uses = cache.plans.get(key), 0
         if plan is None or plan.is_quick:
-            may_be_quick = cache.count_use(key) <= _MOST_QUICK_USES and timings is None
+            uses = cache.count_use(key)
+            may_be_quick = uses <= _MOST_QUICK_USES and timings is None
             if plan is None or not may_be_quick:
                 for input, array in zip(pipeline.graph.inputs, arrays, strict=True) if stage.is_first else ():
                     _check_input(input, array)
@@ -197,7 +198,7 @@ class Network:
                 plan = Plan(pipeline, stage, arrays, is_quick=may_be_quick and is_new_size)
                 stage.latest_size = hash(size)
         plan.last_use = next(_clock)
-        block = cache.borrow(plan.layout.nbytes)
+        block, is_new_block = cache.borrow(plan.layout.nbytes)
         bound = plan.workspaces.get(block)
         workspace = bound or plan.workspaces.setdefault(block, Workspace(plan, block))
         if timings is None:
@@ -208,8 +209,11 @@ class Network:
                 timings.append(Timing(" + ".join(step.names), step.operation, step.output.shape, seconds))
         cache.give_back(block)
         if bound is None:
-            cache.keep(key, plan)
-            cache.trim(self.cache_bytes, pipeline.stages)
+            # Where every size is new, old plans would only take memory and the garbage collector's time.
+            is_passing = plan.is_quick and uses == 1 and not (is_new_block or plan.arena.asked_bytes)
+            cache.keep(key, plan, is_passing)
+            if not is_passing:
+                cache.trim(self.cache_bytes, pipeline.stages)
         return results
 
 

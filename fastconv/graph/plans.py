@@ -61,6 +61,11 @@ class Plan:
         self.workspaces: weakref.WeakKeyDictionary[Activations, Workspace] = weakref.WeakKeyDictionary()
         self.last_use = 0
 
+    def count_allocations(self) -> None:
+        """Weights are packed as the steps are bound, so call it after that."""
+        constants = [result for result in self.results if isinstance(result, np.ndarray)]
+        self.allocations = allocations(itertools.chain(constants, *[step.arrays for step in self.steps]))
+
 
 class Workspace:
     """A plan, bound to one caller's block."""
@@ -72,10 +77,6 @@ class Workspace:
         with np.errstate(all="ignore"):
             self.calls_by_step = list(map(views.bind, plan.steps))
         self.calls = joined([call for calls in self.calls_by_step for call in calls])
-        # Weights are packed as the steps are bound.
-        if not plan.allocations:
-            constants = [result for result in plan.results if isinstance(result, np.ndarray)]
-            plan.allocations = allocations(itertools.chain(constants, *[step.arrays for step in plan.steps]))
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for index, target in self.inputs:

@@ -1,5 +1,6 @@
 """Resizing, one axis at a time, by tables of which elements each output mixes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._ops.resampling import SparseRows
 from fastconv.graph.elementwise import apply, cast, is_float
-from fastconv.graph.movement import resample, take
+from fastconv.graph.movement import repeat, resample, take
 from fastconv.graph.tensors import Value, check_constant_size
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -71,6 +72,15 @@ class Interpolation(NamedTuple):
         return sources.clip(0, length - 1), weights / weights.sum(axis=1, keepdims=True)
 
 
+@functools.lru_cache(maxsize=1024)
+def _only_repeats(how: Interpolation, length: int, count: int, scale: float) -> bool:
+    """Such an axis needs no table."""
+    if how.mode != "nearest" or count % length:
+        return False
+    sources = how.nearest(how.positions(length, count, scale), length, scale)
+    return np.array_equal(sources, np.arange(count) // (count // length))
+
+
 def _round_into(floats: np.ndarray, out: np.ndarray) -> None:
     """Round to the nearest integer that `out` can hold. A cubic overshoots."""
     lowest, highest = (0, 1) if out.dtype.kind == "b" else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
@@ -83,7 +93,7 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
     if how.mode != "nearest" and not is_float(value.dtype):
         floats = resize(cast(value, FLOAT32 if value.dtype.itemsize == 1 else FLOAT64), shape, scales, how)
         return apply(_round_into, floats, dtype=value.dtype)
-    matrices = {}
+    matrices, repeated = {}, {}
     for axis in range(value.ndim):
         length, count, scale = value.shape[axis], shape[axis], scales[axis]
         if count == length and (scale == 1 or not count):
@@ -91,6 +101,9 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
         if min(length, count) < 1:
             raise ValueError(f"cannot resize shape {value.shape} to {tuple(shape)}")
         check_constant_size([count], FLOAT64)
+        if is_float(value.dtype) and _only_repeats(how, length, count, scale):
+            repeated[axis] = count
+            continue
         positions = how.positions(length, count, scale)
         if how.mode != "nearest":
             matrices[axis] = SparseRows.of_taps(*how.table(positions, length, scale), value.dtype)
@@ -98,4 +111,4 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
             matrices[axis] = SparseRows.picking(how.nearest(positions, length, scale), value.dtype)
         else:
             value = take(value, how.nearest(positions, length, scale), axis)
-    return resample(value, matrices) if matrices else value
+    return repeat(resample(value, matrices) if matrices else value, repeated)

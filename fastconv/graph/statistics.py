@@ -52,7 +52,9 @@ class Pooling(Step):
     def plan(self, input: Value) -> PoolPlan:
         if not 3 <= input.ndim <= 5:
             raise ValueError(f"it needs a batch, channels and 1 to 3 spatial axes, got shape {input.shape}")
-        return plan_pooling(self.spec, input.shape, input.strides, input.dtype)
+        # Without its gaps, an input shares one plan before and after it is placed.
+        strides = Tensor.dense(input.shape, input.dtype, memory_order(input)).strides
+        return plan_pooling(self.spec, input.shape, strides, input.dtype)
 
     def shape_for(self, *inputs: Any) -> Shape | None:
         return self.plan(inputs[0]).shape

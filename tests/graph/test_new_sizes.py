@@ -66,6 +66,25 @@ def test_a_size_that_keeps_coming_gets_a_full_plan():
     assert not latest_plan(network).is_quick and len(network._plans) == 2
 
 
+def test_a_size_is_kept_once_it_has_come_twice():
+    b = Builder()
+    network = load(b.model(b.Relu(b.conv("x", 4, 4, 1))))
+    for width in range(90, 60, -1):
+        network(random(1, 4, 8, width))
+    few = len(network._plans)
+    assert few <= 3
+    for width in [70, 71, 72] * 2:
+        network(random(1, 4, 8, width))
+    assert len(network._plans) == few + 2  # in place of the last size, which came once
+
+
+def test_small_maps_get_small_winograd_weights():
+    b = Builder()
+    network = load(b.model(b.conv("x", 256, 256), shape=[1, 256, "height", "width"]))
+    network(random(1, 256, 8, 8))
+    assert 0 < latest_plan(network).arena.asked_bytes < 2 * 256 * 256 * 9 * 4
+
+
 def test_only_nodes_that_depend_on_lengths_are_traced_again(monkeypatch):
     b = Builder()
     same = b.Conv(b.Relu(b.norm(b.conv("x", 3, 8), 8)), b.normal(8, 8, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2])
