@@ -1,4 +1,4 @@
-"""Linear filters with the signatures and the answers of `scipy.ndimage`.
+"""Linear filters, rank filters and morphology, with the signatures and the answers of `scipy.ndimage`.
 
 A Dask array as the input gives a lazy Dask array. These parameters mean the same in every function:
 
@@ -15,23 +15,51 @@ origin : int or sequence of int
 axes : int or sequence of int, optional
     The axes to filter along; by default all.
 nan_policy : {"propagate", "omit"}
-    "omit" leaves out NaN and masked elements, and rescales by the weights that remain. SciPy has no such option.
+    "omit" leaves out NaN and masked elements, and rescales by the weights that remain, or ranks the elements that do.
+    Otherwise a NaN makes NaN of each window that holds it. SciPy has no such option.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from fastconv._core.handover import scipy_attribute
 from fastconv._core.runtime import replayed
 from fastconv.filters import _ndimage_arguments as _arguments
 from fastconv.filters._linear import Dense, as_input, omits_nan
-from fastconv.filters._ndimage_arguments import as_weights, frozen, run
+from fastconv.filters._morphology_functions import (
+    binary_closing,
+    binary_dilation,
+    binary_erosion,
+    binary_opening,
+    black_tophat,
+    grey_closing,
+    grey_dilation,
+    grey_erosion,
+    grey_opening,
+    morphological_gradient,
+    white_tophat,
+)
+from fastconv.filters._ndimage_arguments import Ints, Modes, Output, as_weights, frozen, run
 from fastconv.filters._numbers import is_whole_fill
+from fastconv.filters._rank_functions import (
+    maximum_filter,
+    maximum_filter1d,
+    median_filter,
+    minimum_filter,
+    minimum_filter1d,
+    percentile_filter,
+    rank_filter,
+)
 
 __all__ = [
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_opening",
+    "black_tophat",
     "convolve",
     "convolve1d",
     "correlate",
@@ -40,16 +68,26 @@ __all__ = [
     "gaussian_filter1d",
     "gaussian_gradient_magnitude",
     "gaussian_laplace",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
     "laplace",
+    "maximum_filter",
+    "maximum_filter1d",
+    "median_filter",
+    "minimum_filter",
+    "minimum_filter1d",
+    "morphological_gradient",
+    "percentile_filter",
     "prewitt",
+    "rank_filter",
     "sobel",
     "uniform_filter",
     "uniform_filter1d",
+    "white_tophat",
 ]
 
-Output = np.ndarray | DTypeLike | None
-Modes = str | Sequence[str]
-Ints = int | Sequence[int]
 Floats = float | Sequence[float]
 
 

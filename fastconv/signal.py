@@ -25,6 +25,7 @@ from fastconv._core.shared import DIRECT, FASTEST
 from fastconv.filters import _engine
 from fastconv.filters._fir import decimate, filtfilt, lfilter, resample_poly, savgol_filter, upfirdn
 from fastconv.filters._numbers import DoesNotFitError, roomy_dtype, rounding_for
+from fastconv.filters._rank_functions import medfilt, medfilt2d
 from fastconv.filters._window import Rules, Window
 
 __all__ = [
@@ -36,6 +37,8 @@ __all__ = [
     "fftconvolve",
     "filtfilt",
     "lfilter",
+    "medfilt",
+    "medfilt2d",
     "oaconvolve",
     "resample_poly",
     "savgol_filter",

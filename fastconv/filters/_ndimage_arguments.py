@@ -5,9 +5,11 @@ import math
 import operator
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastconv._core.arrays import FLOAT64, as_array, empty, is_dask_array
 from fastconv._core.borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
@@ -17,6 +19,10 @@ from fastconv._core.shared import SCIPY, WIDE
 from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
 from fastconv.filters._window import AxisFilter, Rules, Window
+
+Output = np.ndarray | DTypeLike | None
+Modes = str | Sequence[str]
+Ints = int | Sequence[int]
 
 _BORDERS = {
     "reflect": SYMMETRIC,
@@ -44,7 +50,7 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, 
         apply(filter, input, out, Rules(cval, rounding), omits, True)
         return out
     is_fresh = isinstance(output, (type, np.dtype, str))
-    out = _output(output, input.shape, dtype.kind == "c", is_fresh)
+    out = as_output(output, input.shape, dtype.kind == "c", is_fresh)
     rounding = _default_output(out.dtype, False)[1]
     is_widened = out.dtype.kind == "c" and dtype.kind != "c"
     apply(filter, input, out.real if is_widened else out, Rules(cval, rounding), omits, is_fresh)
@@ -75,7 +81,7 @@ def as_fill(cval: Any, dtype: np.dtype) -> Any:
     return complex(cval)
 
 
-def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: bool) -> np.ndarray:
+def as_output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: bool) -> np.ndarray:
     if not is_dtype:
         out = np.asarray(output)
         if out.shape != shape:
@@ -85,7 +91,7 @@ def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: boo
     else:
         dtype = np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
-            warnings.warn("promoting specified output dtype to complex", stacklevel=_callers_level())
+            warnings.warn("promoting specified output dtype to complex", stacklevel=callers_level())
             dtype = np.promote_types(dtype, np.complex64)
         out = empty(shape, dtype)
     if is_complex and out.dtype.kind != "c":
@@ -93,7 +99,7 @@ def _output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: boo
     return out
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """The `stacklevel` of the code that called into fastconv."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("fastconv."):
@@ -108,7 +114,7 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if np.ndim(value) else np.asarray(value)[()]
 
 
-def _each(value: Any, count: int, name: str) -> tuple[Any, ...]:
+def per_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
     if not isinstance(value, tuple):
         return (value,) * count
     if len(value) != count:
@@ -118,7 +124,7 @@ def _each(value: Any, count: int, name: str) -> tuple[Any, ...]:
     return value
 
 
-def _border(mode: Any) -> int:
+def border_of(mode: Any) -> int:
     if isinstance(mode, tuple):
         raise RuntimeError("A sequence of modes is not supported by this filter; pass one mode for all axes")
     if mode not in _BORDERS:
@@ -126,7 +132,7 @@ def _border(mode: Any) -> int:
     return _BORDERS[mode]
 
 
-def _axes(axes: Any, rank: int) -> tuple[int, ...]:
+def checked_axes(axes: Any, rank: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(rank))
     numbers = [operator.index(axis) for axis in (axes if isinstance(axes, tuple) else (axes,))]
@@ -138,7 +144,7 @@ def _axes(axes: Any, rank: int) -> tuple[int, ...]:
     return tuple(axis % rank for axis in numbers)
 
 
-def _before(taps: int, origin: Any, is_flipped: bool = False) -> int:
+def elements_before(taps: int, origin: Any, is_flipped: bool = False) -> int:
     before = taps // 2 + operator.index(origin)
     if not 0 <= before < taps:
         raise ValueError(
@@ -164,16 +170,16 @@ def window(
     rank: int, shape: tuple[int, ...], axes: Any, mode: Any, origin: Any, is_flipped: bool, skips_zeros: bool
 ) -> Window:
     """As in SciPy, the axes of the weights lie along `axes` in ascending order, however those are listed."""
-    axes = _axes(axes, rank)
-    origins = _each(origin, len(axes), "origin")
+    axes = checked_axes(axes, rank)
+    origins = per_axis(origin, len(axes), "origin")
     if 0 in shape:
         raise RuntimeError(f"no filter weights given: their shape is {shape}")
     if len(shape) != len(axes):
         raise RuntimeError(f"weights.ndim ({len(shape)}) must match len(axes) ({len(axes)})")
     if len(axes) < rank:
         origins = tuple(origin for _, origin in sorted(zip(axes, origins, strict=True)))
-    before = tuple(_before(taps, origin, is_flipped) for taps, origin in zip(shape, origins, strict=True))
-    return Window(tuple(sorted(axes)), before, _border(mode), is_flipped, skips_zeros, False, SCIPY)
+    before = tuple(elements_before(taps, origin, is_flipped) for taps, origin in zip(shape, origins, strict=True))
+    return Window(tuple(sorted(axes)), before, border_of(mode), is_flipped, skips_zeros, False, SCIPY)
 
 
 def gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> Separable:
@@ -183,11 +189,11 @@ def gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: 
 
 
 def _gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> Separable:
-    axes = _axes(axes, rank)
+    axes = checked_axes(axes, rank)
     options = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     passes = []
     for axis, width, derivative, border, reach in zip(
-        axes, *(_each(value, len(axes), name) for name, value in options.items()), strict=True
+        axes, *(per_axis(value, len(axes), name) for name, value in options.items()), strict=True
     ):
         if not math.isfinite(width):
             raise ValueError(f"sigma must be finite, got {width}")
@@ -197,7 +203,7 @@ def _gaussian(rank: int, axes: Any, sigma: Any, order: Any, mode: Any, truncate:
                 raise ValueError(f"the radius must be an integer of at least 0, got {reach!r}")
             width = width if isinstance(width, np.floating) else float(width)
             weights = _gaussian_weights(width, operator.index(derivative), int(reach))
-            passes.append(AxisFilter(axis, weights, int(reach), _border(border)))
+            passes.append(AxisFilter(axis, weights, int(reach), border_of(border)))
     return Separable(passes)
 
 
@@ -228,14 +234,14 @@ def gaussian_derivatives(
     rank: int, axes: Any, sigma: Any, mode: Any, order: int, truncate: float = 4.0, radius: Any = None
 ) -> Filter:
     """The Laplacian for order 2 and the gradient's magnitude for order 1. Each term has one mode on all its axes."""
-    axes, sigma = _axes(frozen(axes), rank), frozen(sigma)
+    axes, sigma = checked_axes(frozen(axes), rank), frozen(sigma)
     # SciPy's gradient magnitude smooths along every axis, and its Laplacian only along those chosen.
     if order == 2 and len(axes) < rank:
-        chosen = dict(zip(axes, _each(sigma, len(axes), "sigma"), strict=True))
+        chosen = dict(zip(axes, per_axis(sigma, len(axes), "sigma"), strict=True))
         sigma = tuple(chosen.get(axis, 0) for axis in range(rank))
     terms = [
         gaussian(rank, None, sigma, tuple(order * (other == axis) for other in range(rank)), border, truncate, radius)
-        for axis, border in zip(axes, _each(frozen(mode), len(axes), "mode"), strict=True)
+        for axis, border in zip(axes, per_axis(frozen(mode), len(axes), "mode"), strict=True)
     ]
     return Combined(terms, is_magnitude=order == 1) if terms else Separable(())
 
@@ -243,35 +249,37 @@ def gaussian_derivatives(
 @planned
 def uniform(rank: int, axes: Any, size: Any, mode: Any, origin: Any, smallest: int) -> Separable:
     """An axis whose size is below `smallest` is left alone."""
-    axes = _axes(axes, rank)
+    axes = checked_axes(axes, rank)
     options = {"size": size, "mode": mode, "origin": origin}
     passes = []
     for axis, taps, border, shift in zip(
-        axes, *(_each(value, len(axes), name) for name, value in options.items()), strict=True
+        axes, *(per_axis(value, len(axes), name) for name, value in options.items()), strict=True
     ):
         if taps > smallest - 1:
             taps = int(taps)
             # A power of two scales exactly, and keeps a sum of huge values finite. This one is never 1 / taps.
             scale = 0.5 ** taps.bit_length()
             weights = np.broadcast_to(scale, (taps,))
-            passes.append(AxisFilter(axis, weights, _before(taps, shift), _border(border), divisor=taps * scale))
+            passes.append(
+                AxisFilter(axis, weights, elements_before(taps, shift), border_of(border), divisor=taps * scale)
+            )
     return Separable(passes, WIDE)
 
 
 @planned
 def edge_detector(rank: int, axis: int, mode: Any, middle: int) -> Separable:
     """A central difference along `axis`, then ``[1, middle, 1]`` along the others."""
-    (axis,), modes = _axes(axis, rank), _each(mode, rank, "mode")
-    smoothing = [AxisFilter(other, np.array([1.0, middle, 1.0]), 1, _border(modes[other])) for other in range(rank)]
+    (axis,), modes = checked_axes(axis, rank), per_axis(mode, rank, "mode")
+    smoothing = [AxisFilter(other, np.array([1.0, middle, 1.0]), 1, border_of(modes[other])) for other in range(rank)]
     del smoothing[axis]
-    return Separable([AxisFilter(axis, np.array([-1.0, 0.0, 1.0]), 1, _border(modes[axis])), *smoothing])
+    return Separable([AxisFilter(axis, np.array([-1.0, 0.0, 1.0]), 1, border_of(modes[axis])), *smoothing])
 
 
 @planned
 def laplacian(rank: int, axes: Any, mode: Any, is_exact: bool) -> Filter:
     """If no term is rounded, one kernel gives the same as their sum."""
-    axes = _axes(axes, rank)
-    borders = [_border(border) for border in _each(mode, len(axes), "mode")]
+    axes = checked_axes(axes, rank)
+    borders = [border_of(border) for border in per_axis(mode, len(axes), "mode")]
     if not axes:
         return Separable(())
     if len(axes) > 3 or len(set(borders)) > 1 or not is_exact:

@@ -1,0 +1,290 @@
+"""The grey and binary morphology of `fastconv.ndimage`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv.filters import _rank_arguments as _arguments
+from fastconv.filters._linear import Filter
+from fastconv.filters._morphology import Chain, Difference
+from fastconv.filters._ndimage_arguments import Ints, Modes, Output
+from fastconv.filters._rank_arguments import as_real_input, run, run_binary
+
+
+def _erosion_and_dilation(
+    input: np.ndarray, size: Any, footprint: Any, structure: Any, *options: Any
+) -> tuple[Filter, Filter]:
+    return _grey(input, size, footprint, structure, False, *options), _grey(
+        input, None if footprint is not None else size, footprint, structure, True, *options
+    )
+
+
+def _grey(
+    input: np.ndarray,
+    size: Any,
+    footprint: Any,
+    structure: Any,
+    is_dilation: bool,
+    mode: Any,
+    origin: Any,
+    axes: Any,
+    nan_policy: str,
+) -> Filter:
+    if size is None and footprint is None and structure is None:
+        raise ValueError("size, footprint, or structure must be specified")
+    _arguments.warn_of_unused_size(size, footprint)
+    return _arguments.extreme(
+        input.ndim, size, footprint, structure, mode, origin, axes, nan_policy, is_dilation, is_dilation
+    )
+
+
+def grey_erosion(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Take the lowest of each window's elements less the structure.
+
+    Parameters
+    ----------
+    input : array_like
+    size : int or sequence of int, optional
+        The side of a box along each axis.
+    footprint : array_like of bool, optional
+        The elements of the window that count. Replaces `size`.
+    structure : array_like, optional
+        A height for each element of the footprint; by default zero. Replaces `size`.
+    output, mode, cval, origin, axes, nan_policy
+        See `fastconv.ndimage`.
+    """
+    input = as_real_input(input, nan_policy)
+    filter = _grey(input, size, footprint, structure, False, mode, origin, axes, nan_policy)
+    return run(filter, input, output, cval, nan_policy)
+
+
+def grey_dilation(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Take the highest of each mirrored window's elements plus the structure. See `grey_erosion`."""
+    input = as_real_input(input, nan_policy)
+    filter = _grey(input, size, footprint, structure, True, mode, origin, axes, nan_policy)
+    return run(filter, input, output, cval, nan_policy)
+
+
+def grey_opening(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Erode and then dilate, which removes small bright details. The parameters are those of `grey_erosion`."""
+    input = as_real_input(input, nan_policy)
+    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
+    return run(Chain(erosion, dilation), input, output, cval, nan_policy)
+
+
+def grey_closing(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Dilate and then erode, which fills small dark details. The parameters are those of `grey_erosion`."""
+    input = as_real_input(input, nan_policy)
+    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
+    return run(Chain(dilation, erosion), input, output, cval, nan_policy)
+
+
+def morphological_gradient(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Subtract the erosion from the dilation. The parameters are those of `grey_erosion`."""
+    input = as_real_input(input, nan_policy)
+    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
+    return run(Difference(dilation, erosion), input, output, cval, nan_policy)
+
+
+def white_tophat(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Subtract the opening from the input, which leaves the small bright details.
+
+    The parameters are those of `grey_erosion`.
+
+    Examples
+    --------
+    >>> white_tophat([5, 5, 9, 5, 6, 6, 6], 3)
+    array([0, 0, 4, 0, 0, 0, 0])
+    """
+    input = as_real_input(input, nan_policy)
+    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
+    return run(Difference(None, Chain(erosion, dilation)), input, output, cval, nan_policy)
+
+
+def black_tophat(
+    input: ArrayLike,
+    size: Ints | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Ints = 0,
+    *,
+    axes: Ints | None = None,
+    nan_policy: str = "propagate",
+) -> np.ndarray:
+    """Subtract the input from its closing, which leaves the small dark details. See `grey_erosion`."""
+    input = as_real_input(input, nan_policy)
+    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
+    return run(Difference(Chain(dilation, erosion), None), input, output, cval, nan_policy)
+
+
+def binary_erosion(
+    input: ArrayLike,
+    structure: ArrayLike | None = None,
+    iterations: int = 1,
+    mask: ArrayLike | None = None,
+    output: Output = None,
+    border_value: int = 0,
+    origin: Ints = 0,
+    brute_force: bool = False,
+    *,
+    axes: Ints | None = None,
+) -> np.ndarray:
+    """Keep the elements around which the whole structure lies on true ones.
+
+    Parameters
+    ----------
+    input : array_like
+        Any element but zero is true.
+    structure : array_like of bool, optional
+        By default the centre and its neighbours along each axis.
+    iterations : int
+        How many times to erode. Below 1, until nothing changes.
+    mask : array_like, optional
+        Only the elements at which it is true may change.
+    output : ndarray, optional
+        Where the result goes; by default a new boolean array.
+    border_value : int
+        What lies beyond the edge.
+    brute_force : bool
+        Has no effect. In SciPy it chooses between two ways to the same result.
+    origin, axes
+        See `fastconv.ndimage`.
+
+    Examples
+    --------
+    >>> binary_erosion([0, 1, 1, 1, 0, 1]).astype(int)
+    array([0, 0, 1, 0, 0, 0])
+    """
+    input = as_real_input(input)
+    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, False)]
+    return run_binary(steps, input, mask, output, border_value)
+
+
+def binary_dilation(
+    input: ArrayLike,
+    structure: ArrayLike | None = None,
+    iterations: int = 1,
+    mask: ArrayLike | None = None,
+    output: Output = None,
+    border_value: int = 0,
+    origin: Ints = 0,
+    brute_force: bool = False,
+    *,
+    axes: Ints | None = None,
+) -> np.ndarray:
+    """Put the structure on each true element. The parameters are those of `binary_erosion`."""
+    input = as_real_input(input)
+    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, True)]
+    return run_binary(steps, input, mask, output, border_value)
+
+
+def binary_opening(
+    input: ArrayLike,
+    structure: ArrayLike | None = None,
+    iterations: int = 1,
+    output: Output = None,
+    origin: Ints = 0,
+    mask: ArrayLike | None = None,
+    border_value: int = 0,
+    brute_force: bool = False,
+    *,
+    axes: Ints | None = None,
+) -> np.ndarray:
+    """Erode `iterations` times and then dilate as often. See `binary_erosion` for the parameters."""
+    input = as_real_input(input)
+    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, each) for each in (False, True)]
+    return run_binary(steps, input, mask, output, border_value)
+
+
+def binary_closing(
+    input: ArrayLike,
+    structure: ArrayLike | None = None,
+    iterations: int = 1,
+    output: Output = None,
+    origin: Ints = 0,
+    mask: ArrayLike | None = None,
+    border_value: int = 0,
+    brute_force: bool = False,
+    *,
+    axes: Ints | None = None,
+) -> np.ndarray:
+    """Dilate `iterations` times and then erode as often. See `binary_erosion` for the parameters."""
+    input = as_real_input(input)
+    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, each) for each in (True, False)]
+    return run_binary(steps, input, mask, output, border_value)
