@@ -21,10 +21,11 @@ FAMILIES = {
     "pool": r"(adaptive_)?(max|avg)_pool[123]d",
     "fir": r"signal\.(upfirdn|resample_poly|decimate|lfilter|filtfilt|savgol_filter)",
     "skimage": r"skimage\.\w+\.\w+",
+    "window": r"ndimage\.((minimum|maximum|median|rank|percentile)_filter|\w+_tophat|(grey|binary|morphological)_\w+)",
     "filter": r"(signal|ndimage)\.\w+|filter2d",
     "network": r"infer|start|train",
 }
-FILTER_FAMILIES = ("filter", "fir", "skimage")
+FILTER_FAMILIES = ("filter", "window", "fir", "skimage")
 DTYPES = ("float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16", "int32", "bool")
 LAYOUTS = ("first", "last", "sliced", "fortran", "bigendian")
 # The options that name a kind of values. They and the sizes of the weights are not passed on to the function.
@@ -268,7 +269,7 @@ class Case:
         moved = (inputs + weights) * np.dtype(self.dtype).itemsize + sum(output.nbytes for output in outputs)
         if weights and self.function.startswith("signal") and "axes" in self.options:
             weights = int(np.take(self.weight_shapes[0], self.options["axes"]).prod())
-        if self.family == "skimage":
+        if self.family in ("window", "skimage"):
             return 0, moved
         if self.family != "conv":
             return 2 * results * weights / self.options.get("up", 1), moved + self.backward * outputs[0].nbytes

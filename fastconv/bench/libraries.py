@@ -21,7 +21,7 @@ import numpy as np
 import fastconv
 from fastconv._conv.routes import Route
 from fastconv._core import runtime
-from fastconv.bench import engines, filters, networks, scipy_calls
+from fastconv.bench import engines, filters, networks, scipy_calls, windows
 from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
 
 # Past this many products, `numpy.convolve` takes seconds where an FFT takes milliseconds.
@@ -34,6 +34,8 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return _torch(case, threads, folder, accelerated=True)
     if case.function in ("infer", "start"):
         return _engine(engines.load_fastconv, case, threads, folder)
+    if case.family == "window":
+        return windows.ways(case, fastconv.ndimage)
     if case.family == "fir":
         return {"": scipy_calls.fir_call(case, fastconv.signal)}
     if case.family == "skimage":
@@ -143,9 +145,15 @@ def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
     return {"": lambda: [convolve(sample) for sample in samples]}
 
 
+def _opencv(case: Case, threads: int, folder: Path) -> Ways:
+    return windows.opencv_ways(case, threads) if case.family == "window" else filters.opencv_ways(case, threads, folder)
+
+
 def _scipy(case: Case, threads: int, folder: Path) -> Ways:
     if case.family == "filter":
         return filters.scipy_ways(case, threads)
+    if case.family == "window":
+        return windows.ways(case, importlib.import_module("scipy.ndimage"))
     if case.family == "fir":
         return {"": scipy_calls.fir_call(case, importlib.import_module("scipy.signal"))}
     if case.family == "skimage":
@@ -219,7 +227,7 @@ LIBRARIES = {
     "onnxruntime": Library(partial(_engine, engines.load_onnxruntime), ("onnxruntime", "onnx")),
     "openvino": Library(partial(_engine, engines.load_openvino), ("openvino", "onnx")),
     "ncnn": Library(_ncnn, ("ncnn",)),
-    "opencv": Library(filters.opencv_ways, ("cv2",)),
+    "opencv": Library(_opencv, ("cv2",)),
     "scipy": Library(_scipy, ("scipy",)),
     "numpy": Library(_numpy, ("numpy",)),
 }
@@ -256,7 +264,7 @@ def usual_peers(case: Case) -> list[str]:
         names = list(case.peers)
     elif case.family in ("fir", "skimage"):
         names = ["scipy"]
-    elif case.family == "filter":
+    elif case.family in ("filter", "window"):
         # On a small input the question is only whether the drop-in costs anything.
         names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]
     elif case.through == "convolution" or case.function in ("infer", "start"):

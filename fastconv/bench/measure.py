@@ -126,6 +126,8 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
 def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray], is_peer: bool = True) -> str:
     """By how much two lists of outputs differ, or nothing if rounding explains it."""
     ours, theirs = expected[0], actual[0]
+    if case.family == "window" and ours.shape == theirs.shape:
+        return f"the values of {count} elements" if (count := np.count_nonzero(ours != theirs)) else ""
     if ours.dtype.kind in "iu" and ours.shape == theirs.shape:
         steps = np.abs(np.subtract(ours, theirs, dtype=np.float64))
         is_close = steps.max() <= (MOST_STEPS_8_BIT if ours.itemsize == 1 else MOST_STEPS)

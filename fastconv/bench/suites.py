@@ -136,6 +136,21 @@ SUITES = {
         ndimage.gaussian_filter 2048x2048 data=photo sigma=2 fortran
         ndimage.correlate 2048x2048 data=photo kernel=5 fortran
     """,
+    "windows": """
+        ndimage.median_filter 2048x2048 data=photo size=3 mode=nearest uint8
+        ndimage.median_filter 2048x2048 data=photo size=5 mode=nearest uint8
+        ndimage.median_filter 2048x2048 data=photo size=3 mode=nearest uint16
+        ndimage.median_filter 2048x2048 data=photo size=5 mode=nearest uint16
+        ndimage.median_filter 2048x2048 data=photo size=3 mode=nearest
+        ndimage.median_filter 2048x2048 data=photo size=5 mode=nearest
+        ndimage.median_filter 512x512 data=photo size=7 uint16
+        ndimage.median_filter 512x512 data=photo size=15 uint16
+        ndimage.median_filter 32x256x256 data=photo size=3 uint16
+        ndimage.maximum_filter 2048x2048 data=photo size=3 uint16
+        ndimage.maximum_filter 2048x2048 data=photo size=31 uint16
+        ndimage.white_tophat 2048x2048 data=photo kernel=15 weights=disc uint16
+        ndimage.binary_opening 2048x2048 data=mask kernel=5 weights=disc bool
+    """,
     "fir": """
         signal.upfirdn 64x100000 kernel=101 down=4 float64
         signal.lfilter 64x100000 kernel=101 float64

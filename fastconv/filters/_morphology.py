@@ -140,7 +140,7 @@ def _intermediate(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray
 
 
 class Repeated(Filter):
-    """A binary erosion or dilation, so many times, or for 0 until nothing changes. Only elements of `mask` may change."""
+    """A binary erosion or dilation, so many times, or for 0 until nothing changes. It changes only within `mask`."""
 
     __slots__ = ("is_highest", "iterations", "mask", "neighbourhood")
 

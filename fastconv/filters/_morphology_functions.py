@@ -1,44 +1,57 @@
 """The grey and binary morphology of `fastconv.ndimage`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._core.handover import hand_over
+from fastconv._core.runtime import replayed
 from fastconv.filters import _rank_arguments as _arguments
 from fastconv.filters._linear import Filter
 from fastconv.filters._morphology import Chain, Difference
 from fastconv.filters._ndimage_arguments import Ints, Modes, Output
 from fastconv.filters._rank_arguments import as_real_input, run, run_binary
 
-
-def _erosion_and_dilation(
-    input: np.ndarray, size: Any, footprint: Any, structure: Any, *options: Any
-) -> tuple[Filter, Filter]:
-    return _grey(input, size, footprint, structure, False, *options), _grey(
-        input, None if footprint is not None else size, footprint, structure, True, *options
-    )
+_FROM_EROSION_AND_DILATION: dict[str, Callable[[Filter, Filter], Filter]] = {
+    "grey_erosion": lambda erosion, _: erosion,
+    "grey_dilation": lambda _, dilation: dilation,
+    "grey_opening": Chain,
+    "grey_closing": lambda erosion, dilation: Chain(dilation, erosion),
+    "morphological_gradient": lambda erosion, dilation: Difference(dilation, erosion),
+    "white_tophat": lambda erosion, dilation: Difference(None, Chain(erosion, dilation)),
+    "black_tophat": lambda erosion, dilation: Difference(Chain(dilation, erosion), None),
+}
 
 
 def _grey(
-    input: np.ndarray,
+    name: str,
+    input: Any,
     size: Any,
     footprint: Any,
     structure: Any,
-    is_dilation: bool,
-    mode: Any,
-    origin: Any,
-    axes: Any,
+    output: Output,
+    mode: Modes,
+    cval: float,
+    origin: Ints,
+    axes: Ints | None,
     nan_policy: str,
-) -> Filter:
+) -> np.ndarray:
     if size is None and footprint is None and structure is None:
         raise ValueError("size, footprint, or structure must be specified")
+    input = as_real_input(input, nan_policy)
+    if input.dtype == bool and type(input) is np.ndarray and np.any(structure):
+        # Such sums have no meaning but the one that SciPy's wrapping bytes give them.
+        arguments = input, size, footprint, structure, output, mode, cval, origin
+        return hand_over(f"ndimage.{name}", "a structure of heights on booleans", *arguments, axes=axes)
     _arguments.warn_of_unused_size(size, footprint)
-    return _arguments.extreme(
-        input.ndim, size, footprint, structure, mode, origin, axes, nan_policy, is_dilation, is_dilation
-    )
+    window = input.ndim, size, footprint, structure, mode, origin, axes, nan_policy
+    erosion, dilation = (_arguments.extreme(*window, is_highest=each, is_mirrored=each) for each in (False, True))
+    return run(_FROM_EROSION_AND_DILATION[name](erosion, dilation), input, output, cval, nan_policy)
 
 
+@replayed
 def grey_erosion(
     input: ArrayLike,
     size: Ints | None = None,
@@ -66,11 +79,10 @@ def grey_erosion(
     output, mode, cval, origin, axes, nan_policy
         See `fastconv.ndimage`.
     """
-    input = as_real_input(input, nan_policy)
-    filter = _grey(input, size, footprint, structure, False, mode, origin, axes, nan_policy)
-    return run(filter, input, output, cval, nan_policy)
+    return _grey("grey_erosion", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def grey_dilation(
     input: ArrayLike,
     size: Ints | None = None,
@@ -85,9 +97,7 @@ def grey_dilation(
     nan_policy: str = "propagate",
 ) -> np.ndarray:
     """Take the highest of each mirrored window's elements plus the structure. See `grey_erosion`."""
-    input = as_real_input(input, nan_policy)
-    filter = _grey(input, size, footprint, structure, True, mode, origin, axes, nan_policy)
-    return run(filter, input, output, cval, nan_policy)
+    return _grey("grey_dilation", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
 def grey_opening(
@@ -104,9 +114,7 @@ def grey_opening(
     nan_policy: str = "propagate",
 ) -> np.ndarray:
     """Erode and then dilate, which removes small bright details. The parameters are those of `grey_erosion`."""
-    input = as_real_input(input, nan_policy)
-    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
-    return run(Chain(erosion, dilation), input, output, cval, nan_policy)
+    return _grey("grey_opening", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
 def grey_closing(
@@ -123,9 +131,7 @@ def grey_closing(
     nan_policy: str = "propagate",
 ) -> np.ndarray:
     """Dilate and then erode, which fills small dark details. The parameters are those of `grey_erosion`."""
-    input = as_real_input(input, nan_policy)
-    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
-    return run(Chain(dilation, erosion), input, output, cval, nan_policy)
+    return _grey("grey_closing", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
 def morphological_gradient(
@@ -142,9 +148,9 @@ def morphological_gradient(
     nan_policy: str = "propagate",
 ) -> np.ndarray:
     """Subtract the erosion from the dilation. The parameters are those of `grey_erosion`."""
-    input = as_real_input(input, nan_policy)
-    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
-    return run(Difference(dilation, erosion), input, output, cval, nan_policy)
+    return _grey(
+        "morphological_gradient", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy
+    )
 
 
 def white_tophat(
@@ -169,9 +175,7 @@ def white_tophat(
     >>> white_tophat([5, 5, 9, 5, 6, 6, 6], 3)
     array([0, 0, 4, 0, 0, 0, 0])
     """
-    input = as_real_input(input, nan_policy)
-    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
-    return run(Difference(None, Chain(erosion, dilation)), input, output, cval, nan_policy)
+    return _grey("white_tophat", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
 def black_tophat(
@@ -188,9 +192,7 @@ def black_tophat(
     nan_policy: str = "propagate",
 ) -> np.ndarray:
     """Subtract the input from its closing, which leaves the small dark details. See `grey_erosion`."""
-    input = as_real_input(input, nan_policy)
-    erosion, dilation = _erosion_and_dilation(input, size, footprint, structure, mode, origin, axes, nan_policy)
-    return run(Difference(Chain(dilation, erosion), None), input, output, cval, nan_policy)
+    return _grey("black_tophat", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
 def binary_erosion(

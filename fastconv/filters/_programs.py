@@ -113,7 +113,7 @@ def _shifted(wires: Sequence[Wire], pixels: int) -> Wires:
 
 
 def _runs(footprint: np.ndarray, combine: Callable[[list[Wires]], Wires]) -> Iterator[tuple[Wires, int, int]]:
-    """Yield the combined rows, the start and the length of each run of equal columns. One builds on another within it."""
+    """Yield the combined rows, the start and the length of each run of equal columns. Each builds on a smaller one."""
     width = footprint.shape[1]
     starts = [0, *(np.flatnonzero((footprint[:, 1:] != footprint[:, :-1]).any(axis=0)) + 1).tolist()]
     columns = [frozenset(np.flatnonzero(footprint[:, start]).tolist()) for start in starts]

@@ -122,7 +122,7 @@ cdef inline Edges edges_at(const int64_t* offsets, Size count) noexcept:
 
 
 def spread(uint8_t[::1] is_open, const int64_t[::1] offsets, int64_t[::1] queue, Size count, Size steps):
-    """Close the open elements within `steps` offsets of the first `count` in the queue, or any number if it is negative.
+    """Close the open elements within `steps` offsets of the first `count` in the queue, or any number if negative.
 
     The queue has room for all open elements too. No offset from those in it may leave the array.
     """

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _BUILDS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
 _MOST_PLAIN_BOX_ROWS = 8  # above which folding them is quicker
 _MOST_BOX_PLANES = 5  # above which they get a pass of their own
+_LONGEST_SHORT_AXIS = 12
 _LARGEST_NETWORK = 512  # in elements of the footprint
 _PLANNING_CYCLES = 3000  # of an exchange: a tenth of the real cost, since a plan is kept
 
@@ -101,10 +102,24 @@ class Rank(Filter):
         if fill.itemsize != input.itemsize or fill.dtype.kind != input.dtype.kind:
             note(None)
             input = input.astype(fill.dtype)
-        target = out if is_native(out, fill.dtype) else empty(out.shape, fill.dtype)
-        self._pick(input, target, self.neighbourhood, fill)
-        if target is not out:
-            convert(target, out)
+        if is_native(out, fill.dtype):
+            return self._pick_along_rows(input, out, fill)
+        result = empty(out.shape, fill.dtype)
+        self._pick_along_rows(input, result, fill)
+        return convert(result, out)
+
+    def _pick_along_rows(self, input: np.ndarray, out: np.ndarray, fill: np.generic) -> None:
+        """Vectors lie along the output's rows, so a short last axis that is filtered, as of colours, is put first."""
+        spans = self.neighbourhood.spans
+        is_last_filtered = out.ndim > 1 and spans and spans[-1].axis == out.ndim - 1 and out.flags.c_contiguous
+        if not (is_last_filtered and out.shape[-1] <= _LONGEST_SHORT_AXIS < out.shape[-2] // 4):
+            return self._pick(input, out, self.neighbourhood, fill)
+        note(None)
+        planes = empty((out.shape[-1], *out.shape[:-1]), out.dtype)
+        self._pick(input, np.moveaxis(planes, 0, -1), self.neighbourhood, fill)
+        for index, plane in enumerate(planes):
+            out[..., index] = plane
+        return None
 
     def _fill(self, cval: Any, dtype: np.dtype, out_dtype: np.dtype) -> np.generic:
         """The border's value, in the dtype to work in. As in SciPy, only a box's extreme keeps finer digits of it."""

@@ -35,6 +35,22 @@ def test_edges_repeats_and_blurs():
     assert_array_equal(filtered("in.png", "in.png", "--kernel", "kernel.npy", "--normalize"), expected)
 
 
+def test_medians(capsys):
+    def median(pixels):
+        padded = np.pad(pixels, [(1, 1), (1, 1), (0, 0)], "edge")
+        return np.median(np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1)), axis=(3, 4))
+
+    options = "--median", "3", "--border", "edge"
+    assert_array_equal(filtered("in.png", "out.png", *options, "--repeat", "2"), median(median(PIXELS)))
+    deep = PIXELS[..., :1].astype(np.uint16) * 251
+    Image.fromarray(deep[..., 0]).save("deep.tif")
+    assert_array_equal(filtered("deep.tif", "out.tif", *options), median(deep)[..., 0].astype(np.uint16), strict=True)
+    Image.fromarray(PIXELS[..., 0] > 128).save("bits.png")
+    assert_array_equal(filtered("bits.png", "out.png", *options), median(PIXELS)[..., 0] > 128, strict=True)
+    assert main(["filter", "in.png", "out.png", "--median", "4"]) == 1
+    assert "odd" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("mode", "shown"), [("1", "1"), ("L", "L"), ("LA", "LA"), ("P", "RGB"), ("RGBA", "RGBA"), ("CMYK", "RGB")]
 )

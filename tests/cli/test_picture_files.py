@@ -340,7 +340,7 @@ def test_a_geotiff_leaves_out_no_data(dtype, marker, refused):
     tags = [*GEOREFERENCING, (42113, "s", 0, marker)]
     tifffile.imwrite("in.tif", values, extratags=[*tags, (42112, "s", 0, statistics)])
     assert_same(tifffile.imread(run("in.tif out.tif")), values)
-    for options in ("--gaussian 2", "--kernel blur --repeat 3", "--kernel sharpen"):
+    for options in ("--gaussian 2", "--kernel blur --repeat 3", "--kernel sharpen", "--median 3"):
         with tifffile.TiffFile(run(f"in.tif out.tif {options}")) as file:
             assert_allclose(file.asarray(), values, rtol=1e-5)
             assert [file.pages[0].tags[tag[0]].value for tag in tags] == [tag[3] for tag in tags]

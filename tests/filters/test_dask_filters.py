@@ -35,6 +35,19 @@ CALLS = {
     "sobel": {},
     "uniform_filter": {"size": (6, 3), "origin": (2, -1)},
     "uniform_filter1d": {"size": 8},
+    "maximum_filter": {"footprint": KERNEL > 0, "origin": (1, -3)},
+    "maximum_filter1d": {"size": 25, "axis": 0},
+    "minimum_filter": {"size": (6, 3), "origin": (2, -1)},
+    "minimum_filter1d": {"size": 4},
+    "median_filter": {"size": (4, 7), "origin": (1, -2)},
+    "percentile_filter": {"percentile": 20, "size": 3},
+    "rank_filter": {"rank": -3, "footprint": KERNEL > 0},
+    "grey_erosion": {"structure": KERNEL},
+    "grey_dilation": {"size": 4, "origin": 1},
+    **{
+        name: {"footprint": KERNEL[:, :4] > -0.5, "origin": (1, -1)}
+        for name in ("grey_opening", "grey_closing", "white_tophat", "black_tophat", "morphological_gradient")
+    },
 }
 
 
@@ -46,7 +59,7 @@ def computed(lazy):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", [name for name in ndimage.__all__ if "binary" not in name])
 def test_every_filter_and_border_on_thin_chunks(name, mode):
     options = {"mode": mode, "cval": 1.5, **CALLS[name]}
     actual = computed(getattr(ndimage, name)(da.from_array(IMAGE, THIN), **options))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from window_cases import PADDINGS, disc, laid_out, random_window
+from window_cases import disc, laid_out, random_window
 
 from fastconv import ndimage
 
@@ -126,17 +126,6 @@ def test_binary_outputs():
     assert ndimage.binary_erosion(array, np.zeros(3)).all()
     assert ndimage.binary_erosion(array, iterations=2, mask=array, output=array) is array
     assert not array.any()
-
-
-@pytest.mark.parametrize("mode", PADDINGS)
-@pytest.mark.parametrize("name", GREY + DIFFERENCES)
-def test_grey_morphology_on_dask_arrays(name, mode):
-    dask_array = pytest.importorskip("dask.array")
-    array, function = np.random.default_rng(3).random((30, 41)), getattr(ndimage, name)
-    keywords = {"footprint": disc(5)[1:], "origin": (1, -1), "mode": mode}
-    assert_array_equal(
-        function(dask_array.from_array(array, (9, 20)), **keywords).compute(), function(array, **keywords)
-    )
 
 
 @pytest.mark.parametrize("name", BINARY)

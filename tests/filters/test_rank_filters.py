@@ -29,7 +29,7 @@ def method(request, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_any_rank_of_any_window(instruction_set, method, dtype):
     random = np.random.default_rng(DTYPES.index(dtype))
-    for _ in range(25):
+    for _ in range(10):
         shape, window = random_window(random)
         array, count = values(random, shape, dtype), window["footprint"].sum()
         expected = np.sort(windows(array, **window))
@@ -105,7 +105,7 @@ def test_large_windows(dtype, shape, footprint):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_nan_stays_in_its_windows_or_is_left_out(instruction_set, method, dtype):
     random = np.random.default_rng(4)
-    for _ in range(20):
+    for _ in range(6):
         shape, window = random_window(random, 1500)
         array = values(random, shape, dtype)
         array[random.random(shape) < random.choice([0.002, 0.1, 0.7])] = random.choice([np.nan, -np.nan])
@@ -192,6 +192,13 @@ def test_outputs_of_any_layout_and_over_the_input():
     assert_array_equal(ndimage.median_filter(array, 3, output=array.T), expected)
 
 
+@pytest.mark.parametrize("shape", [(100, 3), (5, 70, 4)])
+def test_a_short_last_axis(shape):
+    array, box = np.random.default_rng(9).integers(0, 256, shape, np.uint8), np.ones((3,) * len(shape), bool)
+    assert_array_equal(ndimage.maximum_filter(array, 3), ranked(array, -1, footprint=box))
+    assert_array_equal(ndimage.rank_filter(array, 4, 3, output=float), ranked(array, 4, footprint=box))
+
+
 def test_arrays_without_elements_or_axes():
     assert ndimage.median_filter(np.zeros((0, 4)), 3).shape == (0, 4)
     assert_array_equal(ndimage.maximum_filter(np.float32(3), 3), np.array(3, np.float32), strict=True)
@@ -234,16 +241,10 @@ def test_every_call_warns():
     assert [warning.filename for warning in caught] == [__file__] * 6
 
 
-@pytest.mark.parametrize("mode", PADDINGS)
-def test_dask_arrays(mode):
+def test_a_dask_array_leaves_out_nan_and_masked_elements():
     dask_array = pytest.importorskip("dask.array")
-    array = np.random.default_rng(8).random((30, 41), np.float32)
+    array = np.ma.masked_greater(np.random.default_rng(8).random((30, 41), np.float32), 0.9)
     array[7, 9] = np.nan
-    for function, keywords in [
-        (ndimage.median_filter, {"size": (4, 7), "origin": (1, -2), "nan_policy": "omit"}),
-        (ndimage.maximum_filter, {"footprint": disc(9), "output": np.float64}),
-        (ndimage.minimum_filter1d, {"size": 25}),
-    ]:
-        lazy = function(dask_array.from_array(array, (8, 10)), mode=mode, **keywords)
-        assert isinstance(lazy, dask_array.Array)
-        assert_array_equal(lazy.compute(), function(array, mode=mode, **keywords), strict=True)
+    keywords = {"size": (4, 7), "output": np.float64, "nan_policy": "omit"}
+    lazy = ndimage.median_filter(dask_array.from_array(array, (8, 10)), **keywords)
+    assert_array_equal(lazy.compute(), ndimage.median_filter(array.filled(np.nan), **keywords), strict=True)

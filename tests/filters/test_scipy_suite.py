@@ -14,6 +14,7 @@ def test_scipys_own_tests_pass_with_our_functions(tmp_path):
         "scipy.signal.tests.test_upfirdn",
         "scipy.signal.tests.test_savitzky_golay",
         "scipy.ndimage.tests.test_filters",
+        "scipy.ndimage.tests.test_morphology",
     ]
     options = ["-p", "scipy_swap", "-p", "no:cacheprovider", "-q", "--tb=short", "-m", "not slow and not xslow"]
     path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -95,9 +95,8 @@ cdef inline void median_rows(key** table, key** outs, Size elements, Size channe
         store_keys(outs[3] + place, median_of(nether, runs, side))
 
 
-cdef void medians_of_3(key** table, key** outs, Size elements, Size channels) noexcept nogil:
-    median_rows(table, outs, elements, channels, 3)
-
-
-cdef void medians_of_5(key** table, key** outs, Size elements, Size channels) noexcept nogil:
-    median_rows(table, outs, elements, channels, 5)
+cdef void small_medians(key** table, key** outs, Size elements, Size channels, int side) noexcept nogil:
+    if side == 3:
+        median_rows(table, outs, elements, channels, 3)
+    else:
+        median_rows(table, outs, elements, channels, 5)

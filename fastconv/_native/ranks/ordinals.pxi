@@ -1,6 +1,6 @@
 # Ranks of large windows, at a cost that grows with the footprint's edge and not with its area.
 # A tile's keys are sorted once, and each is replaced by its *ordinal*, its place in that order. A window is then a flag
-# for each ordinal. As it moves it keeps a count of its flags below a pivot, and finds its rank by counting on from there.
+# for each ordinal. As it moves it keeps a count of its flags below a pivot, and counts on from there to its rank.
 # Builds on stencil/rows.pxi, stencil/axes.pxi and job.pxi.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
@@ -41,7 +41,7 @@ cdef inline Size tile_side(const StencilAxis* axis, const StencilAxis* other) no
 
 
 cdef Size cut_tiles(RankJob* job) noexcept:
-    """Return the number of tasks. Each has a tile for every channel, and for every row or column if those are a batch."""
+    """Return the number of tasks. Each has a tile for every channel, and for every unfiltered row or column."""
     cdef RowSource* source = &job.source
     cdef const StencilAxis* rows = &source.rows
     cdef const StencilAxis* columns = &source.columns
@@ -200,8 +200,8 @@ cdef void ordinal_task(const void* shared, Size index, Worker* worker) noexcept 
     for depth in range(job.depth_count):
         for row in range(task.height + source.rows.length - 1):
             fetch_keys(&task, depth, row, tile.rows + (depth * (job.band + source.rows.length - 1) + row) * step)
-    cdef Size pixels = task.stop - task.first
-    cdef Size height = task.height if source.rows.is_filtered else 1, width = pixels if source.columns.is_filtered else 1
+    cdef Size pixels = task.stop - task.first, height = task.height if source.rows.is_filtered else 1
+    cdef Size width = pixels if source.columns.is_filtered else 1
     for row in range(task.height // height):
         for element in range(pixels // width * source.channels.size):
             rank_tile(job, &tile, row * step + element, height, width)

@@ -11,7 +11,7 @@ cdef enum:
     BUSY_BYTES = 36 << 10  # of the rows that a program works on, which stay in the first-level cache
     RING_BYTES = 256 << 10  # stays in the second
     SHORTEST_STRIP_BYTES = 512
-    PREFETCHED_STRIP_BYTES = 2048  # the CPU's own prefetcher has no time to start on so short a run
+    PREFETCHED_STRIP_BYTES = 3072  # a longer run is left to the CPU's own prefetcher
     MOST_ROWS_IN_PLACE = 10  # more would crowd the cache's sets
     FEWEST_VECTORS_IN_PLACE = 48  # that repay the extra passes down the borders
 
@@ -80,7 +80,9 @@ cdef inline void slide_rows(const RankTask* task, const Rows* rows, Size done, S
         for row in range(kept):
             table[row] = table[row + group]
         for row in range(kept, needed):
-            table[row] = fetch_keys(task, depth, done + row, rows.ring + (depth * job.ring_rows + slot) * job.source.row_step)
+            table[row] = fetch_keys(
+                task, depth, done + row, rows.ring + (depth * job.ring_rows + slot) * job.source.row_step
+            )
             slot = slot + 1 if slot + 1 < job.ring_rows else 0
         for row in range(needed, job.ring_rows):
             table[row] = table[0]
@@ -138,10 +140,9 @@ cdef void slide_down(RankTask* task, const Rows* rows, Size first, Size stop, bi
             outs[row] = rows.results + row * source.row_step
             if writes_in_place and row < count:
                 outs[row] = <key*>(out + row * source.rows.out_stride)
-            if job.strips > 1:
-                prefetch_row(task, done + height + job.group + row)
+            prefetch_row(task, done + height + job.group - 1 + row)
         if job.median_side:
-            (medians_of_3 if job.median_side == 3 else medians_of_5)(rows.table, outs, max(elements, <Size>LANES), channels)
+            small_medians(rows.table, outs, max(elements, <Size>LANES), channels, job.median_side)
         else:
             rows.table[inputs + job.slots] = outs[0]
             run_program(job.program, job.instructions, rows.table, elements, channels)
@@ -166,9 +167,8 @@ cdef void sliding_task(const void* shared, Size index, Worker* worker) noexcept 
     cdef Size right = min(task.stop, columns.size + columns.before - columns.length - LANES)
     if right < task.stop:
         right -= (right - left) % LANES
-    if job.reads_in_place and (
-        (right - left) * job.source.channels.size >= FEWEST_VECTORS_IN_PLACE * LANES or right - left == task.stop - first
-    ):
+    cdef bint is_long = (right - left) * job.source.channels.size >= FEWEST_VECTORS_IN_PLACE * LANES
+    if job.reads_in_place and (is_long or right - left == task.stop - first):
         slide_down(&task, &rows, left, right, True)
         slide_down(&task, &rows, first, left, False)
         first = right

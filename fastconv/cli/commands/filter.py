@@ -1,4 +1,4 @@
-"""Filter a picture with a named kernel, a kernel from a file or a Gaussian blur."""
+"""Filter a picture with a named kernel, a kernel from a file, a Gaussian blur or a median."""
 
 import argparse
 import functools
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_REPEATS = 10_000
 LARGEST_SIGMA = 10_000
+LARGEST_MEDIAN = 1001
 _MODES = {"symmetric": "reflect", "reflect": "mirror", "edge": "nearest", "wrap": "wrap", "constant": "constant"}
 
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("--kernel", help="edges, sharpen, blur, sobel_x, sobel_y, or a text or .npy file of weights")
     choice.add_argument("--gaussian", type=float, metavar="SIGMA", help="blur with this standard deviation, in pixels")
+    choice.add_argument("--median", type=int, metavar="SIZE", help="take the median of squares with this odd side")
     parser.add_argument("--normalize", action="store_true", help="divide the kernel by its sum")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="filter N times (default: 1)")
     parser.add_argument("--abs", action="store_true", help="write magnitudes; otherwise negative values become black")
@@ -43,7 +45,7 @@ class _Filter(NamedTuple):
     apply: Callable[..., np.ndarray]  # takes values and `nan_policy`
     is_average: bool = True
     sums_to_zero: bool = False
-    has_whole_weights: bool = False
+    keeps_black_and_white: bool = False  # as whole weights do
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -101,8 +103,7 @@ def _filtered(picture: "Picture", filter: _Filter, repeats: int, takes_magnitude
         raise ValueError("the values grew past the range of floats; lower --repeat, or pass --normalize")
     values = np.abs(values, out=values) if takes_magnitudes else values
     pixels = _as_pixels(values, picture.pixels.dtype) if no_data is None else _with_no_data(values, picture)
-    # Whole weights make no greys of black and white.
-    return picture._replace(pixels=pixels, alpha=alpha, is_bilevel=picture.is_bilevel and filter.has_whole_weights)
+    return picture._replace(pixels=pixels, alpha=alpha, is_bilevel=picture.is_bilevel and filter.keeps_black_and_white)
 
 
 def _with_no_data(values: np.ndarray, picture: "Picture") -> np.ndarray:
@@ -119,6 +120,17 @@ def _with_no_data(values: np.ndarray, picture: "Picture") -> np.ndarray:
 
 
 def _chosen_filter(arguments: argparse.Namespace) -> _Filter:
+    if arguments.median is not None:
+        if not 0 < arguments.median <= LARGEST_MEDIAN or arguments.median % 2 == 0:
+            raise ValueError(f"--median must be an odd number from 1 to {LARGEST_MEDIAN}, got {arguments.median}")
+
+        def median(values: np.ndarray, nan_policy: str) -> np.ndarray:
+            dtype, mode = np.result_type(values, np.float32), _MODES[arguments.border]
+            return fastconv.ndimage.median_filter(
+                values, arguments.median, output=dtype, mode=mode, axes=(0, 1), nan_policy=nan_policy
+            )
+
+        return _Filter(median, is_average=False, keeps_black_and_white=True)
     if arguments.kernel is None:
         if not 0 < arguments.gaussian <= LARGEST_SIGMA:
             raise ValueError(f"--gaussian must be above 0 and at most {LARGEST_SIGMA}, got {arguments.gaussian:g}")
