@@ -72,8 +72,8 @@ def _default_output(dtype: np.dtype, complex_weights: bool) -> tuple[np.dtype, i
 
 
 def as_fill(cval: Any, dtype: np.dtype) -> Any:
-    if isinstance(cval, int):
-        return cval
+    if isinstance(cval, int | np.integer):
+        return int(cval)
     if not np.iscomplexobj(cval):
         return float(cval)
     if dtype.kind != "c":

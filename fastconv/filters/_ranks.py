@@ -20,7 +20,7 @@ from fastconv.filters.operations import BOOLEAN, NAN_HIGHEST, NAN_LOWEST, SIGNED
 if TYPE_CHECKING:
     from fastconv.filters._rank_kernels import Module, RankKernel
 
-_BUILDS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
+_BUILDS: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
 _MOST_PLAIN_BOX_ROWS = 8  # above which folding them is quicker
 _MOST_BOX_PLANES = 5  # above which they get a pass of their own
 _LONGEST_SHORT_AXIS = 12

@@ -37,7 +37,8 @@ def noise(shape, dtype=np.uint8):
 
 
 def command(line):
-    return main(["filter", *line.split(), *([] if "--kernel" in line or "--gauss" in line else ["--kernel=same.txt"])])
+    has_filter = any(option in line for option in ("--kernel", "--gauss", "--median"))
+    return main(["filter", *line.split(), *([] if has_filter else ["--kernel=same.txt"])])
 
 
 def run(line):

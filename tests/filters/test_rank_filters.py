@@ -181,6 +181,8 @@ def test_a_border_outside_the_dtype():
     with pytest.raises(OverflowError, match="does not fit uint8"):
         ndimage.minimum_filter(array, 3, output=array, mode="constant", cval=-1)
     assert array.tolist() == [5, 9, 7]
+    huge = np.uint64([2**64 - 2, 2**64 - 3])
+    assert ndimage.minimum_filter(huge[:1], 3, mode="constant", cval=huge[1]).tolist() == [2**64 - 3]
 
 
 def test_outputs_of_any_layout_and_over_the_input():
