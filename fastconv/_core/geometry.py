@@ -115,6 +115,8 @@ def one_of(value: object, name: str, choices: Sequence[str]) -> str:
 
 
 def whole_number(value: Any, name: str, smallest: int) -> int:
+    if type(value) is int and smallest <= value <= LARGEST_ARGUMENT:
+        return value
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be given in whole numbers, got {value!r}")
     if not smallest <= value <= LARGEST_ARGUMENT:
@@ -123,7 +125,7 @@ def whole_number(value: Any, name: str, smallest: int) -> int:
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def each_axis(value: Any, name: str, rank: int) -> list[Any]:

@@ -41,12 +41,23 @@ class Arena:
         return end[:size].view(dtype)[:count]
 
 
-def _huge_pages(size: int) -> np.ndarray:
-    """Memory from `malloc` may be on small pages already, and advice would not change that."""
+def small_pages(size: int) -> np.ndarray:
+    """Bytes that are read about once. NumPy would ask for huge pages, which a virtual machine is slow to find."""
+    if size < HUGE_PAGE_BYTES:
+        return empty([size], np.dtype(np.uint8))
+    return np.frombuffer(_mapping(size), np.uint8)
+
+
+def _mapping(size: int) -> mmap.mmap:
     try:
-        mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size / 2**20:.0f} MiB") from None
+
+
+def _huge_pages(size: int) -> np.ndarray:
+    """Memory from `malloc` may be on small pages already, and advice would not change that."""
+    mapping = _mapping(size + HUGE_PAGE_BYTES)
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE_BYTES
     with contextlib.suppress(AttributeError, OSError):  # not every system has them

@@ -8,6 +8,7 @@ number of the node's outputs.
 
 import functools
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -78,10 +79,15 @@ def is_static(parameter: inspect.Parameter) -> bool:
     return parameter.annotation in _STATIC
 
 
+@functools.cache
+def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(annotation), typing.get_args(annotation)
+
+
 def allows(annotation: Any, value: Any) -> bool:
     if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
         return isinstance(value, annotation)
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin, arguments = _parts(annotation)
     if origin is Literal:
         return isinstance(value, int | str) and value in arguments
     if origin is tuple:
@@ -94,9 +100,13 @@ def below(least: int, *names: str) -> Callable[..., Iterable[str]]:
 
     def refusals(**attributes: Any) -> Iterable[str]:
         given = (name for name in names if name in attributes)
-        return [f"{name}={attributes[name]}" for name in given if np.less(attributes[name], least).any()]
+        return [f"{name}={attributes[name]}" for name in given if _smallest(attributes[name]) < least]
 
     return refusals
+
+
+def _smallest(value: float | Ints) -> float:
+    return min(value, default=math.inf) if isinstance(value, tuple) else value
 
 
 def integers(array: np.ndarray | None) -> list[int]:

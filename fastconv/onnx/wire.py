@@ -7,14 +7,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastconv._core.pages import Arena
+from fastconv._core.pages import small_pages
+from fastconv._core.parallel import map_on_threads
+from fastconv._core.runtime import get_num_threads
 
 DAMAGED = "it is not an ONNX model, or it is cut short or damaged"
 # The numbers of the fields that lead to the data: ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _FEWEST_BYTES = 1 << 14
-_MOST_SPARE_BYTES = 32 << 20
+_PIECE_BYTES = 1 << 20
 
 
 def split_model(source: object, most_bytes: int) -> tuple[object, dict[int, np.ndarray]]:
@@ -30,11 +32,12 @@ def split_model(source: object, most_bytes: int) -> tuple[object, dict[int, np.n
 class _Reader:
     def __init__(self, stream: BinaryIO) -> None:
         size = stream.seek(0, io.SEEK_END)
-        self._stream, self._arena, self._count = stream, Arena(min(size, _MOST_SPARE_BYTES)), 0
-        self.contents: dict[int, np.ndarray] = {}
-        self.message = self._without_data(0, size, (_GRAPH, _INITIALIZER, _RAW_DATA))
+        self._stream, self._count = stream, 0
+        self._places: dict[int, range] = {}
+        self.message = b"".join(self._without_data(0, size, (_GRAPH, _INITIALIZER, _RAW_DATA)))
+        self.contents = self._arrays()
 
-    def _without_data(self, start: int, stop: int, path: tuple[int, ...]) -> bytes:
+    def _without_data(self, start: int, stop: int, path: tuple[int, ...]) -> list[bytes]:
         parts, copied = [], start
         for head, first, last in self._fields(start, stop, path[0]):
             if path[0] == _RAW_DATA or last - first >= _FEWEST_BYTES:
@@ -42,11 +45,11 @@ class _Reader:
                 copied = last
                 if path[1:]:
                     inner = self._without_data(first, last, path[1:])
-                    parts += [_encoded(path[0] << 3 | _DELIMITED), _encoded(len(inner)), inner]
+                    parts += [_encoded(path[0] << 3 | _DELIMITED), _encoded(sum(map(len, inner))), *inner]
                 else:
-                    self.contents[self._count] = self._array(first, last)
+                    self._places[self._count] = range(first, last)
             self._count += path[0] == _INITIALIZER
-        return b"".join([*parts, self._read(copied, stop)])
+        return [*parts, self._read(copied, stop)]
 
     def _fields(self, start: int, stop: int, number: int) -> Iterator[tuple[int, int, int]]:
         """For each field of this number in a message: where it starts, and where its value starts and stops."""
@@ -78,13 +81,25 @@ class _Reader:
         self._stream.seek(start)
         return self._stream.read(stop - start)
 
-    def _array(self, start: int, stop: int) -> np.ndarray:
-        array = self._arena.empty(stop - start, np.dtype(np.uint8))
-        self._stream.seek(start)
-        if self._stream.readinto(array) != len(array):  # type: ignore[attr-defined]
+    def _arrays(self) -> dict[int, np.ndarray]:
+        """Most of the time goes to fresh pages, which threads can get side by side."""
+        arrays, pieces = {}, []
+        for index, place in self._places.items():
+            arrays[index] = array = small_pages(len(place))
+            starts = range(0, len(place), _PIECE_BYTES)
+            pieces += [(array[start : start + _PIECE_BYTES], place.start + start) for start in starts]
+        is_large = sum(map(len, self._places.values())) > 2 * _PIECE_BYTES
+        map_on_threads(self._fill, pieces, get_num_threads() if is_large else 1)
+        for array in arrays.values():
+            array.flags.writeable = False
+        return arrays
+
+    def _fill(self, piece: tuple[np.ndarray, int]) -> None:
+        array, start = piece
+        if isinstance(self._stream, io.BytesIO):
+            array[...] = np.frombuffer(self._stream.getvalue(), np.uint8, len(array), start)
+        elif os.preadv(self._stream.fileno(), [array.data], start) != len(array):
             raise ValueError(DAMAGED)
-        array.flags.writeable = False
-        return array
 
 
 def _encoded(value: int) -> bytes:
