@@ -133,6 +133,9 @@ def _bank_size(phases: int, taps: int, up: int, down: int, windows: int, itemsiz
 def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     """Write the first phases into ``(outer, periods, phases, inner)``."""
     phases, start = out.shape[2], 0
+    if phases == 1:
+        _write_bank(fir, signals, out)
+        return
     size = _bank_size(phases, len(fir.taps), fir.up, fir.down, out.size // phases, out.itemsize)
     while start < phases:
         size = min(size, phases - start)
@@ -142,8 +145,7 @@ def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
             _write_banks(fir.moved(start, 0), signals, target, banks)
         else:
             _write_bank(fir.moved(start, 0), signals, target)
-        if phases > 1:
-            _confine_nan(fir.moved(start, 0), signals, target, size)
+        _confine_nan(fir.moved(start, 0), signals, target, size)
         start += banks * size
 
 
@@ -173,7 +175,10 @@ def _write_bank(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     if first >= min(last, length) or stop <= 0:
         out[...] = 0
         return
-    weights = _weights(fir, phases, first, last - first, out.dtype)
+    if phases == 1:  # it needs no zeros, and finding their places would take as long as a small job
+        weights = fir.taps[None, fir.shift - first * fir.up :: -fir.up][:, : last - first].astype(out.dtype)
+    else:
+        weights = _weights(fir, phases, first, last - first, out.dtype)
     arrays = [signals[:, None, max(first, 0) : stop], weights[:, None, :, None], out.swapaxes(1, 2)]
     stride, padding = (fir.down, 1), ((max(-first, 0), max(stop - length, 0)), (0, 0))
     if inner < _WIDE:  # the kernels' vectors lie along the last axis
