@@ -1,6 +1,7 @@
 """What comes in as an array, and how results are allocated."""
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,14 @@ FLOAT64 = np.dtype(np.float64)
 def is_dask_array(value: object) -> bool:
     dask_array = sys.modules.get("dask.array")
     return dask_array is not None and isinstance(value, dask_array.Array)
+
+
+def tracer_among(*values: object) -> Any:
+    """The `__fastconv_function__` of the first value that stands for an array while a model is traced, or None."""
+    for value in values:
+        if type(value) is not np.ndarray and hasattr(value, "__fastconv_function__"):
+            return value.__fastconv_function__
+    return None
 
 
 def as_array(value: object, name: str) -> np.ndarray:

@@ -3,23 +3,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastconv._core.activation import Activation
+from fastconv._core.program import Work
 
-class Module(Protocol):
-    def sweep(
+class BoundSweep(Work):
+    def __init__(
         self,
         operation: int,
-        values: np.ndarray,
-        other: np.ndarray | None,
-        out: np.ndarray | None,
-        coefficients: np.ndarray | None,
+        arrays: dict[str, np.ndarray],
+        cut: tuple[int, ...],
         activation: Activation,
-        totals: np.ndarray | None,
-        windows: tuple[np.ndarray, np.ndarray, np.ndarray] | None,
-        channels: int,
-        width: int,
-        tasks: int,
+        statistics: tuple[int, int, float, bool],
+        windows: tuple[np.ndarray, np.ndarray] | None,
         threads: int,
     ) -> None: ...
+
+class Module(Protocol):
+    BoundSweep: type[BoundSweep]
     def drop(
         self, values: np.ndarray, out: np.ndarray, seed: int, threshold: int, scale: float, threads: int
     ) -> None: ...

@@ -1,55 +1,56 @@
-"""The compiled entry points of fastconv.nn. Its Python side checks shapes, and passes no empty array."""
+"""The compiled entry points of training. The Python side checks shapes, and passes no empty array."""
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memset
 
 from fastconv._core.parallel cimport run_tasks
+from fastconv._core.program cimport Work
+from fastconv._native.base.activation cimport activation_from
 from fastconv._native.base.simd cimport divide_up, real
 from fastconv._native.base.tensor cimport Size
 
 include "../_native/ops/entropy.pxi"
 include "../_native/ops/dropout.pxi"
 include "../_native/ops/sweep.pxi"
+include "../_native/ops/sweep_sums.pxi"
 include "../_native/ops/updates.pxi"
 
 
-cdef int bind_windows(Windows* windows, const Size[::1] origins, const Size[::1] offsets, real[::1] chosen) except -1:
-    windows.count, windows.pixels = origins.shape[0], offsets.shape[0]
-    windows.origins, windows.offsets, windows.chosen = &origins[0], &offsets[0], &chosen[0]
-    return 0
+cdef real* address(const real[::1] array) noexcept:
+    return NULL if array is None else <real*>&array[0]
 
 
-def sweep(
-    int operation,
-    const real[::1] values,
-    const real[::1] other,
-    real[::1] out,
-    const real[:, ::1] coefficients,
-    activation,
-    double[:, :, ::1] totals,
-    windows,
-    Size channels,
-    Size width,
-    Size tasks,
-    int threads,
-):
-    """Run one operation of sweep.pxi. `windows` is None or (origins, offsets, chosen)."""
+cdef class BoundSweep(Work):
+    """One operation of sweep.pxi on flat arrays, which `arrays` has under the names of the fields of `Sweep`.
+
+    `windows` is None or their origins and offsets.
+    """
+
     cdef Sweep job
-    memset(&job, 0, sizeof(Sweep))
-    job.operation, job.values, job.count = <SweepKind>operation, &values[0], values.shape[0]
-    job.channels, job.width, job.tasks = channels, width, tasks
-    job.slope, job.lower, job.upper = activation.slope, activation.lower, activation.upper
-    job.other = NULL if other is None else &other[0]
-    job.out = NULL if out is None else &out[0]
-    job.totals = NULL if totals is None else &totals[0, 0, 0]
-    if coefficients is not None:
-        job.coefficients, job.coefficient_count = &coefficients[0, 0], coefficients.shape[0]
-    if windows is not None:
-        bind_windows(&job.windows, windows[0], windows[1], windows[2])
-        job.windows.slab = job.windows.count * job.windows.pixels * channels
-    with nogil:
-        run_tasks(sweep_task, &job, tasks, sweep_scratch(&job), threads)
+
+    def __init__(self, int operation, dict arrays, cut, activation, statistics, windows, int threads):
+        cdef Sweep* job = &self.job
+        cdef double[::1] totals = arrays.get("totals")
+        cdef const Size[::1] origins, offsets
+        self.kept, self.threads = (arrays, windows), threads
+        job.operation, job.activation = <SweepKind>operation, activation_from(activation)
+        job.sets, job.count, job.channels, job.width, job.parts = cut
+        job.groups, job.pixels, job.epsilon, job.shares_statistics = statistics
+        job.values, job.other = address(arrays["values"]), address(arrays.get("other"))
+        job.factors, job.terms = address(arrays.get("factors")), address(arrays.get("terms"))
+        job.weight, job.bias = address(arrays.get("weight")), address(arrays.get("bias"))
+        job.coefficients, job.sums = address(arrays.get("coefficients")), address(arrays.get("sums"))
+        job.out, job.corrections = address(arrays.get("out")), address(arrays.get("corrections"))
+        if windows is not None:
+            origins, offsets = windows
+            job.windows = Windows(
+                len(origins) * len(offsets) * job.channels, len(origins), len(offsets), &origins[0], &offsets[0],
+                address(arrays["chosen"]),
+            )
+        self.add_round(sweep_task, job, job.sets * job.parts, sweep_scratch(job))
+        if totals is not None:
+            job.totals = &totals[0]
+            self.add_round(finish_task, job, 1 if job.shares_statistics else job.sets, 0)
 
 
 def drop(const real[::1] values, real[::1] out, uint64_t seed, uint32_t threshold, real scale, int threads):

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._core.arrays import as_array, as_native, check_real, working_dtype
+from fastconv._core.arrays import as_array, as_native, check_real, tracer_among, working_dtype
 from fastconv._core.geometry import whole_number
 from fastconv._ops.operations import Operation
 from fastconv._ops.reduction import bind_reduction
@@ -19,6 +19,8 @@ def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
     >>> fc.softmax([0, np.log(3)])
     array([0.25, 0.75])
     """
+    if tracer := tracer_among(input):
+        return tracer("softmax", softmax, input, axis)
     scores = as_array(input, "input")
     scores, axis = as_native(scores, working_dtype(input=scores.dtype)), normalize_axis_index(axis, scores.ndim)
     result = np.empty_like(scores)

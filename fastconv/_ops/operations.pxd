@@ -7,10 +7,20 @@ cpdef enum Operation:
     NORMALIZE  # activation((input - mean) * inverse deviation * weight + bias) + addend
     SOFTMAX, LOG_SOFTMAX
 
-# What a sweep does with `values` and `other`.
+# What a sweep does with `values` and `other`, which is mostly a gradient.
 cpdef enum SweepKind:
-    MASK  # the gradient `other` before the activation; its sum
-    MOMENTS  # the sums of values - center and of its square
-    BATCH_NORM  # activation((values - center) * scale + shift)
-    GRADIENT_SUMS  # the sums of the masked gradient, and of it times values - center
-    BATCH_NORM_GRADIENT  # masked * scale + (values - center) * drift + offset
+    MASK  # the gradient before the activation; its sum
+    PRODUCT_SUMS  # the sum of `other`, and that of it times the values
+    MOMENTS  # a norm's coefficients, from the means and the variances
+    NORM  # activation((values - center) * scale + shift + other)
+    NORM_SUMS  # the gradients of a norm's bias and weight, and from them the drift and the offset
+    NORM_GRADIENT  # masked * scale + (values - center) * drift + offset; its sum
+    ROW_NORM_GRADIENT  # the gradient of a layer norm of each pixel; the sums for its bias and weight
+
+# The rows of a norm's coefficients. ROUNDING is what CENTER lacks of the mean.
+cpdef enum Coefficient:
+    CENTER, VARIANCE, INVERSE, ROUNDING, SCALE, SHIFT, COEFFICIENTS
+
+# The rows of a sweep's sums.
+cpdef enum SweepSum:
+    TOTAL, MOMENT, DRIFT, OFFSET, SWEEP_SUMS

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fastconv._core import geometry, runtime
-from fastconv._core.arrays import FLOAT64, as_array, as_native, is_native, working_dtype
+from fastconv._core.arrays import FLOAT64, as_array, as_native, is_native, tracer_among, working_dtype
 from fastconv._core.frame import Frame, check_gradient_shape, delivered
 from fastconv._core.geometry import LARGEST_ARGUMENT, Axis, Padding, Shape, Sizes, divide_up, whole_number
 from fastconv._core.machine import Setting, current_machine
@@ -189,7 +189,9 @@ def _regular_axes(size: list[int], spec: PoolSpec) -> tuple[list[Axis], list[int
     return axes, [axis.input + after for axis, (_, after) in zip(axes, pairs, strict=True)]
 
 
-def pool(spec: PoolSpec, input: object, out: np.ndarray | None, return_indices: bool = False) -> Any:
+def pool(spec: PoolSpec, input: object, out: np.ndarray | None = None, return_indices: bool = False) -> Any:
+    if out is None and not return_indices and (tracer := tracer_among(input)):
+        return tracer("pool", pool, spec, input)
     input = as_array(input, "input")
     plan = plan_pooling(spec, input.shape, input.strides, input.dtype)
     frame, indices = plan.frame, None

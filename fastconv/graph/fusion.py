@@ -76,8 +76,11 @@ def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) ->
             continue
         earlier = value.step
         if not isinstance(earlier, Convolve | Map | Reduction):
-            continue
-        if isinstance(earlier, Reduction):
+            is_sum = isinstance(step, Map) and factor is None and not isinstance(term, np.ndarray)
+            if not (earlier and is_sum and earlier.absorb(term, step.activation)):  # type: ignore[attr-defined]
+                continue
+            step.output.pinned = folds = True
+        elif isinstance(earlier, Reduction):
             folds = _fold_into_norm(earlier, factor, term, step)
         elif not isinstance(step, Map):
             folds = _fold_prelu(earlier, step) or (not is_literal and _fold_after_activation(earlier, step))
@@ -87,7 +90,7 @@ def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) ->
             folds = _fold_into_convolution(earlier, factor, term, step) or _fold_addend(earlier, factor, term, step)
         else:
             folds = _fold_into_map(earlier, factor, term, step)
-        if not folds and isinstance(step, Map) and not isinstance(earlier, Reduction):
+        if not folds and isinstance(step, Map) and isinstance(earlier, Convolve | Map):
             folds = _fold_after_activation(earlier, step)
         if folds:
             # The merged step runs when the later one would have, once all its inputs are there.

@@ -63,15 +63,19 @@ cdef list roots_read(step):
 
 
 cdef class Layout:
-    """The offsets of the tensors that own memory, and the size of the block. Inputs that nothing reads get no place."""
+    """The offsets of the tensors that own memory, and the size of the block.
+
+    Inputs that nothing reads get no place, and neither do the tensors that lie `outside`.
+    """
 
     cdef readonly dict offsets
     cdef readonly object nbytes
     cdef list gaps  # below `top`, in order
     cdef object top
 
-    def __init__(self, inputs, steps, results):
+    def __init__(self, inputs, steps, results, outside=()):
         cdef Tensor tensor, output
+        cdef set elsewhere = set(outside)
         cdef list dying, roots
         order_results(steps, results)
         place_in_concatenations(steps)
@@ -81,20 +85,23 @@ cdef class Layout:
         for step, roots in zip(steps, reads):
             for tensor in roots:
                 last_use[tensor] = step
-        for tensor in tensors_among(results):
+        for tensor in [*tensors_among(results), *outside]:
             last_use[tensor.find_root()] = None
         for tensor in tensors_among(inputs):
             if tensor in last_use:
                 self.reserve(tensor)
         for step, roots in zip(steps, reads):
             dying, output = [tensor for tensor in roots if last_use[tensor] is step], step.output
-            if dying and step.in_place:
+            for tensor in roots:
+                if tensor.step is step and tensor not in self.offsets:  # a further output
+                    self.reserve(tensor)
+            if dying and step.in_place and output not in elsewhere:
                 for tensor in dying:
                     if may_overwrite(step, tensor):
                         self.offsets[output] = self.offsets[tensor]
                         dying.remove(tensor)
                         break
-            if output.find_root() not in self.offsets:
+            if output.find_root() not in self.offsets and output not in elsewhere:
                 self.reserve(output.find_root())
             for tensor in dying:
                 self.release(tensor)
@@ -165,6 +172,10 @@ cdef class ActivationViews:
             tensor: ndarray(tensor.shape, tensor.dtype, memory, offset, tensor.strides)
             for tensor, offset in layout.offsets.items()
         }
+
+    def replace(self, dict arrays):
+        """Say where some of the tensors are that lie outside the block."""
+        self.arrays = {tensor: array for tensor, array in self.arrays.items() if tensor.root not in arrays} | arrays
 
     cpdef array(self, value):
         """The array that a tensor stands for. Anything else is returned as it is."""

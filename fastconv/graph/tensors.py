@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastconv._core.activation import Activation
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import Shape
 from fastconv.graph.placeholders import Tensor as Tensor
@@ -65,6 +66,10 @@ class Step:
         the lengths. The inputs keep their ranks, dtypes, memory orders and axes of length one.
         """
         return None
+
+    def absorb(self, term: Value | None, activation: Activation) -> bool:
+        """Add a tensor to the output and then activate it, as a part of its own work. False if it cannot."""
+        return False
 
     def copy(self, inputs: list[Value | None]) -> Self:
         """A step like this one, which still needs an `output`."""

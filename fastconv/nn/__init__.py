@@ -8,6 +8,7 @@ from fastconv.nn.activations import (
     Hardswish,
     LeakyReLU,
     Mish,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
@@ -19,15 +20,37 @@ from fastconv.nn.containers import Concat, Heads, Residual, Sequential
 from fastconv.nn.files import load, load_optimizer, read_weights, save
 from fastconv.nn.fitting import History, evaluate, fit
 from fastconv.nn.layer import Layer
-from fastconv.nn.losses import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from fastconv.nn.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    dice_loss,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    with_gradient,
+)
 from fastconv.nn.metrics import Score
-from fastconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, Standardize
+from fastconv.nn.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    Standardize,
+)
 from fastconv.nn.optimizers import SGD, Adam, AdamW, CosineDecay, Optimizer
 from fastconv.nn.parameter import Parameter
 from fastconv.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -35,7 +58,17 @@ from fastconv.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
-from fastconv.nn.shaping import Dropout, Flatten, Identity, Upsample
+from fastconv.nn.shaping import (
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    Flatten,
+    Identity,
+    PixelShuffle,
+    Unflatten,
+    Upsample,
+)
 from fastconv.nn.training import train_step
 from fastconv.nn.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
 
@@ -47,6 +80,9 @@ __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -62,14 +98,22 @@ __all__ = [
     "ConvTranspose3d",
     "CosineDecay",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "Flatten",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "Heads",
     "History",
     "Identity",
     "InputFormat",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "MaxPool1d",
@@ -77,7 +121,9 @@ __all__ = [
     "MaxPool3d",
     "Mish",
     "Optimizer",
+    "PReLU",
     "Parameter",
+    "PixelShuffle",
     "ReLU",
     "ReLU6",
     "Residual",
@@ -88,12 +134,16 @@ __all__ = [
     "Softmax",
     "Standardize",
     "Tanh",
+    "Unflatten",
     "Upsample",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "dice_loss",
     "evaluate",
     "fit",
+    "huber_loss",
+    "l1_loss",
     "load",
     "load_optimizer",
     "manual_seed",
@@ -101,4 +151,5 @@ __all__ = [
     "read_weights",
     "save",
     "train_step",
+    "with_gradient",
 ]

@@ -4,8 +4,6 @@ import math
 import numbers
 from typing import Any
 
-import numpy as np
-
 from fastconv._core.geometry import Axis, Padding, Shape, padding_pairs, per_axis
 
 _SPATIAL_AXES = ("", ", length", ", height, width", ", depth, height, width")
@@ -30,7 +28,7 @@ def checked_padding(padding: Padding, rank: int) -> Any:
     return tuple(before if before == after else (before, after) for before, after in pairs)
 
 
-def check_input(x: np.ndarray, rank: int, channels: int | None = None) -> None:
+def check_input(x: Any, rank: int, channels: int | None = None) -> None:
     if x.ndim != rank + 2 or channels not in (None, x.shape[1]):
         hint = ""
         if x.ndim == rank + 2 and x.shape[-1] == channels:

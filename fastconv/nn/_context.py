@@ -1,71 +1,25 @@
-"""What the layers of one pass through a model share: its mode, its memory and its random numbers."""
+"""What the layers of one pass through a model share: its mode and its random numbers."""
 
 import contextlib
 import math
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.arrays import empty
-
-_POOLED_FROM_BYTES = 1 << 15
-
-
-def _references(blocks: list[np.ndarray]) -> Iterator[tuple[np.ndarray, int]]:
-    for block in blocks:
-        yield block, sys.getrefcount(block.base)
-
-
-_UNUSED = next(_references([np.empty(2)[1:]]))[1]
-
-
-class BufferPool:
-    """A model's memory for activations, kept between passes because fresh pages cost more than most layers.
-
-    Every view of a block refers to the block's owner. So a block is handed out again only when nothing, be it a
-    layer or the user, can still see it.
-    """
-
-    def __init__(self) -> None:
-        self.key: object = None
-        self.blocks: dict[int, list[np.ndarray]] = {}
-        self.lock = threading.Lock()
-
-    def begin(self, key: object) -> None:
-        """Forget the blocks that were made for another kind of pass, and those that the user has kept."""
-        if key != self.key:
-            self.key, self.blocks = key, {}
-        for blocks in list(self.blocks.values()):
-            blocks[:] = [block for block, count in _references(blocks) if count == _UNUSED]
-
-    def take(self, shape: Sequence[int], dtype: np.dtype, size: int) -> np.ndarray:
-        # A thread that finds the pool busy goes without, which also holds in a child forked at a bad moment.
-        if not self.lock.acquire(blocking=False):
-            return empty(shape, dtype)
-        try:
-            blocks = self.blocks.setdefault(size, [])
-            for block, count in _references(blocks):
-                if count == _UNUSED:
-                    return np.ndarray(shape, dtype, block)
-            block = empty([size], np.dtype(np.uint8))
-            blocks.append(block)
-            return np.ndarray(shape, dtype, block)
-        finally:
-            self.lock.release()
-
 
 class _Context(threading.local):
-    pool: BufferPool | None = None  # set during a pass
+    parameters: dict[Any, Any] | None = None  # while a model is traced: the symbol of each parameter that it has read
+    is_nested = False  # inside a user's layer that runs on real arrays
     predicting = False  # evaluation mode, with nothing kept for a backward pass
-    observer: Callable[[Any, Any, Any], None] | None = None  # sees each layer, its input and its output, unfused
+    probing = False  # evaluation mode, with a backward pass that leaves the parameters' gradients alone
+    precision = "full"
+    observer: Callable[[Any, Any], Any] | None = None  # sees each layer and its output, and returns the output to use
     journal: list[tuple[Any, str, np.ndarray]] | None = None  # the layer, name and old values of changed buffers
     generator: np.random.Generator | None = None
-    tape: Any = None  # records a `forward` that has no `backward`
-    squashed: list[Any] | None = None  # each `Softmax` and `Sigmoid` that ran, for a loss that takes logits
+    squashed: list[Any] | None = None  # each `Softmax` and `Sigmoid` at the model's end, for a loss that takes logits
     scored: list[Any] | None = None  # each loss of logits that was found
     budget: int | None = None  # while a model is built to be loaded: how many more numbers its arrays may hold
 
@@ -83,12 +37,6 @@ def setting(**values: object) -> Iterator[None]:
         yield
     finally:
         vars(context).update(before)
-
-
-def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """An array in C order that is not initialised, from the pool of the running pass if there is one."""
-    size, pool = math.prod(shape) * dtype.itemsize, context.pool
-    return empty(shape, dtype) if pool is None or size < _POOLED_FROM_BYTES else pool.take(shape, dtype, size)
 
 
 def manual_seed(seed: int) -> None:

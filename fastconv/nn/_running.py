@@ -1,33 +1,63 @@
-"""Running one layer inside a pass, be it built in or a user's."""
+"""Tracing a model, a layer at a time, be it built in or a user's, and running what was traced."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastconv._core.arrays import as_array, check_real
+from fastconv._core.arrays import as_array, check_real, working_dtype
+from fastconv.graph import operators
+from fastconv.graph.differentiation import PassCache
+from fastconv.graph.symbols import Symbol, current
+from fastconv.graph.tracing import Recording, summed
 from fastconv.nn._context import context, setting
-from fastconv.nn._derivation import derive, plain
 from fastconv.nn.parameter import learns
 
 if TYPE_CHECKING:
     from fastconv.nn.layer import Layer
 
-#: Turns the gradient of a layer's output into that of its input, and adds to its parameters' gradients.
+#: Turns the gradient of a model's output into that of its input, and adds to its parameters' gradients.
 Backward = Callable[[Any], Any]
-#: A layer's output, and its backward step unless nothing needs one.
+#: A model's output, and its backward step unless nothing needs one.
 Applied = tuple[Any, Backward | None]
+
+
+@dataclasses.dataclass
+class Squashed:
+    """A `Softmax` or a `Sigmoid` at a model's end. A loss that applies the same function itself can take its input."""
+
+    function: str
+    logits: np.ndarray
+    output: np.ndarray
+    gradient: np.ndarray | None = None  #: of the logits, from such a loss
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def checked_batch(x: object, name: str = "input") -> np.ndarray:
     x = as_array(x, name)
     check_real(x.dtype, name)
+    _check_not_empty(x, name)
+    return x
+
+
+def _check_not_empty(x: np.ndarray | Symbol, name: str) -> None:
     if not x.ndim or not x.size:
         raise ValueError(f"{name} must be a batch of at least one sample, got shape {x.shape}")
-    return x
+
+
+def checked_inputs(model: Layer, x: object, name: str = "input") -> Any:
+    """A batch, or a tuple of them for a model whose `forward` takes several. For any other, a tuple holds samples."""
+    if isinstance(x, tuple) and model._takes_several:
+        return tuple(checked_batch(part, name) for part in x)
+    return checked_batch(x, name)
 
 
 def shapes_of(output: Any) -> Any:
@@ -47,6 +77,12 @@ def checked_gradient(gradient: object, shapes: object) -> Any:
     return gradient
 
 
+def floats(x: Any, like: Any = None) -> Any:
+    """An activation in the dtype of a layer's array or, without one, in floats that hold it."""
+    dtype = working_dtype(input=x.dtype) if like is None else like.dtype
+    return x if x.dtype == dtype else operators.cast(x, dtype=dtype)
+
+
 def blamed(layer: Layer, function: Callable[..., Any], *arguments: object, **options: object) -> Any:
     try:
         return function(*arguments, **options)
@@ -55,70 +91,189 @@ def blamed(layer: Layer, function: Callable[..., Any], *arguments: object, **opt
         raise
 
 
+def named(model: Layer | None, function: Callable[..., Any], *arguments: object) -> Any:
+    """Name the layer that an error comes from, by its place in the outermost model."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if model is not None and not context.is_nested:
+            model._name_culprit(error)
+        raise
+
+
+def is_tracing() -> bool:
+    return context.parameters is not None
+
+
+@contextlib.contextmanager
+def tracing(recording: Recording | None, **values: object) -> Iterator[None]:
+    """Let layers and parameters record their work, or with None run it at once."""
+    outer, current.recording = current.recording, recording
+    try:
+        with setting(parameters=None if recording is None else {}, **values):
+            yield
+    finally:
+        current.recording = outer
+
+
+def untraced() -> contextlib.AbstractContextManager[None]:
+    """For a user's code on real arrays. The layers that it calls are models of their own."""
+    return tracing(None, is_nested=True, observer=None, squashed=None)
+
+
+def apply_built_in(layer: Layer, x: Any) -> Any:
+    """What `Layer.forward` does while a model is traced."""
+    if isinstance(x, tuple) and any(isinstance(part, Symbol) for part in x):
+        raise ValueError("nothing can follow a layer with several outputs, such as Heads")
+    x = current.recording.operand(x)  # type: ignore[union-attr]
+    _check_not_empty(x, "input")
+    return blamed(layer, layer._apply, x)
+
+
+def call(layer: Layer, *inputs: Any, **options: Any) -> Any:
+    """Trace a layer of any kind."""
+    if layer._is_built_in:
+        output = apply_built_in(layer, *inputs, **options)
+    else:
+        layer._remember_buffers()
+        output, operand = blamed(layer, _call_users, layer, inputs, options), current.recording.operand  # type: ignore[union-attr]
+        output = tuple(map(operand, output)) if isinstance(output, tuple) else blamed(layer, operand, output)
+    return context.observer(layer, output) if context.observer else output
+
+
+def _call_users(layer: Layer, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    recording: Any = current.recording
+    if not recording.has_values:
+        return layer.forward(*inputs, **options)
+    if layer._has_backward:
+        return _call_opaque(layer, inputs, options)
+    try:
+        return layer.forward(*inputs, **options)
+    except Exception:
+        if not context.predicting:
+            raise
+    # Compiled code may refuse anything but a real array, and a prediction needs no more than that.
+    return _call_opaque(layer, inputs, options)
+
+
+def _call_opaque(layer: Layer, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Run a layer's own `forward` on real arrays, and note its `backward` for the way back."""
+    recording: Any = current.recording
+    symbols = [recording.operand(each) for each in inputs if isinstance(each, Symbol | np.ndarray)]
+    arrays, before = [each._computed() if isinstance(each, Symbol) else each for each in inputs], dict(vars(layer))
+    with untraced():
+        output = layer.forward(*arrays, **options)
+    kept = [name for name, value in dict(vars(layer)).items() if isinstance(value, np.ndarray | tuple | list)]
+    if not context.predicting or any(getattr(layer, name) is not before.get(name) for name in kept):
+        layer._latest_call = object()
+    outputs, latest = [checked_batch(part, "its output") for part in parts_of(output)], layer._latest_call
+    is_needed, shapes = any(each._is_followed for each in symbols), [each.shape for each in symbols]
+    is_tuple, forms = isinstance(output, tuple), [(part.shape, part.dtype) for part in outputs]
+
+    def backward(gradients: list[Any]) -> Sequence[Any]:
+        if layer._latest_call is not latest:
+            raise RuntimeError(
+                f"this {type(layer).__name__} keeps only its latest input, and has run again since; "
+                "make one for each place, and call backward before the next forward or predict"
+            )
+        gradients = [np.zeros(*form) if each is None else each for each, form in zip(gradients, forms, strict=True)]
+        with untraced():
+            result = layer.backward(tuple(gradients) if is_tuple else gradients[0])
+        if not is_needed:
+            return [None] * len(shapes)
+        return parts_of(checked_gradient(result, shapes if len(shapes) > 1 else shapes[0]))
+
+    if is_needed or any(map(learns, layer.parameters())):
+        results = recording.opaque(symbols, outputs, functools.partial(blamed, layer, backward))
+    else:
+        results = [recording.input(part) for part in outputs]
+    return tuple(results) if is_tuple else results[0]
+
+
 def deriving(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Make a user's `forward` leave a backward step, as a built-in one does."""
 
+    def traced(layer: Layer, *inputs: Any, **options: Any) -> Any:
+        recording: Any = current.recording
+        # Data is a plain array until it meets a layer, so a first layer may do anything to it.
+        inputs = tuple(each._computed() if isinstance(each, Symbol) and each._is_data else each for each in inputs)
+        return recording.scope(f"{type(layer).__name__}.forward", forward, layer, *inputs, **options)
+
     @functools.wraps(forward)
-    def wrapper(layer: Layer, x: object, *arguments: object, **options: object) -> Any:
-        if context.tape is not None or context.predicting or not layer._is_derived:
-            return forward(layer, x, *arguments, **options)
-        output, backward = derive(
-            lambda x: forward(layer, x, *arguments, **options), checked_batch(x), True, type(layer).__name__
-        )
-        layer._pending = backward, shapes_of(output)
-        return output
+    def wrapper(layer: Layer, *inputs: Any, **options: Any) -> Any:
+        if is_tracing():
+            return traced(layer, *inputs, **options)
+        if context.predicting or layer._has_backward:
+            return forward(layer, *inputs, **options)
+        return start(layer, functools.partial(blamed, layer, traced, layer, **options), inputs)
 
     wrapper.derives_backward = True  # type: ignore[attr-defined]
     return wrapper
 
 
-def recorded(layer: Layer, x: object, apply: Callable[[np.ndarray, bool], Applied]) -> Any:
-    """Run a layer as one step of a `forward` whose gradient is derived."""
-    tape = context.tape
-    needed = tape.follows(x)
-    batch = checked_batch(plain(x))
-    with setting(tape=None):
-        output, backward = blamed(layer, apply, batch, needed)
-    if backward is None:
-        return output
-    if isinstance(output, tuple):
-        return tuple(tape.record(output, [x], lambda *gradients: [backward(gradients)][:needed]))
-    return tape.record([output], [x], lambda gradient: [backward(gradient)][:needed])[0]
+def start(layer: Layer, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """A pass that a call of `forward` begins, and that `backward` may end."""
+    if not context.predicting:
+        layer._pending = None  # Its memory can then serve this pass.
+    inputs = [checked_batch(each) if not place or hasattr(each, "shape") else each for place, each in enumerate(inputs)]
+    output, backward = recorded(layer, layer._plans(), function, inputs, not context.predicting)
+    if not context.predicting:
+        layer._pending = backward, shapes_of(output)
+    return output
 
 
-def apply_users(layer: Layer, x: np.ndarray, needed: bool) -> Applied:
-    layer._remember_buffers()
-    if layer._is_derived and not context.predicting:
-        output, step = derive(layer.forward, x, needed, type(layer).__name__)
-    else:
-        before = dict(vars(layer))
-        output, step = layer.forward(x), layer.backward
-        kept = [name for name, value in dict(vars(layer)).items() if isinstance(value, np.ndarray | tuple | list)]
-        if not context.predicting or any(getattr(layer, name) is not before.get(name) for name in kept):
-            layer._latest_call = object()
-    shape, call = x.shape, layer._latest_call
-    output = tuple(map(checked_batch, output)) if isinstance(output, tuple) else checked_batch(output, "its output")
-    if not needed and not any(map(learns, layer.parameters())):
-        return output, None
+def run(model: Layer, x: Any, needed: bool) -> Applied:
+    """Run a model on what `checked_inputs` gave. `needed` says whether its backward step returns their gradient."""
+    return recorded(model, model._plans(), functools.partial(call, model), parts_of(x), needed)
 
-    def backward(gradient: object) -> Any:
-        if not layer._is_derived and layer._latest_call is not call:
-            raise RuntimeError(
-                f"this {type(layer).__name__} keeps only its latest input, and has run again since; "
-                "make one for each place, and call backward before the next forward or predict"
+
+def recorded(
+    model: Layer | None, cache: PassCache, function: Callable[..., Any], inputs: Sequence[Any], needed: bool
+) -> Applied:
+    """Trace a function and run it. Of the `inputs`, it gets the arrays as symbols."""
+    recording = Recording(cache, context.precision)
+    inputs = [recording.input(each, needed) if isinstance(each, np.ndarray) else each for each in inputs]
+    with tracing(recording):
+        output = named(model, function, *inputs)
+        results = [recording.operand(part) for part in parts_of(output)]
+        parameters = [(each, symbol._number) for each, symbol in context.parameters.items() if symbol._is_followed]  # type: ignore[union-attr]
+    ends = [(result, *result._logits) for result in results if result._logits and context.squashed is not None]
+    recording.finish([*results, *(logits for *_, logits in ends)])
+    arrays = tuple([result._computed() for result in results])
+    squashed = [Squashed(name, logits._computed(), result._computed()) for result, name, logits in ends]
+    if context.squashed is not None:
+        context.squashed += squashed
+    numbers = [symbol._number for symbol in (*results, *(logits for *_, logits in ends))]
+    sources = [(each._number, each.shape, each.dtype) for each in inputs if isinstance(each, Symbol)]
+
+    def backward(gradient: Any) -> Any:
+        if recording.fault:
+            reason, owner = recording.fault
+            raise NotImplementedError(
+                f"the gradient of {owner} cannot be derived, because it uses {reason}; {_advice(owner)}"
             )
-        result = step(gradient)
-        return checked_gradient(result, shape) if needed else None
+        gradients: dict[int, np.ndarray] = {}
+        for number, each in zip(numbers, [*parts_of(gradient), *(end.gradient for end in squashed)], strict=True):
+            if each is not None:
+                gradients[number] = summed(gradients[number], each) if number in gradients else each
+        named(model, recording.backward, gradients)
+        for parameter, number in parameters:
+            if number in gradients:
+                parameter.accumulate(gradients.pop(number))
+        if not needed:
+            return None
+        found = [
+            gradients[number] if number in gradients else np.zeros(shape, working_dtype(input=dtype))
+            for number, shape, dtype in sources
+        ]
+        return tuple(found) if len(found) > 1 else found[0]
 
-    return output, lambda gradient: blamed(layer, backward, gradient)
+    has_backward = needed or recording.fault or any(result._is_followed for result in results)
+    return arrays if isinstance(output, tuple) else arrays[0], backward if has_backward else None
 
 
-def run(layer: Layer, x: np.ndarray, needed: bool, **options: object) -> Applied:
-    """Run a layer of any kind inside a pass. `options` are those that a fused built-in layer takes."""
-    if layer._is_built_in:
-        applied = blamed(layer, layer._apply, x, needed, **options)
-    else:
-        applied = blamed(layer, apply_users, layer, x, needed)
-    if context.observer:
-        context.observer(layer, x, applied[0])
-    return applied
+def _advice(owner: str) -> str:
+    name, _, method = owner.rpartition(".")
+    if method != "forward":
+        return "let it return a pair (loss, gradient for the output)"
+    return f"define {name}.backward(self, gradient), which returns the gradient of the input"

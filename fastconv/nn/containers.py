@@ -1,20 +1,13 @@
 """Layers that are made of layers."""
 
-import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.activation import IDENTITY, Activation
-from fastconv.graph import elementwise, movement
-from fastconv.graph.tensors import Value
+from fastconv.graph import operators
 from fastconv.nn._attributes import members
-from fastconv.nn._fusion import FusedLayer, next_steps, take
-from fastconv.nn._passes import clamp_gradient, copy, float_dtype, mapped, new_dense
-from fastconv.nn._running import Applied, Backward, run
-from fastconv.nn.activations import Rectifier
+from fastconv.nn._running import call, floats
 from fastconv.nn.layer import Layer, check_layer, note_replacement, refuse_repeats
 
 #: How many containers may stand inside one another.
@@ -134,42 +127,35 @@ class Container(Layer):
         """The chains of layers that the input goes through side by side."""
         return [{name: layer} for name, layer in self.layers.items()]
 
+    def _apply(self, x: Any) -> Any:
+        ends = [_chain(path.values(), x) for path in self._paths()]
+        if self._wiring == "chained":
+            return ends[0]
+        if not ends:
+            raise ValueError("it needs at least one layer")
+        return self._join(*map(_one_array, ends))
 
-def _one_array(output: np.ndarray | tuple[np.ndarray, ...]) -> np.ndarray:
+    def _join(self, *ends: Any) -> Any:
+        """The output, from those of its paths."""
+        return ends
+
+
+def _one_array(output: Any) -> Any:
     if isinstance(output, tuple):
         raise ValueError("nothing can follow a layer with several outputs, such as Heads")
     return output
 
 
-def _chain(layers: Iterable[Layer], x: Any, needed: bool) -> Applied:
-    waiting, backwards = list(layers)[::-1], []
-    while waiting:
-        _one_array(x)
-        residual = take(waiting, Residual)
-        if residual is not None:
-            rectifier = take(waiting, Rectifier)
-            steps: Sequence[FusedLayer] = [(residual, {"activation": rectifier.activation if rectifier else IDENTITY})]
-        else:
-            steps = next_steps(waiting, x.ndim)
-        for layer, options in steps:
-            x, step = run(layer, x, needed, **options)
-            if step:
-                needed = True
-                backwards.append(step)
-
-    def backward(gradient: object) -> Any:
-        # Letting go of each step frees its activations for the gradients still to come.
-        while backwards:
-            gradient = backwards.pop()(gradient)
-        return gradient
-
-    return x, backward if needed else None
+def _chain(layers: Iterable[Layer], x: Any) -> Any:
+    for layer in layers:
+        x = call(layer, _one_array(x))
+    return x
 
 
-def _summed(backwards: Sequence[Backward | None], gradients: Iterable[Any], needed: bool) -> Any:
-    """Run the backward steps of branches that share an input, and add up what they give for it."""
-    results = (step(gradient) for step, gradient in zip(backwards, gradients, strict=True) if step)
-    return functools.reduce(lambda total, term: mapped("add", total, term) if needed else None, results)
+def _of_one_dtype(parts: Iterable[Any]) -> list[Any]:
+    parts = list(map(floats, parts))
+    widest = max(parts, key=lambda part: part.dtype.itemsize)
+    return [floats(part, widest) for part in parts]
 
 
 class Sequential(Container):
@@ -192,9 +178,6 @@ class Sequential(Container):
             part._training, part._request = self._training, self._request
             return part
         return super().__getitem__(key)
-
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        return _chain(self, x, needed)
 
     def _paths(self) -> list[dict[str, Layer]]:
         return [self.layers]
@@ -255,31 +238,16 @@ class Residual(Container):
     def children(self) -> dict[str, Layer]:
         return {"downsample" if name == "shortcut" else name: child for name, child in super().children().items()}
 
-    def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY) -> Applied:
-        body, through_body = _chain(self, x, needed)
-        skip, through_skip = _chain([] if self.shortcut is None else [self.shortcut], x, needed)
-        if _one_array(body).shape != _one_array(skip).shape:
+    def _paths(self) -> list[dict[str, Layer]]:
+        return [self.layers, {} if self.shortcut is None else {"downsample": self.shortcut}]
+
+    def _join(self, body: Any, skip: Any) -> Any:  # type: ignore[override]
+        if body.shape != skip.shape:
             raise ValueError(
                 f"its layers give shape {body.shape}, which cannot be added to shape {skip.shape}; "
                 "pass a shortcut= that gives the same shape"
             )
-        output = mapped("add", body, skip, activation=activation)
-        activated = None if activation == IDENTITY else output
-
-        def backward(gradient: np.ndarray) -> Any:
-            if activated is not None:
-                gradient = clamp_gradient(gradient, activated, activation)
-            return _summed([through_body, through_skip], [gradient, gradient], needed)
-
-        return output, backward if through_body or through_skip else None
-
-    def _paths(self) -> list[dict[str, Layer]]:
-        return [self.layers, {} if self.shortcut is None else {"downsample": self.shortcut}]
-
-    def _to_graph(self, body: Value, skip: Value) -> Value:  # type: ignore[override]
-        if body.shape != skip.shape:
-            raise ValueError(f"its layers give shape {body.shape}, which cannot be added to shape {skip.shape}")
-        return elementwise.add(body, skip)
+        return operators.apply(*_of_one_dtype([body, skip]), function=np.add)
 
 
 class Heads(Container):
@@ -287,34 +255,14 @@ class Heads(Container):
 
     _wiring = "separate"
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        return _branches(self, x, needed)
-
-
-def _branches(branches: Container, x: np.ndarray, needed: bool) -> Applied:
-    if not branches.layers:
-        raise ValueError("it needs at least one layer")
-    outputs, backwards = zip(*[run(layer, x, needed) for layer in branches], strict=True)
-    backward = functools.partial(_summed, backwards, needed=needed)
-    return tuple(map(_one_array, outputs)), backward if any(backwards) else None
-
 
 class Concat(Container):
     """Give the input to each layer, and join their outputs along the channels. `Identity` makes a U-Net's skip."""
 
     _wiring = "joined"
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        parts, through_branches = _branches(self, x, needed)
+    def _join(self, *parts: Any) -> Any:
         if len({(part.shape[0], *part.shape[2:]) for part in parts}) > 1 or min(part.ndim for part in parts) < 2:
             shapes = ", ".join(str(part.shape) for part in parts)
             raise ValueError(f"its layers' outputs may differ only in their channels, got shapes {shapes}")
-        bounds = [0, *itertools.accumulate(part.shape[1] for part in parts)]
-        cuts = [np.s_[:, start:stop] for start, stop in itertools.pairwise(bounds)]
-        output = new_dense((len(parts[0]), bounds[-1], *parts[0].shape[2:]), max(map(float_dtype, parts)))
-        for part, cut in zip(parts, cuts, strict=True):
-            copy(part, output[cut])
-        return output, through_branches and (lambda gradient: through_branches([gradient[cut] for cut in cuts]))
-
-    def _to_graph(self, *parts: Value) -> Value:
-        return movement.concatenate(*parts, axis=1)
+        return operators.concatenate(*_of_one_dtype(parts), axis=1)

@@ -5,58 +5,42 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._core.geometry import Shape, whole_number
+from fastconv._core.geometry import whole_number
 from fastconv.graph import Network
-from fastconv.graph.tensors import Value
-from fastconv.nn import _attributes, _modes
+from fastconv.graph.differentiation import PassCache
+from fastconv.nn import _attributes, _modes, _running
 from fastconv.nn._attributes import joined
-from fastconv.nn._context import BufferPool, context, interrupts_deferred, setting
-from fastconv.nn._running import (
-    Applied,
-    Backward,
-    apply_users,
-    blamed,
-    checked_batch,
-    checked_gradient,
-    deriving,
-    recorded,
-    run,
-    shapes_of,
-)
-from fastconv.nn.freezing import freeze, unfused
+from fastconv.nn._context import context, interrupts_deferred
+from fastconv.nn._running import Backward, checked_batch, checked_gradient, checked_inputs, parts_of
+from fastconv.nn.freezing import freeze
 from fastconv.nn.parameter import Parameter, checked_dtype, fitting
-from fastconv.nn.summary import Reach, Summary, observe, scales, summarize
+from fastconv.nn.summary import Summary, activation_gradient, activations, summarize
 
 _ABSENT = object()
-_INTERNAL = frozenset(["_latest_call", "_pending", "_pool", "_request", "_trained_since", "_training"])
+_INTERNAL = frozenset(["_latest_call", "_pending", "_cache", "_request", "_trained_since", "_training"])
 _COMMON = ("buffer_names", "class_names", "history", "input_format", "requires_grad", "training")
 
 
 class Layer:
     """A step of a network, or a whole network.
 
-    To write a layer, define `forward` and `backward`. Parameters and layers are found in its attributes, and in their
-    lists and dicts. Arrays that are named in `buffer_names` are saved with the parameters.
+    To write a layer, define `forward` in terms of other layers, parameters and NumPy. Its gradient is derived, unless
+    the class defines `backward` too. Parameters and layers are found in its attributes, and in their lists and dicts.
+    Arrays that are named in `buffer_names` are saved with the parameters.
 
     Examples
     --------
-    >>> import numpy as np
     >>> from fastconv import nn
     >>> class Gain(nn.Layer):
     ...     def __init__(self):
     ...         self.gain = nn.Parameter(1.0)
     ...     def forward(self, x):
-    ...         self.x = x
     ...         return x * self.gain.data
-    ...     def backward(self, gradient):
-    ...         self.gain.accumulate(np.sum(gradient * self.x))
-    ...         return gradient * self.gain.data
     >>> list(nn.Sequential(nn.Linear(4, 2), Gain()).state_dict())
     ['0.weight', '0.bias', '1.gain']
     """
@@ -67,17 +51,18 @@ class Layer:
     input_format: Any = None  #: the `InputFormat` of the samples that the model takes, which `fit` notes
     _declared: frozenset[str] = frozenset()  # the attributes that a built-in constructor makes
     _is_built_in = True  # runs through `_apply`, and so keeps nothing of a pass on itself
-    _is_derived = False  # has a user's `forward` and no `backward`
+    _has_backward = False  # of a user's
+    _takes_several = False  # inputs
     _arrays: Sequence[str] = ()  # the parameters and buffers that a built-in constructor makes
     _fixed: Sequence[str] = ()  # attributes of a built-in layer that cannot change
-    _any_size = True  # `_to_graph` works out no numbers from the input's lengths
+    _any_size = True  # `_apply` works out no numbers from the input's lengths
     _wiring = ""  # of a container: its `_paths` are one that is "chained", or several that are "joined" or "separate"
     _sets_axes = False  # the first such layer shows whether a shape has a batch axis
     _training = True
     _request: _modes.Request | None = None
     _trained_since: object = None
     _latest_call: object = None  # of a user's `forward`
-    _pool: BufferPool | None = None
+    _cache: PassCache | None = None
     _pending: tuple[Backward | None, Any] | None = None
 
     def __init_subclass__(cls) -> None:
@@ -86,9 +71,16 @@ class Layer:
         cls._is_built_in = all(
             getattr(cls, name) is getattr(Layer, name) for name in ("forward", "backward", "training")
         )
-        cls._is_derived = cls.forward is not Layer.forward and cls.backward is Layer.backward
-        if cls._is_derived and not hasattr(cls.forward, "derives_backward"):
-            cls.forward = deriving(cls.forward)  # type: ignore[method-assign]
+        cls._has_backward = cls.backward is not Layer.backward
+        if cls.forward is not Layer.forward:
+            kinds = [
+                each.kind for each in inspect.signature(cls.forward).parameters.values() if each.default is each.empty
+            ]
+            cls._takes_several = (
+                kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD) > 2 or inspect.Parameter.VAR_POSITIONAL in kinds
+            )
+            if not (cls._has_backward or hasattr(cls.forward, "derives_backward")):
+                cls.forward = _running.deriving(cls.forward)  # type: ignore[method-assign]
         if _attributes.is_built_in(cls):
             arguments = inspect.signature(cls).parameters.keys() - {"layers", "named"}
             cls._declared = frozenset([*arguments, *cls._arrays, *cls._fixed])
@@ -161,41 +153,16 @@ class Layer:
         note_replacement(old, layer)
 
     def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key not in ("_pool", "_pending", "_trained_since")}
+        return {key: value for key, value in vars(self).items() if key not in ("_cache", "_pending", "_trained_since")}
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        """Run a built-in layer. `needed` says whether its backward step must return the input's gradient."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x) and backward(self, gradient)")
+    def _apply(self, x: Any) -> Any:
+        """What a built-in layer does, in operators. `x` is a symbol or, in a frozen model, a tensor."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x)")
 
-    def _to_graph(self, x: Value) -> Value:
-        """What a built-in layer does in a frozen model."""
-        return unfused(x, self)
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        return [(1, Fraction(1))] * len(scales(before, after))
-
-    def _count_flops(self, before: Shape, after: Shape) -> int:
-        return 0
-
-    def _in_pass(self, x: np.ndarray | None, work: Callable[[], Any]) -> Any:
-        """Do some work with this model's memory at hand, and name the layer that an error comes from."""
-        if context.pool is not None:
-            return work()
-        pool = self._pool
-        if pool is None:
-            pool = self._pool = BufferPool()
-        if x is not None:
-            if self._pending:
-                self._pending = None
-            pool.begin((x.shape, x.dtype, context.predicting))
-        try:
-            context.pool = pool
-            return work()
-        except Exception as error:
-            self._name_culprit(error)
-            raise
-        finally:
-            context.pool = None
+    def _plans(self) -> PassCache:
+        if self._cache is None:
+            self._cache = PassCache()
+        return self._cache
 
     def _name_culprit(self, error: Exception) -> None:
         culprit = vars(error).pop("layer", None)
@@ -209,55 +176,63 @@ class Layer:
 
     def forward(self, x: ArrayLike) -> Any:
         """Return the output for a batch of shape (batch, channels, *spatial), and keep what `backward` needs."""
-        if context.tape is not None:
-            return recorded(self, x, self._apply)
-        batch = checked_batch(x)
-        output, backward = self._in_pass(batch, lambda: blamed(self, self._apply, batch, not context.predicting))
-        if not context.predicting:
-            self._pending = backward, shapes_of(output)
-        return output
+        if _running.is_tracing():
+            return _running.apply_built_in(self, x)
+        return _running.start(self, functools.partial(_running.apply_built_in, self), [x])
 
-    def backward(self, gradient: Any) -> np.ndarray:
+    def backward(self, gradient: Any) -> Any:
         """Given the gradient of the latest `forward`'s output, add to each parameter's and return the input's."""
         backward, shapes = self._pending or (None, None)
         if backward is None:
             raise RuntimeError("backward needs a call of forward before it, and can follow each one only once")
         gradient = checked_gradient(gradient, shapes)
         self._pending = None
-        return self._in_pass(None, lambda: backward(gradient))
+        return backward(gradient)
 
-    def __call__(self, x: ArrayLike) -> Any:
-        if context.tape is None:
-            return self.forward(x if self._is_built_in else checked_batch(x))
-        if type(self).backward is Layer.backward:
-            return self.forward(x)
-        return recorded(self, x, functools.partial(apply_users, self))
+    def __call__(self, x: ArrayLike, *others: Any, **options: Any) -> Any:
+        if _running.is_tracing():
+            return _running.call(self, x, *others, **options)
+        return self.forward(x if self._is_built_in else checked_batch(x), *others, **options)
 
     def predict(self, x: ArrayLike, batch_size: int = 64) -> Any:
         """Return the outputs in evaluation mode, a batch at a time. The model and its mode stay as they are.
 
-        `x` may be of any real dtype, and memory-mapped. Several threads may call this at once.
+        `x` may be of any real dtype, and memory-mapped. It is a tuple if `forward` takes several inputs. Several
+        threads may call this at once.
         """
-        samples, batch_size = checked_batch(x), whole_number(batch_size, "batch_size", 1)
+        inputs, batch_size = parts_of(checked_inputs(self, x)), whole_number(batch_size, "batch_size", 1)
         outputs: list[np.ndarray] = []
-        with setting(predicting=True, tape=None):
-            for start in range(0, len(samples), batch_size):
-                batch = samples[start : start + batch_size]
-                output = self._in_pass(batch, lambda batch=batch: run(self, batch, False))[0]  # type: ignore[misc]
-                parts = output if isinstance(output, tuple) else (output,)
-                outputs = outputs or [np.empty((len(samples), *part.shape[1:]), part.dtype) for part in parts]
+        count = len(inputs[0])
+        if any(len(part) != count for part in inputs):
+            raise ValueError(f"the inputs must have as many samples each, got shapes {[part.shape for part in inputs]}")
+        with _running.tracing(None, predicting=True, observer=None, squashed=None):
+            for start in range(0, count, batch_size):
+                output = _running.run(self, tuple(part[start : start + batch_size] for part in inputs), False)[0]
+                parts = parts_of(output)
+                outputs = outputs or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
                 for whole, part in zip(outputs, parts, strict=True):
                     whole[start : start + batch_size] = part
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
         """Return the output of every layer in the model for a batch, by name, in evaluation mode."""
-        return {name: seen.output for name, seen in observe(self, x).items() if name and type(seen.output) is not tuple}
+        return activations(self, x)
 
-    def summary(self, input_shape: Sequence[int]) -> Summary:
+    def activation_gradient(
+        self, x: ArrayLike, name: str, output_gradient: ArrayLike | Callable[[Any], Any]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the output of the layer `name` for a batch in evaluation mode, and its gradient, as Grad-CAM needs.
+
+        `output_gradient` is that of the model's output, or a function that finds it from the output. The parameters'
+        gradients stay as they are.
+        """
+        return activation_gradient(self, x, name, output_gradient)
+
+    def summary(self, input_shape: Sequence[Any]) -> Summary:
         """Return a table of each layer's output shape, parameters, FLOPs and receptive field.
 
-        `input_shape` is that of a batch. If the model starts with a convolution, it may also be that of one sample.
+        `input_shape` is that of a batch, or a list of those of several inputs. If the model starts with a convolution,
+        it may also be that of one sample.
         """
         return summarize(self, input_shape)
 
@@ -271,7 +246,7 @@ class Layer:
     @property
     def training(self) -> bool:
         """Whether dropout drops and batch norm uses the batch's statistics. Always False inside `predict`."""
-        return self._training and not context.predicting
+        return self._training and not (context.predicting or context.probing)
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -362,7 +337,7 @@ class Layer:
         """Return a copy of the model that computes in float32 or float64."""
         dtype, model = checked_dtype(dtype), copy.deepcopy(self)
         for parameter in model.parameters():
-            parameter._data, parameter.grad = parameter.data.astype(dtype), None
+            parameter._data, parameter.grad = parameter._data.astype(dtype), None
         for _, layer in model.named_layers():
             for name in layer.buffer_names:
                 if getattr(layer, name).dtype.kind == "f":

@@ -1,41 +1,17 @@
-"""Batch normalisation, which takes an activation and a max pool after it into its own passes."""
+"""Normalisations."""
+
+import functools
+from typing import Any
 
 import numpy as np
 
-from fastconv._core.activation import IDENTITY, Activation
-from fastconv._core.geometry import is_sequence, whole_number
-from fastconv._ops.operations import SweepKind
-from fastconv.graph import statistics
-from fastconv.graph.tensors import Value, checked_axis
+from fastconv._core.geometry import Sizes, is_sequence, whole_number
+from fastconv.graph import operators
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import initial
-from fastconv.nn._passes import Windows, channels_last, dense, new_dense, sweep, tiling_windows
-from fastconv.nn._running import Applied, run
-from fastconv.nn.freezing import unfused
+from fastconv.nn._running import floats
 from fastconv.nn.layer import Layer
-from fastconv.nn.parameter import initial_parameter, learns
-from fastconv.nn.pooling import MaxPool
-from fastconv.nn.weighted import Weighted
-
-# The rows of a sweep's coefficients.
-CENTER, SCALE, SHIFT, DRIFT, OFFSET = range(5)
-_SAMPLED_PIXELS = 16
-
-
-def _moments(x: np.ndarray, coefficients: np.ndarray, windows: Windows | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel's mean and variance, in one pass. Sums are taken about a guess at the mean, so that none cancel."""
-    pixels = channels_last(x).reshape(-1, x.shape[1])
-    sample = pixels[:: len(pixels) // _SAMPLED_PIXELS | 1]
-    mean = np.add.reduce(sample, dtype=np.float64) / len(sample)
-    for _ in range(2):
-        coefficients[CENTER] = mean
-        sums = sweep(SweepKind.MOMENTS, x, coefficients=coefficients, summing=True, windows=windows)
-        distance, square = sums / len(pixels)
-        mean, excess = coefficients[CENTER] + distance, distance * distance
-        variance = np.maximum(square - excess, 0)
-        if not (excess > 16 * variance).any():
-            break
-    return mean, variance
+from fastconv.nn.parameter import data_of, initial_parameter
 
 
 class BatchNorm(Layer):
@@ -77,76 +53,35 @@ class BatchNorm(Layer):
         else:
             self.running_mean = self.running_var = self.num_batches_tracked = None  # type: ignore[assignment]
 
-    def _track(self, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
-        self._remember_buffers()
+    def _share(self) -> float:
+        """Count a batch, and return its weight in the running statistics."""
         self.num_batches_tracked += 1
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        return 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+
+    @np.errstate(all="ignore")
+    def _track(self, count: int, moments: np.ndarray) -> None:
+        self._remember_buffers()
+        (mean, variance), share = moments.astype(np.float64), self._share()
         self.running_mean += share * (mean - self.running_mean)
         self.running_var += share * (variance * (count / (count - 1)) - self.running_var)
 
-    @np.errstate(all="ignore")
-    def _apply(
-        self,
-        x: np.ndarray,
-        needed: bool,
-        activation: Activation = IDENTITY,
-        pool: MaxPool | None = None,
-        source: Weighted | None = None,
-    ) -> Applied:
-        """`source` is the layer that made `x` for this one alone. Its bias's gradient is found here."""
+    def _measured(self, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, int]:
+        """The output, the means and the variances, and how many values each of those comes from."""
+        return *operators.batch_norm_training(x, weight, bias, epsilon=self.eps), x.size // x.shape[1]
+
+    def _apply(self, x: Any) -> Any:
         check_input(x, 0 if self.rank == 1 and x.ndim == 2 else self.rank, self.num_features)
-        held = self.weight.data if self.weight else self.running_mean
-        x = dense(x, None if held is None else held.dtype)
-        count, from_batch = x.size // x.shape[1], self.training or not self.track_running_stats
-        coefficients, windows = np.zeros((5, x.shape[1]), x.dtype), None
-        gain, shift = self.weight.data if self.weight else 1, self.bias.data if self.bias else 0
-        if from_batch:
-            if count == 1:
-                raise ValueError(f"a batch's statistics need more than one value a channel, got shape {x.shape}")
-            if pool and pool._tiles(x.shape):
-                # The gain's sign decides which pixel of a window wins, so the pass for the statistics can pool too.
-                windows, pool = tiling_windows(x, pool.kernel_size), None
-                coefficients[SCALE] = np.sign(gain)
-            mean, variance = _moments(x, coefficients, windows)
-            if self.track_running_stats:
-                self._track(mean, variance, count)
-        else:
-            mean, variance = self.running_mean, self.running_var.astype(np.float64)
-        inverse = (variance + self.eps) ** -0.5
-        coefficients[CENTER], scale = mean, gain * inverse
-        rounding = mean - coefficients[CENTER]
-        coefficients[SCALE], coefficients[SHIFT] = scale, shift - rounding * scale
-        kept = x if windows is None else windows.chosen
-        output = sweep(SweepKind.BATCH_NORM, kept, None, new_dense(kept.shape, x.dtype), activation, coefficients)
-        wanted = needed or learns(self.weight) or learns(self.bias)
-        output, unpool = run(pool, output, wanted) if pool else (output, None)
-
-        @np.errstate(all="ignore")
-        def backward(gradient: np.ndarray) -> np.ndarray | None:
-            gradient = dense(unpool(gradient) if unpool else gradient, x.dtype)
-            total, moment = sweep(SweepKind.GRADIENT_SUMS, kept, gradient, None, activation, coefficients, True)
-            moment = (moment - rounding * total) * inverse
-            if self.weight and self.bias:
-                self.weight.accumulate(moment)
-                self.bias.accumulate(total)
-            if source and source.bias:
-                source.bias.accumulate(np.zeros_like(total) if from_batch else total * scale)
-            if not needed:
-                return None
-            if from_batch:
-                drift = moment * inverse * scale / -count
-                coefficients[DRIFT], coefficients[OFFSET] = drift, total * scale / -count - rounding * drift
-            result = x if source else new_dense(x.shape, x.dtype)
-            return sweep(SweepKind.BATCH_NORM_GRADIENT, x, gradient, result, activation, coefficients, windows=windows)
-
-        return output, backward if wanted else None
-
-    def _to_graph(self, x: Value) -> Value:
-        if not self.track_running_stats:
-            return unfused(x, self)
-        ones = np.ones(self.num_features)
-        weight, bias = self.weight.data if self.weight else ones, self.bias.data if self.bias else 0 * ones
-        return statistics.batch_norm(x, weight, bias, self.running_mean, self.running_var, epsilon=self.eps)
+        weight, bias = data_of(self.weight), data_of(self.bias)
+        x = floats(x, self.running_mean if weight is None else weight)
+        if self.track_running_stats and not self.training:
+            mean, variance = (np.asarray(each, x.dtype) for each in (self.running_mean, self.running_var))
+            return operators.batch_norm(x, weight, bias, mean, variance, epsilon=self.eps)
+        output, moments, count = self._measured(x, weight, bias)
+        if count == 1:
+            raise ValueError(f"its statistics need more than one value a channel, got shape {x.shape}")
+        if self.track_running_stats:
+            moments._recording.when_computed(moments, functools.partial(self._track, count))
+        return output
 
 
 class BatchNorm1d(BatchNorm):
@@ -167,6 +102,100 @@ class BatchNorm3d(BatchNorm):
     rank = 3
 
 
+class InstanceNorm(BatchNorm):
+    """Give each channel of each sample a mean of 0 and a variance of 1. The arguments are those of `BatchNorm`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def _share(self) -> float:
+        return self.momentum or 0
+
+    def _measured(self, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, int]:
+        check_input(x, self.rank, self.num_features)
+        output = operators.group_norm(x, weight, bias, groups=self.num_features, epsilon=self.eps)
+        axes, count = tuple(range(2, x.ndim)), x.size // (x.shape[0] * x.shape[1])
+        if not self.track_running_stats:
+            return output, None, count
+        x = operators.detach(x)
+        return output, np.stack([x.mean(axes).mean(0), x.var(axes).mean(0)]), count
+
+
+class InstanceNorm1d(InstanceNorm):
+    """An `InstanceNorm` of signals."""
+
+    rank = 1
+
+
+class InstanceNorm2d(InstanceNorm):
+    """An `InstanceNorm` of images."""
+
+    rank = 2
+
+
+class InstanceNorm3d(InstanceNorm):
+    """An `InstanceNorm` of volumes."""
+
+    rank = 3
+
+
+class GroupNorm(Layer):
+    """Give each of a sample's `num_groups` groups of channels a mean of 0 and a variance of 1.
+
+    If it is `affine`, it then applies a learned scale and shift to each channel.
+    """
+
+    _arrays = ("weight", "bias")
+
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        self.num_groups = whole_number(num_groups, "num_groups", 1)
+        self.num_channels = whole_number(num_channels, "num_channels", 1)
+        self.eps, self.affine = number(eps, "eps", 0), bool(affine)
+        if num_channels % num_groups:
+            raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}")
+        self.weight, self.bias = (initial_parameter([num_channels], value) if affine else None for value in (1, 0))
+
+    def _apply(self, x: Any) -> Any:
+        check_input(x, min(max(x.ndim - 2, 0), 3), self.num_channels)
+        weight, bias = data_of(self.weight), data_of(self.bias)
+        return operators.group_norm(floats(x, weight), weight, bias, groups=self.num_groups, epsilon=self.eps)
+
+
+class LayerNorm(Layer):
+    """Give the last axes, whose lengths are `normalized_shape`, a mean of 0 and a variance of 1.
+
+    With `elementwise_affine` it then applies a learned scale, and with `bias` a shift. To normalise the channels of
+    images, pass it ``np.moveaxis(x, 1, -1)``, which costs nothing.
+    """
+
+    _arrays = ("weight", "bias")
+
+    def __init__(
+        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
+    ) -> None:
+        lengths: Any = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
+        self.normalized_shape = shape = tuple(whole_number(length, "normalized_shape", 1) for length in lengths)
+        self.eps, self.elementwise_affine = number(eps, "eps", 0), bool(elementwise_affine)
+        if not shape:
+            raise ValueError("normalized_shape must have at least one axis")
+        self.weight = initial_parameter(shape, 1) if elementwise_affine else None
+        self.bias = initial_parameter(shape, 0) if elementwise_affine and bias else None
+
+    def _apply(self, x: Any) -> Any:
+        shape, weight = self.normalized_shape, data_of(self.weight)
+        if x.shape[-len(shape) :] != shape:
+            hint = "; np.moveaxis(x, 1, -1) puts the channels last" if x.shape[1:2] == shape else ""
+            raise ValueError(f"the input's shape must end in {shape}, got shape {x.shape}{hint}")
+        return operators.layer_norm(floats(x, weight), weight, data_of(self.bias), rank=len(shape), epsilon=self.eps)
+
+
 class Standardize(Layer):
     """``(x - mean) / std``, with fixed numbers: one of each, or one for each channel.
 
@@ -181,20 +210,9 @@ class Standardize(Layer):
         if not all(self.std):
             raise ValueError(f"std must not be 0, got {std}")
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+    def _apply(self, x: Any) -> Any:
         if x.ndim < 2 or {len(self.mean), len(self.std)} - {1, x.shape[1]}:
             raise ValueError(f"input must have {max(len(self.mean), len(self.std))} channels, got shape {x.shape}")
-
-        def scaled(values: np.ndarray, center: tuple[float, ...] = (0,)) -> np.ndarray:
-            values = dense(values)
-            coefficients = np.zeros((3, values.shape[1]), values.dtype)
-            coefficients[CENTER], coefficients[SCALE] = center, np.reciprocal(self.std)
-            result = new_dense(values.shape, values.dtype)
-            return sweep(SweepKind.BATCH_NORM, values, None, result, IDENTITY, coefficients)
-
-        return scaled(x, self.mean), scaled if needed else None
-
-    def _to_graph(self, x: Value) -> Value:
-        channels = x.shape[checked_axis(1, x.ndim)]
-        mean, std = (np.array(values * (channels if len(values) == 1 else 1)) for values in (self.mean, self.std))
-        return statistics.batch_norm(x, np.sign(std), np.zeros_like(std), mean, std**2, epsilon=0)
+        x = floats(x)
+        scale, mean, ones = (np.full(x.shape[1], each, x.dtype) for each in (np.reciprocal(self.std), self.mean, 1))
+        return operators.batch_norm(x, scale, None, mean, ones, epsilon=0.0)

@@ -1,12 +1,14 @@
 """The arrays that training changes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, check_real
-from fastconv._ops.elementwise import Instruction, bind_pass
+from fastconv.graph.symbols import current
+from fastconv.graph.tracing import summed
 from fastconv.nn._context import context, initial
 
 
@@ -35,7 +37,12 @@ class Parameter:
 
     @property
     def data(self) -> np.ndarray:
-        return self._data if context.tape is None or not self.requires_grad else context.tape.parameter(self)
+        known = context.parameters
+        if known is None:
+            return self._data
+        if self not in known:
+            known[self] = current.recording.input(self._data, learns(self), is_parameter=True)  # type: ignore[union-attr]
+        return known[self]
 
     @data.setter
     def data(self, values: ArrayLike) -> None:
@@ -47,14 +54,23 @@ class Parameter:
 
     def accumulate(self, gradient: ArrayLike) -> None:
         """Add to `grad`. The array that `grad` held before is left as it was."""
-        if self.requires_grad:
+        if self.requires_grad and not context.probing:
             values = np.asarray(fitting(gradient, self._data, "the gradient"), self._data.dtype, order="C")
-            if self.grad is not None:
-                old = np.ascontiguousarray(self.grad, values.dtype)
-                values, new = np.empty_like(values), values
-                if values.size:
-                    bind_pass(values, [new, old.reshape(values.shape)], [Instruction("add", (0, 1))])()
-            self.grad = values
+            self.grad = (
+                values
+                if self.grad is None
+                else summed(values, np.reshape(self.grad, values.shape).astype(values.dtype, copy=False))
+            )
+
+    def __traced__(self) -> np.ndarray:
+        return self.data
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> Any:
+        if "out" in options and any(isinstance(each, Parameter) for each in options["out"]):
+            return NotImplemented
+        return getattr(ufunc, method)(
+            *(each.data if isinstance(each, Parameter) else each for each in operands), **options
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.data, dtype, copy=copy)
@@ -84,6 +100,10 @@ def initial_parameter(shape: Sequence[int], value: float = 0, bound: float = 0) 
     return parameter
 
 
+def data_of(parameter: Parameter | None) -> Any:
+    return None if parameter is None else parameter.data
+
+
 def learns(parameter: Parameter | None) -> bool:
     """Whether the running pass has to find this parameter's gradient."""
-    return parameter is not None and parameter.requires_grad and not context.predicting
+    return parameter is not None and parameter.requires_grad and not (context.predicting or context.probing)

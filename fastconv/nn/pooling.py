@@ -1,19 +1,13 @@
 """Pooling layers."""
 
-from fractions import Fraction
+from typing import Any
 
-import numpy as np
-
-from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, each_axis, pool_stride, whole_number
-from fastconv._pool.pooling import OutputSize, PoolSpec, plan_pooling, pool_backward
-from fastconv.graph import statistics
-from fastconv.graph.tensors import Value
+from fastconv._core.geometry import Padding, Sizes, each_axis, pool_stride, whole_number
+from fastconv._pool.pooling import OutputSize, PoolSpec
+from fastconv.graph import operators
 from fastconv.nn._arguments import check_input, checked_padding, sizes
-from fastconv.nn._context import allocate
-from fastconv.nn._passes import channels_first, channels_last, dense
-from fastconv.nn._running import Applied
+from fastconv.nn._running import floats
 from fastconv.nn.layer import Layer
-from fastconv.nn.summary import Reach, scales
 
 
 class Pool(Layer):
@@ -21,38 +15,12 @@ class Pool(Layer):
 
     rank: int
 
-    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+    def _spec(self) -> PoolSpec:
         raise NotImplementedError
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+    def _apply(self, x: Any) -> Any:
         check_input(x, self.rank)
-        x = channels_last(dense(x))
-        shape, dtype, spec = x.shape, x.dtype, self._spec("channels_last")
-        plan = plan_pooling(spec, shape, x.strides, dtype)
-        output, view = allocate(plan.shape, dtype), plan.frame.view
-        plan.run(view(x), view(output), None)
-        if not needed:
-            return channels_first(output), None
-        values = None
-        if spec.kind == "max":
-            plan.check_indexable()
-            values = x
-
-        def backward(gradient: np.ndarray) -> np.ndarray:
-            result, gradient = allocate(shape, dtype), channels_last(dense(gradient, dtype))
-            if plan.widens_gradient:
-                input = result if values is None else values
-                result[...] = pool_backward(spec, gradient, input)
-            else:
-                source, target = view(gradient), view(result)
-                plan.kernel(True, True).bind_gradient(source, target if values is None else view(values), target)()
-            return channels_first(result)
-
-        return channels_first(output), backward
-
-    def _to_graph(self, x: Value) -> Value:
-        check_input(x, self.rank)  # type: ignore[arg-type]
-        return statistics.pool(x, self._spec())
+        return operators.pool(floats(x), spec=self._spec())
 
 
 class SlidingPool(Pool):
@@ -62,10 +30,6 @@ class SlidingPool(Pool):
         self.kernel_size = sizes(kernel_size, "kernel_size", self.rank)
         self.stride = sizes(pool_stride(stride, self.kernel_size), "stride", self.rank)
         self.padding, self.ceil_mode = checked_padding(padding, self.rank), bool(ceil_mode)
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        axes = zip(self.kernel_size, getattr(self, "dilation", [1] * self.rank), self.stride, strict=True)
-        return [((size - 1) * spacing + 1, Fraction(stride)) for size, spacing, stride in axes]
 
 
 class MaxPool(SlidingPool):
@@ -83,14 +47,9 @@ class MaxPool(SlidingPool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.dilation = sizes(dilation, "dilation", self.rank)
 
-    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+    def _spec(self) -> PoolSpec:
         windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return PoolSpec(self.rank, "max", data_format, *windows)
-
-    def _tiles(self, shape: Shape) -> bool:
-        """Whether each element of such an input is in exactly one window."""
-        plain = (self.stride, self.padding, self.dilation) == (self.kernel_size, (0,) * self.rank, (1,) * self.rank)
-        return plain and len(shape) == self.rank + 2 and not any(map(int.__mod__, shape[2:], self.kernel_size))
+        return PoolSpec(self.rank, "max", "channels_first", *windows)
 
 
 class AvgPool(SlidingPool):
@@ -111,13 +70,15 @@ class AvgPool(SlidingPool):
             None if divisor_override is None else whole_number(divisor_override, "divisor_override", 1)
         )
 
-    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
+    def _spec(self) -> PoolSpec:
         windows = self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
-        return PoolSpec(self.rank, "average", data_format, *windows, self.count_include_pad, self.divisor_override)
+        return PoolSpec(self.rank, "average", "channels_first", *windows, self.count_include_pad, self.divisor_override)
 
 
-class AdaptiveAvgPool(Pool):
-    """The means of as many windows as `output_size` says, in 1d, 2d or 3d. None for an axis keeps its size."""
+class AdaptivePool(Pool):
+    """A pool of as many windows as `output_size` says. None for an axis keeps its size."""
+
+    _kind: str
 
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = tuple(
@@ -125,14 +86,20 @@ class AdaptiveAvgPool(Pool):
             for size in each_axis(output_size, "output_size", self.rank)
         )
 
-    def _spec(self, data_format: str = "channels_first") -> PoolSpec:
-        return PoolSpec(self.rank, "average", data_format, adaptive=True, output_size=self.output_size)
+    def _spec(self) -> PoolSpec:
+        return PoolSpec(self.rank, self._kind, adaptive=True, output_size=self.output_size)
 
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        return [
-            (max(divide_up((index + 1) * length, count) - index * length // count for index in range(count)), scale)
-            for length, count, scale in zip(before[2:], after[2:], scales(before, after), strict=True)
-        ]
+
+class AdaptiveAvgPool(AdaptivePool):
+    """The means of as many windows as `output_size` says, in 1d, 2d or 3d. None for an axis keeps its size."""
+
+    _kind = "average"
+
+
+class AdaptiveMaxPool(AdaptivePool):
+    """The largest values in the windows of an `AdaptiveAvgPool`."""
+
+    _kind = "max"
 
 
 class MaxPool1d(MaxPool):
@@ -185,5 +152,23 @@ class AdaptiveAvgPool2d(AdaptiveAvgPool):
 
 class AdaptiveAvgPool3d(AdaptiveAvgPool):
     """An `AdaptiveAvgPool` of volumes."""
+
+    rank = 3
+
+
+class AdaptiveMaxPool1d(AdaptiveMaxPool):
+    """An `AdaptiveMaxPool` of signals."""
+
+    rank = 1
+
+
+class AdaptiveMaxPool2d(AdaptiveMaxPool):
+    """An `AdaptiveMaxPool` of images."""
+
+    rank = 2
+
+
+class AdaptiveMaxPool3d(AdaptiveMaxPool):
+    """An `AdaptiveMaxPool` of volumes."""
 
     rank = 3

@@ -6,19 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core import runtime
-from fastconv._core.caches import capped_cache
 from fastconv._core.geometry import Shape, Sizes, each_axis, is_sequence, one_of, whole_number
-from fastconv._ops import layer_kernels
-from fastconv._ops.resampling import SparseRows, bind_resampling
-from fastconv.graph import movement
-from fastconv.graph.tensors import Value, checked_axis
+from fastconv.graph import operators
+from fastconv.graph.tensors import checked_axis
 from fastconv.nn._arguments import check_input, number
 from fastconv.nn._context import generator
-from fastconv.nn._passes import dense, in_c_order, new_dense
-from fastconv.nn._running import Applied
+from fastconv.nn._running import floats
 from fastconv.nn.layer import Layer
-from fastconv.nn.summary import Reach, scales
 
 _RANKS = {"nearest": 0, "linear": 1, "bilinear": 2, "trilinear": 3}
 # Up to this height plus width, PyTorch's nearest mode ignores the factor of an axis that keeps or doubles its length.
@@ -28,10 +22,7 @@ _SMALL_IMAGE = 128
 class Identity(Layer):
     """Pass the input on: the skip of a `Concat`."""
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
-        return x, (lambda gradient: gradient) if needed else None
-
-    def _to_graph(self, x: Value) -> Value:
+    def _apply(self, x: Any) -> Any:
         return x
 
 
@@ -43,64 +34,94 @@ class Flatten(Layer):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = whole_number(start_dim, "start_dim", -64), whole_number(end_dim, "end_dim", -64)
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+    def _apply(self, x: Any) -> Any:
         shape = x.shape
         start, end = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
         if not 1 <= start <= end < x.ndim:
             raise ValueError(f"the axes to merge must be in order and after the batch's, in an input of shape {shape}")
-        output = in_c_order(x).reshape(*shape[:start], -1, *shape[end + 1 :])
-        return output, (lambda gradient: gradient.reshape(shape)) if needed else None
-
-    def _to_graph(self, x: Value) -> Value:
-        start, end = (checked_axis(axis, x.ndim) for axis in (self.start_dim, self.end_dim))
-        if not 1 <= start <= end:
-            raise ValueError(
-                f"the axes to merge must be in order and after the batch's, in an input of shape {x.shape}"
-            )
-        return movement.reshape(x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        return None
+        return _reshaped(x, (*shape[1:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
-class Dropout(Layer):
-    """In training, zero each value with probability `p` and scale the others by ``1 / (1 - p)``."""
+def _reshaped(x: Any, sample: Shape) -> Any:
+    result = operators.reshape(x, shape=(-1 if x.size else x.shape[0], *sample))
+    if logits := getattr(x, "_logits", None):
+        result._logits = logits
+    return result
+
+
+class Unflatten(Layer):
+    """Split the axis `dim` into several, whose lengths are `unflattened_size`. One of those may be -1."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim = whole_number(dim, "dim", -64)
+        if not is_sequence(unflattened_size):
+            raise TypeError(f"unflattened_size must be a tuple of lengths, got {unflattened_size!r}")
+        self.unflattened_size = tuple(whole_number(length, "unflattened_size", -1) for length in unflattened_size)
+        if self.unflattened_size.count(-1) > 1 or 0 in self.unflattened_size or not self.unflattened_size:
+            raise ValueError(f"unflattened_size must hold lengths above 0, and at most one -1; got {unflattened_size}")
+
+    def _apply(self, x: Any) -> Any:
+        axis, known = checked_axis(self.dim, x.ndim), abs(math.prod(self.unflattened_size))
+        lengths = tuple(x.shape[axis] // known if length < 0 else length for length in self.unflattened_size)
+        if math.prod(lengths) != x.shape[axis]:
+            raise ValueError(f"axis {axis} of an input of shape {x.shape} cannot be split into {self.unflattened_size}")
+        shape = (*x.shape[:axis], *lengths, *x.shape[axis + 1 :])
+        return _reshaped(x, shape[1:]) if axis else operators.reshape(x, shape=shape)
+
+
+class PixelShuffle(Layer):
+    """Make images `upscale_factor` times as high and wide, with each pixel's channels as its new neighbours."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = whole_number(upscale_factor, "upscale_factor", 1)
+
+    def _apply(self, x: Any) -> Any:
+        check_input(x, 2)
+        factor, (channels, height, width) = self.upscale_factor, x.shape[1:]
+        if channels % factor**2:
+            raise ValueError(f"the number of channels must be a multiple of {factor**2}, got shape {x.shape}")
+        cells = _reshaped(x, (channels // factor**2, factor, factor, height, width))
+        pixels = operators.transpose(cells, order=(0, 1, 4, 2, 5, 3))
+        return _reshaped(pixels, (channels // factor**2, height * factor, width * factor))
+
+
+class Dropping(Layer):
+    """What the kinds of dropout share."""
+
+    rank = 0  # of the channels that it drops whole
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p, self.inplace = number(p, "p", 0, 1), bool(inplace)
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+    def _apply(self, x: Any) -> Any:
+        if self.rank:
+            check_input(x, self.rank)
         if not self.training or not self.p:
-            return x, (lambda gradient: gradient) if needed else None
-        seed, threshold = generator().bit_generator.random_raw(), min(round(self.p * 2**32), 2**32 - 1)
-        scale = 1 / (1 - self.p) if self.p < 1 else 0
-
-        def drop(values: np.ndarray) -> np.ndarray:
-            values = dense(values)
-            result, threads = new_dense(values.shape, values.dtype), runtime.threads_for(values.size)
-            layer_kernels(values.dtype).drop(values.ravel("K"), result.ravel("K"), seed, threshold, scale, threads)
-            return result
-
-        return drop(x), drop if needed else None
-
-    def _to_graph(self, x: Value) -> Value:
-        return x
+            return x
+        seed = np.array(generator().bit_generator.random_raw(), np.uint64)
+        return operators.dropout(floats(x), seed, p=self.p, whole_channels=self.rank > 0)
 
 
-@capped_cache(32 << 20)
-def _sparse_rows(inputs: int, outputs: int, step: float, method: str, adjoint: bool, dtype: np.dtype) -> SparseRows:
-    """The matrix that resamples an axis, or its transpose."""
-    rows = np.arange(outputs)
-    if method == "nearest":
-        # PyTorch finds the pixel in single precision.
-        sources = (rows.astype(np.float32) * np.float32(step)).astype(np.intp)
-        matrix = SparseRows.picking(np.minimum(sources, inputs - 1), dtype)
-    else:
-        positions = rows * step if method == "corners" else np.maximum((rows + 0.5) * step - 0.5, 0)
-        below = positions.astype(np.intp)
-        weights = np.c_[1 - (positions - below), positions - below]
-        matrix = SparseRows.of_taps(np.minimum(np.c_[below, below + 1], inputs - 1), weights, dtype)
-    return matrix.transposed(inputs) if adjoint else matrix
+class Dropout(Dropping):
+    """In training, zero each value with probability `p` and scale the others by ``1 / (1 - p)``."""
+
+
+class Dropout1d(Dropping):
+    """A `Dropout` of whole channels of signals."""
+
+    rank = 1
+
+
+class Dropout2d(Dropping):
+    """A `Dropout` of whole channels of images."""
+
+    rank = 2
+
+
+class Dropout3d(Dropping):
+    """A `Dropout` of whole channels of volumes."""
+
+    rank = 3
 
 
 def _one_or_each(value: Any, check: Any) -> Any:
@@ -138,8 +159,8 @@ class Upsample(Layer):
         if align_corners and mode == "nearest":
             raise ValueError('align_corners needs a linear mode, got mode="nearest"')
 
-    def _axes(self, size: Shape) -> list[tuple[int, int, int, float]]:
-        """For each spatial axis that changes: its number, its old and new lengths, and the new pixels' distance."""
+    def _axes(self, size: Shape) -> list[tuple[int, int, float]]:
+        """For each spatial axis that changes: its number, its new length, and the new pixels' distance."""
         if self.size is None:
             factors = each_axis(self.scale_factor, "scale_factor", len(size))
             wanted = [math.floor(length * factor) for length, factor in zip(size, factors, strict=True)]
@@ -154,34 +175,11 @@ class Upsample(Layer):
                 factor = after / before
             if before != after or (is_nearest and factor != 1):
                 step = (before - 1) / max(after - 1, 1) if self.align_corners else 1 / factor
-                axes.append((axis, before, after, step))
+                axes.append((axis, after, step))
         return axes
 
-    def _apply(self, x: np.ndarray, needed: bool) -> Applied:
+    def _apply(self, x: Any) -> Any:
         check_input(x, _RANKS[self.mode] or min(max(x.ndim - 2, 1), 3))
-        axes = self._axes(x.shape[2:])
         method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
-
-        def resample(values: np.ndarray, adjoint: bool = True) -> np.ndarray:
-            values = dense(values)
-            # The last axis has the shortest lines, so its turn comes while the array is small.
-            for axis, before, after, step in axes if adjoint else reversed(axes):
-                shape = (*values.shape[: axis + 2], before if adjoint else after, *values.shape[axis + 3 :])
-                values, source = new_dense(shape, values.dtype), values
-                bind_resampling(
-                    values, source, axis + 2, _sparse_rows(before, after, step, method, adjoint, values.dtype)
-                )()
-            return values
-
-        return resample(x, False), resample if needed else None
-
-    def _to_graph(self, x: Value) -> Value:
-        method = "nearest" if self.mode == "nearest" else "corners" if self.align_corners else "centres"
-        axes = self._axes(x.shape[2:])
-        return movement.resample(
-            x,
-            {axis + 2: _sparse_rows(before, after, step, method, False, x.dtype) for axis, before, after, step in axes},
-        )
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        return [(1 if self.mode == "nearest" else 2, scale) for scale in scales(before, after)]
+        axes = tuple(operators.Resized(axis + 2, after, step, method) for axis, after, step in self._axes(x.shape[2:]))
+        return operators.resample(floats(x), axes=axes)

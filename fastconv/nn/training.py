@@ -1,7 +1,8 @@
 """One step of training, and the loss of one batch."""
 
-import functools
+import contextlib
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from fastconv.nn._context import context, interrupts_deferred, setting
 from fastconv.nn._modes import start_training
-from fastconv.nn._running import checked_batch, checked_gradient, run
+from fastconv.nn._running import checked_gradient, checked_inputs, run
 from fastconv.nn.layer import Layer
-from fastconv.nn.losses import Loss, Scored, cross_entropy
+from fastconv.nn.losses import Loss, Scored, cross_entropy, with_gradient
 from fastconv.nn.optimizers import Optimizer
 
 Losses = Loss | Sequence[Loss]
+_return_numbers: weakref.WeakSet[Loss] = weakref.WeakSet()  # the losses that are known to give no gradient
 
 
 def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any, Any]]:
@@ -42,14 +44,23 @@ class Term(NamedTuple):
     target: object
 
 
+def _loss_and_gradient(function: Loss, output: np.ndarray, target: object) -> Sequence[Any]:
+    """Only a call shows that a loss returns just a number. From then on it is traced."""
+    if function.__hash__ is None or function not in _return_numbers:
+        result = function(output, target)
+        if isinstance(result, tuple | list) and len(result) == 2:
+            return result
+        with contextlib.suppress(TypeError):
+            _return_numbers.add(function)
+    return with_gradient(function)(output, target)
+
+
 def _call_loss(function: Loss, output: np.ndarray, target: object) -> tuple[Term, np.ndarray]:
     context.scored = reports = []  # type: ignore[var-annotated]
     try:
-        result = function(output, target)
+        result = _loss_and_gradient(function, output, target)
     finally:
         context.scored = None
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"loss must return a pair (loss, gradient for the output), got {type(result).__name__}")
     mean, gradient = float(result[0]), checked_gradient(result[1], output.shape)
     scored = next((each for each in reports if each.logits is output), None)
     if scored and scored.mean == mean:
@@ -61,11 +72,11 @@ def _loss_term(function: Loss, output: np.ndarray, target: object, squashed: lis
     """A loss that would squash the output of a `Softmax` or a `Sigmoid` again gets that layer's input instead."""
     term, gradient = _call_loss(function, output, target)
     for each in squashed if term.scored and term.scored.gradient is gradient else ():
-        is_output = each.output is output or (
-            (each.output.shape[:2], each.output.size) == (output.shape[:2], output.size)
-            and np.array_equal(each.output.reshape(output.shape), output)
-        )
-        if is_output and each.function == term.scored.function:  # type: ignore[union-attr]
+        if (
+            each.output is output
+            and each.function == term.scored.function
+            and output.shape[:2] == each.logits.shape[:2]
+        ):  # type: ignore[union-attr]
             term, gradient = _call_loss(function, each.logits.reshape(output.shape), target)
             gradient = gradient.reshape(each.logits.shape)
             each.gradient = gradient if each.gradient is None else each.gradient + gradient
@@ -73,8 +84,8 @@ def _loss_term(function: Loss, output: np.ndarray, target: object, squashed: lis
     return term, gradient
 
 
-def _run_with_loss(model: Layer, x: np.ndarray, target: object, loss: Losses) -> tuple[list[Term], Any, Any]:
-    """Inside a pass: each output's loss, the gradient, and the backward step."""
+def _run_with_loss(model: Layer, x: Any, target: object, loss: Losses) -> tuple[list[Term], Any, Any]:
+    """Each output's loss, the gradient, and the backward step."""
     context.squashed = squashed = []  # type: ignore[var-annotated]
     try:
         output, backward = run(model, x, False)
@@ -110,9 +121,10 @@ def train_step(
 
     Parameters
     ----------
+    x : array_like, or a tuple of them for a model whose `forward` takes several
     target : array_like, or a tuple of them for a model that ends in `Heads`
     loss : callable, or one for each head
-        Takes an output and its target, and returns the loss and its gradient. The heads' losses are added.
+        Takes an output and its target, and returns the loss, alone or with its gradient. The heads' losses are added.
     clip_norm : float, optional
         As in `Optimizer.step`.
 
@@ -122,7 +134,7 @@ def train_step(
         If the loss or a gradient is not finite.
     """
     check_model(model)
-    terms = take_step(model, checked_optimizer(optimizer), checked_batch(x), target, loss, clip_norm)
+    terms = take_step(model, checked_optimizer(optimizer), checked_inputs(model, x), target, loss, clip_norm)
     return sum(term.mean for term in terms)
 
 
@@ -139,7 +151,7 @@ def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
 
 
 def take_step(
-    model: Layer, optimizer: Optimizer, batch: np.ndarray, target: object, loss: Losses, clip_norm: float | None = None
+    model: Layer, optimizer: Optimizer, batch: Any, target: object, loss: Losses, clip_norm: float | None = None
 ) -> list[Term]:
     steps = optimizer.steps
     journal: list[tuple[Layer, str, np.ndarray]] = []
@@ -161,7 +173,7 @@ def take_step(
 
     try:
         with setting(journal=journal):
-            terms = model._in_pass(batch, differentiate)
+            terms = differentiate()
         if optimizer._checked_since is not model._trained_since:
             _refuse_stale(optimizer, model)
             optimizer._checked_since = model._trained_since
@@ -175,7 +187,7 @@ def take_step(
     return terms
 
 
-def score_batch(model: Layer, batch: np.ndarray, target: object, loss: Losses) -> list[Term]:
+def score_batch(model: Layer, batch: Any, target: object, loss: Losses) -> list[Term]:
     """Each output's loss in evaluation mode."""
     with setting(predicting=True):
-        return model._in_pass(batch, functools.partial(_run_with_loss, model, batch, target, loss))[0]
+        return _run_with_loss(model, batch, target, loss)[0]

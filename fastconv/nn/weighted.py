@@ -1,30 +1,20 @@
 """The layers that run on the convolution kernels: Conv, ConvTranspose and Linear."""
 
 import math
-from fractions import Fraction
+from typing import Any
 
-import numpy as np
-
-from fastconv._conv.backward import write_input_gradient, write_weight_gradient
-from fastconv._conv.plan import plan_convolution
 from fastconv._conv.spec import ConvSpec
-from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.borders import PADDING_MODES
-from fastconv._core.geometry import Padding, Shape, Sizes, divide_up, one_of, whole_number
-from fastconv._pool.pooling import channel_sums
-from fastconv.graph import convolutions, elementwise, products
-from fastconv.graph.tensors import Value
+from fastconv._core.geometry import Padding, Shape, Sizes, one_of, whole_number
+from fastconv.graph import operators
 from fastconv.nn._arguments import check_input, checked_padding, sizes
-from fastconv.nn._context import allocate
-from fastconv.nn._passes import channels_first, channels_last, dense, in_c_order
-from fastconv.nn._running import Applied
+from fastconv.nn._running import floats
 from fastconv.nn.layer import Layer
-from fastconv.nn.parameter import initial_parameter, learns
-from fastconv.nn.summary import Reach
+from fastconv.nn.parameter import data_of, initial_parameter
 
 
 class Weighted(Layer):
-    """A layer with a weight and perhaps a bias, which can apply an activation as it stores its output."""
+    """A layer with a weight and perhaps a bias."""
 
     _arrays = ("weight", "bias")
     _sets_axes = True
@@ -35,35 +25,9 @@ class Weighted(Layer):
         self.weight = initial_parameter(shape, bound=bound)
         self.bias = initial_parameter([outputs], bound=bound) if bias else None
 
-    def _convolve(self, x: np.ndarray, spec: ConvSpec, needed: bool, sums_bias: bool) -> Applied:
-        """Convolve a C-ordered channels-last array.
-
-        The backward step takes the gradient before the activation. Without `sums_bias`, a later layer finds the bias's
-        gradient in a pass that it makes anyway.
-        """
-        weight = self.weight.data if self.weight.data.ndim > 2 else self.weight.data[..., None]
-        dtype = x.dtype
-        plan = plan_convolution(spec, x.shape, x.strides, dtype, weight.shape, dtype)
-        bias = None if self.bias is None else self.bias.data.astype(dtype, copy=False)
-        output = plan.run(x, weight, bias, allocate(plan.shape, dtype))
-        if not (needed or learns(self.weight) or learns(self.bias)):
-            return output, None
-
-        def backward(gradient: np.ndarray) -> np.ndarray | None:
-            view = plan.frame.view
-            if learns(self.weight):
-                result = allocate(weight.shape, dtype)
-                write_weight_gradient(plan, view(x), view(gradient), result)
-                self.weight.accumulate(result.reshape(self.weight.shape))
-            if sums_bias and self.bias and learns(self.bias):
-                self.bias.accumulate(channel_sums(view(gradient), plan.dtype))
-            if not needed:
-                return None
-            result = allocate(x.shape, dtype)
-            write_input_gradient(plan, view(gradient), weight, view(result))
-            return result
-
-        return output, backward
+    def _operands(self, x: Any) -> tuple[Any, Any, Any]:
+        weight, bias = self.weight.data, data_of(self.bias)
+        return floats(x, weight), weight, None if bias is None else floats(bias, weight)
 
 
 class Conv(Weighted):
@@ -105,37 +69,15 @@ class Conv(Weighted):
         first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         self._create((first, second // groups, *self.kernel_size), out_channels, bias)
 
-    def _spec(self, data_format: str = "channels_first", activation: Activation | None = None) -> ConvSpec:
+    def _spec(self) -> ConvSpec:
         return ConvSpec(
-            self.rank, self.stride, self.padding, self.dilation, self.groups, data_format, "auto", activation,
-            self.transposed, getattr(self, "output_padding", 0), self.padding_mode,
+            self.rank, self.stride, self.padding, self.dilation, self.groups, transposed=self.transposed,
+            output_padding=getattr(self, "output_padding", 0), padding_mode=self.padding_mode,
         )  # fmt: skip
 
-    def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY, sums_bias: bool = True) -> Applied:
+    def _apply(self, x: Any) -> Any:
         check_input(x, self.rank, self.in_channels)
-        dtype = self.weight.data.dtype
-        spec = self._spec("channels_last", activation)
-        output, convolved = self._convolve(channels_last(dense(x, dtype)), spec, needed, sums_bias)
-
-        def backward(gradient: np.ndarray) -> np.ndarray | None:
-            result = convolved(channels_last(dense(gradient, dtype)))  # type: ignore[misc]
-            return channels_first(result) if needed else None
-
-        return channels_first(output), convolved and backward
-
-    def _to_graph(self, x: Value) -> Value:
-        check_input(x, self.rank, self.in_channels)  # type: ignore[arg-type]
-        return convolutions.convolution(x, self.weight.data, self.bias.data if self.bias else None, self._spec())
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        axes = zip(self.kernel_size, self.dilation, self.stride, strict=True)
-        spans = [((size - 1) * spacing + 1, stride) for size, spacing, stride in axes]
-        if self.transposed:
-            return [(divide_up(span, stride), Fraction(1, stride)) for span, stride in spans]
-        return [(span, Fraction(stride)) for span, stride in spans]
-
-    def _count_flops(self, before: Shape, after: Shape) -> int:
-        return 2 * self.weight.data.size * math.prod((before if self.transposed else after)[2:])
+        return operators.convolution(*self._operands(x), spec=self._spec())
 
 
 class ConvTranspose(Conv):
@@ -204,32 +146,8 @@ class Linear(Weighted):
         self.out_features = whole_number(out_features, "out_features", 1)
         self._create((out_features, in_features), out_features, bias)
 
-    def _rows(self, array: np.ndarray) -> np.ndarray:
-        """The samples as the pixels of one row, for a convolution with one tap."""
-        return dense(in_c_order(array).reshape(-1, array.shape[-1]), self.weight.data.dtype).reshape(
-            1, -1, array.shape[-1]
-        )
-
-    def _apply(self, x: np.ndarray, needed: bool, activation: Activation = IDENTITY, sums_bias: bool = True) -> Applied:
-        shape = x.shape
-        if x.ndim < 2 or shape[-1] != self.in_features:
-            hint = f"; a Flatten before it would give {math.prod(shape[1:])} features" if x.ndim > 2 else ""
-            raise ValueError(f"input must have shape (batch, {self.in_features}), got shape {shape}{hint}")
-        spec = ConvSpec(1, data_format="channels_last", activation=activation)
-        output, convolved = self._convolve(self._rows(x), spec, needed, sums_bias)
-
-        def backward(gradient: np.ndarray) -> np.ndarray | None:
-            result = convolved(self._rows(gradient))  # type: ignore[misc]
-            return result.reshape(shape) if needed else None
-
-        return output.reshape(*shape[:-1], -1), convolved and backward
-
-    def _to_graph(self, x: Value) -> Value:
-        product = products.matrix_product(x, self.weight.data.T)
-        return elementwise.add(product, self.bias.data) if self.bias else product
-
-    def _reach(self, before: Shape, after: Shape) -> Reach:
-        return None
-
-    def _count_flops(self, before: Shape, after: Shape) -> int:
-        return 2 * self.weight.data.size * math.prod(after[1:-1])
+    def _apply(self, x: Any) -> Any:
+        if x.ndim < 2 or x.shape[-1] != self.in_features:
+            hint = f"; a Flatten before it would give {math.prod(x.shape[1:])} features" if x.ndim > 2 else ""
+            raise ValueError(f"input must have shape (batch, {self.in_features}), got shape {x.shape}{hint}")
+        return operators.linear(*self._operands(x))

@@ -83,7 +83,8 @@ def test_derived_gradients(function):
 
 def in_place(layer, x, inner):
     output = inner(x)
-    output *= 3
+    part = output[:, :2]
+    part *= 3
     return output
 
 
@@ -96,12 +97,12 @@ def behind_its_back(layer, x, inner):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda layer, x, inner: np.sin(inner(x)),
-        lambda layer, x, inner: inner(np.roll(x, 1)),
-        lambda layer, x, inner: inner(x) + np.asarray(x),
+        lambda layer, x, inner: np.arctan(inner(x)),
+        lambda layer, x, inner: inner(np.cumsum(x, 1)),
+        lambda layer, x, inner: inner(x) * 2 + np.asarray(x),
         lambda layer, x, inner: inner(x) / float(x.max()),
         lambda layer, x, inner: inner(x) + layer.other.predict(x),
-        lambda layer, x, inner: inner(x) * np.linalg.norm(layer.weight),
+        lambda layer, x, inner: inner(x) * np.linalg.norm(layer.weight.data, 2),
         in_place,
         behind_its_back,
     ],
@@ -109,7 +110,7 @@ def behind_its_back(layer, x, inner):
 def test_what_cannot_be_derived_runs_but_has_no_gradient(function):
     model, x = custom(function)
     expected, output = model.predict(x), model(x)
-    np.testing.assert_array_equal(output, expected)
+    assert_close(output, expected, 1e-14)
     with pytest.raises(NotImplementedError, match=r"define Custom\.backward"):
         model.backward(output)
     assert all(parameter.grad is None for parameter in model.parameters())
