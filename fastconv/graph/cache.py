@@ -13,6 +13,7 @@ from fastconv.graph.stages import Stage
 
 _MOST_PLANS, _MOST_QUICK_PLANS = 64, 12  # of each stage
 _MOST_COUNTED_KEYS = 256
+_MOST_SPARE_BYTES = 64 << 20
 
 
 class PlanCache:
@@ -36,33 +37,44 @@ class PlanCache:
         count = self._uses[hash(key)] = self._uses.get(hash(key), 0) + 1
         return count
 
-    def borrow(self, nbytes: int) -> tuple[Activations, bool]:
-        """A block that no other caller is using, and whether it is a new one."""
+    def borrow(self, nbytes: int, may_grow: bool = False) -> tuple[Activations, bool]:
+        """A block that no other caller is using, and whether it takes more memory than before."""
+        # A new block needs fresh pages, and plans must be bound to it again, so it gets room to grow.
+        spare_bytes = max(min(3 * nbytes, _MOST_SPARE_BYTES), nbytes // 2)
         try:
             block = self._idle.pop()
         except IndexError:
-            return Activations(nbytes), True
-        # Plans must be bound again to a new block, so it grows in large steps. Untouched pages cost nothing.
-        return (block, False) if block.nbytes >= nbytes else (Activations(nbytes + nbytes // 2), True)
+            return Activations(nbytes, min(spare_bytes, _MOST_SPARE_BYTES) * may_grow), True
+        if nbytes <= block.nbytes:
+            return block, False
+        if nbytes > block.memory.nbytes:
+            return Activations(nbytes, spare_bytes), True
+        block.nbytes = nbytes
+        return block, True
 
     def give_back(self, block: Activations) -> None:
         self._idle.append(block)
 
-    def keep(self, key: Hashable, plan: Plan, is_passing: bool) -> None:
-        """A plan that `is_passing` stays only until its stage gets another, and its arrays are not counted."""
+    def keep(self, key: Hashable, plan: Plan, is_passing: bool = False) -> bool:
+        """A plan that `is_passing` stays only until its stage gets another.
+
+        Returns False if it merely took the place of such a plan. Then its arrays are not counted.
+        """
         with self._lock:
             if self.plans.get(key) is plan:
-                return
+                return True
             self._drop(key)
-            self._drop(self._passing.pop(plan.stage, None))
+            is_counted = not (is_passing and plan.stage in self._passing)
+            self._drop(self._passing.get(plan.stage))
             if is_passing:
                 self._passing[plan.stage] = key
-            else:
+            if is_counted:
                 plan.count_allocations()
             self.plans[key] = plan
             users = self._users
             self._nbytes += plan.nbytes + sum(size for place, size in plan.allocations.items() if place not in users)
             users.update(plan.allocations.keys())
+            return is_counted
 
     def _drop(self, key: Hashable) -> None:
         if plan := self.plans.pop(key, None):

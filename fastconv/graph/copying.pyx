@@ -1,11 +1,14 @@
 # cython: boundscheck=True, wraparound=True, cdivision=False
 """The entries of a `Template`. Each is called with the values so far, by key, and the list of copied steps."""
 
-from fastconv.graph.placeholders cimport Tensor, dense_tensor, transposed_tensor
+from fastconv.graph.placeholders cimport Tensor, dense_tensor, tensors_among, transposed_tensor
+
+import numpy as np
 
 from fastconv.graph import structure
 
-cdef Py_ssize_t MOST_REMEMBERED_BYTES = 256
+cdef object ndarray = np.ndarray
+cdef Py_ssize_t MOST_COMPARED_BYTES = 256
 
 
 class MisfitError(ValueError):
@@ -67,42 +70,68 @@ cdef class Transposition:
 
 
 cdef class Retrace:
-    """Traces nodes again. Arithmetic on shapes is skipped where it gets the numbers that it got at first."""
+    """Traces nodes again. Arithmetic on shapes is done only once for the same numbers, as exporters repeat it a lot.
 
-    cdef list nodes  # each with its first inputs and outputs, by name, or with None twice
+    A template's entries share `known`. It numbers the kinds of such nodes, and has their results for the first size.
+    Those for a later size are kept among its values.
+    """
+
+    cdef list nodes  # each with the number of its kind, or None, and the names of its varying inputs and its outputs
     cdef list forms
+    cdef dict known
 
-    def __init__(self):
-        self.nodes, self.forms = [], []
+    def __init__(self, dict known):
+        self.nodes, self.forms, self.known = [], [], known
 
     def add(self, node, dict values, constants):
-        inputs = {name: values[name] for name in node.inputs if name and name not in constants}
-        outputs = {name: values[name] for name in node.outputs if name and name in values}
-        self.forms += [(name, form(value)) for name, value in outputs.items()]
-        for value in [*inputs.values(), *outputs.values()]:
-            if isinstance(value, Tensor) or value.nbytes > MOST_REMEMBERED_BYTES:
-                inputs = outputs = None
-        self.nodes.append((node, inputs, outputs))
+        """`values` are those of the first size."""
+        names = [name for name in node.outputs if name and name in values]
+        outputs = [values[name] for name in names]
+        self.forms += [(name, form(values[name])) for name in names]
+        varying = [name for name in node.inputs if name and name not in constants]
+        if tensors_among([*outputs, *[values[name] for name in varying]]):
+            self.nodes.append((node, None, None, None))
+            return
+        inputs = [values[name].dtype if name in varying else name and identity(values[name]) for name in node.inputs]
+        attributes = [(key, identity(value)) for key, value in node.attributes.items()]
+        signature = node.function, tuple(inputs), tuple(attributes), tuple([not name for name in node.outputs])
+        kind = self.known.setdefault(signature, len(self.known))
+        self.nodes.append((node, kind, varying, names))
+        if all(map(is_small, [*outputs, *[values[name] for name in varying]])):
+            self.known[result_key(kind, varying, values)] = outputs
 
     def __call__(self, dict values, list copies):
-        structure.trace(self._changed(values), values)
+        structure.trace(self._unknown(values), values)
         for name, expected in self.forms:
             if form(values[name]) != expected:
                 raise MisfitError
 
-    def _changed(self, dict values):
-        for node, inputs, outputs in self.nodes:
-            if inputs is not None and are_unchanged(inputs, values):
-                values.update(outputs)
+    def _unknown(self, dict values):
+        for node, kind, varying, names in self.nodes:
+            if kind is None:
+                yield node
+                continue
+            key = result_key(kind, varying, values)
+            outputs = self.known.get(key) or values.get(key)
+            if outputs:
+                values.update(zip(names, outputs))
             else:
                 yield node
+                values[key] = [values[name] for name in names]
 
 
-cdef bint are_unchanged(dict inputs, dict values) except -1:
-    for name, first in inputs.items():
-        now = values[name]
-        if now is first:
-            continue
-        if isinstance(now, Tensor) or now.shape != first.shape or now.tobytes() != first.tobytes():
-            return False
-    return True
+cdef bint is_small(value) except -1:
+    return isinstance(value, ndarray) and value.nbytes <= MOST_COMPARED_BYTES
+
+
+cdef identity(value):
+    """Equal only for values that are the same to the bit. The caller keeps a large array alive."""
+    if is_small(value):
+        return value.dtype, value.shape, value.strides, value.tobytes()
+    if type(value) is tuple:
+        return tuple([identity(item) for item in value])
+    return repr(value) if type(value) in (int, float, str) else id(value)
+
+
+cdef tuple result_key(kind, list varying, dict values):
+    return kind, tuple([identity(values[name]) for name in varying])

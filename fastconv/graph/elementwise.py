@@ -117,8 +117,9 @@ def check_float(dtype: np.dtype) -> None:
 
 
 def common_dtype(*values: Value) -> np.dtype:
-    if any(value.dtype != values[0].dtype for value in values):
-        raise TypeError(f"its inputs must have one dtype, got {', '.join(str(value.dtype) for value in values)}")
+    for other in values[1:]:
+        if other.dtype != values[0].dtype:
+            raise TypeError(f"its inputs must have one dtype, got {', '.join(str(value.dtype) for value in values)}")
     return values[0].dtype
 
 

@@ -151,13 +151,14 @@ cdef bint may_overwrite(step, Tensor root) except -1:
 
 
 cdef class Activations:
-    """The activations of one caller, whatever their shapes."""
+    """The activations of one caller, whatever their shapes. `nbytes` are in use, and the rest costs nothing yet."""
 
-    cdef readonly object memory, nbytes
+    cdef readonly object memory
+    cdef public object nbytes
     cdef object __weakref__
 
-    def __init__(self, nbytes):
-        self.memory, self.nbytes = Arena().empty(nbytes, np.dtype(np.uint8)), nbytes
+    def __init__(self, nbytes, spare_bytes):
+        self.memory, self.nbytes = Arena().empty(nbytes + spare_bytes, np.dtype(np.uint8)), nbytes
 
 
 cdef class ActivationViews:

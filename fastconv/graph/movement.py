@@ -49,9 +49,10 @@ class Reshape(Step):
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     """A view if the strides allow one. One length may be -1."""
-    known = math.prod(length for length in shape if length != -1)
-    wanted, shape = tuple(shape), tuple(value.size // known if length == -1 and known else length for length in shape)
-    if math.prod(shape) != value.size or min(shape, default=0) < 0 or wanted.count(-1) > 1:
+    wanted = shape = tuple(shape)
+    if wanted.count(-1) == 1 and (known := -math.prod(wanted)):
+        shape = tuple([value.size // known if length == -1 else length for length in wanted])
+    if math.prod(shape) != value.size or min(shape, default=0) < 0:
         raise ValueError(f"cannot reshape {value.shape} to {wanted}")
     if isinstance(value, np.ndarray):
         return value.reshape(shape)

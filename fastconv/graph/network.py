@@ -198,7 +198,7 @@ class Network:
                 plan = Plan(pipeline, stage, arrays, is_quick=may_be_quick and is_new_size)
                 stage.latest_size = hash(size)
         plan.last_use = next(_clock)
-        block, is_new_block = cache.borrow(plan.layout.nbytes)
+        block, has_grown = cache.borrow(plan.layout.nbytes, stage.sizes_vary)
         bound = plan.workspaces.get(block)
         workspace = bound or plan.workspaces.setdefault(block, Workspace(plan, block))
         if timings is None:
@@ -210,9 +210,8 @@ class Network:
         cache.give_back(block)
         if bound is None:
             # Where every size is new, old plans would only take memory and the garbage collector's time.
-            is_passing = plan.is_quick and uses == 1 and not (is_new_block or plan.arena.asked_bytes)
-            cache.keep(key, plan, is_passing)
-            if not is_passing:
+            is_passing = plan.is_quick and uses == 1 and not (has_grown or plan.arena.asked_bytes)
+            if cache.keep(key, plan, is_passing):
                 cache.trim(self.cache_bytes, pipeline.stages)
         return results
 

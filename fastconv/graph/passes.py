@@ -14,6 +14,10 @@ from fastconv.graph.elementwise import Elementwise, choose, convert, is_float
 from fastconv.graph.tensors import Function, Step, Tensor, Value
 
 _NEGATE = Activation(scale=-1)
+_SIGN = (
+    *(Instruction("less", (1, 0)), Instruction("less", (0, 1)), Instruction("subtract", (2, 3))),
+    *(Instruction("equal", (0, 0)), Instruction("where", (5, 4, 0))),  # NaN stays
+)
 _SAME_NAMES = (
     *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.less, np.less_equal, np.equal),
     *(np.absolute, np.sqrt, np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.floor, np.rint),
@@ -24,6 +28,7 @@ _LOWERINGS: dict[Callable[..., Any], tuple[Sequence[float], Sequence[Instruction
     np.negative: ((), [Instruction("activate", (0,), _NEGATE)]),
     np.reciprocal: ((1,), [Instruction("divide", (1, 0))]),
     np.ceil: ((-1,), [Instruction("multiply", (0, 1)), Instruction("floor", (2,)), Instruction("multiply", (3, 1))]),
+    np.sign: ((0,), _SIGN),
     np.greater: ((), [Instruction("less", (1, 0))]),
     np.greater_equal: ((), [Instruction("less_equal", (1, 0))]),
     np.isnan: ((0,), [Instruction("equal", (0, 0)), Instruction("equal", (2, 1))]),

@@ -67,6 +67,7 @@ class Template:
         self._constants: dict[Any, Any] = {**stage.constants, None: None}
         self._program: list[Retrace | StepCopy | Transposition] = []
         keys: dict[Tensor, Hashable] = {}
+        known: dict[Hashable, Any] = {}
         read, traced = list(stage.outputs), set[str]()
         for node, sources in _Selection(stage, values, steps).program():
             if sources is not None:
@@ -76,7 +77,7 @@ class Template:
                 continue
             traced.update(node.outputs)
             if not (self._program and isinstance(run := self._program[-1], Retrace)):
-                self._program.append(run := Retrace())
+                self._program.append(run := Retrace(known))
             run.add(node, values, stage.constants)
         #: The values that the nodes which are traced again hand on.
         self._read = [name for name in dict.fromkeys(read) if name in traced]

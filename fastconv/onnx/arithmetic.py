@@ -151,7 +151,11 @@ def mod(first: Value, second: Value, *, fmod: Flag = 0) -> Value:
 
 @operator("Where")
 def where(condition: Value, yes: Value, no: Value) -> Value:
-    return apply(elementwise.choose, condition, yes, no, dtype=elementwise.common_dtype(yes, no))
+    dtype = elementwise.common_dtype(yes, no)
+    if isinstance(condition, Tensor) and is_float(dtype) and condition.size < max(yes.size, no.size):
+        # A pass takes only floats, and a mask that is broadcast is cheap to convert.
+        return elementwise.operate("where", elementwise.cast(condition, dtype), yes, no)
+    return apply(elementwise.choose, condition, yes, no, dtype=dtype)
 
 
 @operator("IsNaN")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from onnx_models import Builder, assert_close, onnx, random, reference
+from onnx_models import Builder, assert_close, onnx, random, reference, run_node
 from scipy import special
 
 from fastconv.onnx import load
@@ -47,6 +47,7 @@ LOOK_ALIKES = {
     "snake": lambda b, x: b.Add(x, b.Div(b.Pow(b.Sin(b.Mul(x, b.normal(24, 1, 1))), 2.0), 1.5)),
     "choice": lambda b, x: b.Where(b.And(b.Greater(x, -1.0), b.Not(b.Less(x, 0.5))), b.Exp(b.Neg(x)), b.Abs(x)),
     "mask": lambda b, x: b.Mul(b.Cast(b.GreaterOrEqual(x, 0.0), to=1), b.Sqrt(b.Max(x, b.normal(24, 1, 1), 0.0))),
+    "signed root": lambda b, x: b.Mul(b.Sign(x), b.Sqrt(b.Abs(x))),
     "elu": lambda b, x: b.Selu(x),
 }
 
@@ -70,6 +71,18 @@ def test_a_run_past_the_size_of_a_pass_is_cut():
     for _ in range(60):
         x = b.Max(b.Cos(x), b.normal(24, 1, 1))
     assert 1 < len(steps_of(b, x)) < 10
+
+
+def test_signs_of_special_values():
+    values = np.float32([np.nan, -np.inf, -1e-45, -0.0, 0, 3, np.inf])
+    np.testing.assert_array_equal(run_node("Sign", values), np.sign(values))
+
+
+def test_a_mask_of_integers_is_applied_by_a_pass():
+    b = Builder()
+    hidden = b.Equal(b.ArgMax("x", axis=1), np.array(3))
+    steps = steps_of(b, b.Exp(b.Where(hidden, -math.inf, "x")))
+    assert steps[-1] == "where, exp" and "choose" not in steps
 
 
 def test_what_is_read_twice_is_kept():

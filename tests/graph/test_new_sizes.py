@@ -66,6 +66,29 @@ def test_a_size_that_keeps_coming_gets_a_full_plan():
     assert not latest_plan(network).is_quick and len(network._plans) == 2
 
 
+def test_arithmetic_on_shapes_is_shared_only_where_it_is_the_same():
+    b, results = Builder(), []
+    for axis, divisor, fmod in [(2, 3, 0), (2, 3, 0), (3, 3, 0), (2, 4, 0), (2, -3, 0), (2, -3, 1)]:
+        rest = b.Mod(b.Gather(b.Shape(b.Relu("x")), np.array(axis)), np.array(divisor), fmod=fmod)
+        results.append(b.Add("x", b.Cast(rest, to=1)))
+    model = b.model(*results)
+    network = load(model)
+    for size in [(5, 7), (7, 5), (8, 8), (7, 8), (5, 7), (10, 5), (11, 13)]:
+        input = random(1, 2, *size)
+        np.testing.assert_equal(list(network(input)), list(reference(model, input)))
+
+
+def test_the_block_of_activations_grows_in_place():
+    b = Builder()
+    model = b.model(b.Relu(b.conv("x", 4, 4)), shape=[1, 4, "height", "width"])
+    network, blocks = load(model), set()
+    for side in range(20, 36, 3):
+        input = random(1, 4, side, side)
+        assert_close(network(input), reference(model, input))
+        blocks.update(latest_plan(network).workspaces)
+    assert len(blocks) == 1
+
+
 def test_a_size_is_kept_once_it_has_come_twice():
     b = Builder()
     network = load(b.model(b.Relu(b.conv("x", 4, 4, 1))))

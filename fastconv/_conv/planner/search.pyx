@@ -29,7 +29,7 @@ cdef Size FEWEST_GRADIENT_CHANNELS = 16
 cdef Size FEWEST_ROUNDED_CHANNELS = 8
 # Where sizes vary, an axis counts as the nearest of 14, 56, 224 and so on, in ratio.
 cdef Size SHORTEST_TYPICAL_AXIS = 14, TYPICAL_RATIO = 4
-# But a map that is no larger than this counts as 8 a side. It has too few tiles to repay the largest weights.
+# But where the weights are large, a map up to this length counts as 8 a side: its few tiles do not repay reading more.
 cdef Size LONGEST_SMALL_AXIS = 10, SMALL_TYPICAL_AXIS = 8
 
 cdef object latest_record = None
@@ -85,6 +85,7 @@ cdef Problem of_typical_size(Problem problem):
     cdef Size length
     cdef int axis
     cdef bint is_small = max(problem.size[1], problem.size[2], problem.size[X]) <= LONGEST_SMALL_AXIS
+    is_small &= gradient_bytes(&problem) > FITTED_CACHE_BYTES
     for axis in range(1, AXES):
         length = SHORTEST_TYPICAL_AXIS
         while length * TYPICAL_RATIO < 2 * problem.size[axis]:
