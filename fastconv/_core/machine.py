@@ -39,9 +39,9 @@ class Costs(NamedTuple):
     spread: float = 3.8  # at one point of Winograd's input transform, for each axis
     gather: float = 3.1  # of its output transform
     evaluate: float = 2.0  # of its weight transform
-    round_row: float = 2.5  # of inputs that are rounded to int16
-    round_column: float = 3.5  # of weights
-    balance: float = 4.0  # of weights, to find the input channels' factors; it runs on one thread
+    round_row: float = 3.0  # of inputs that are rounded to int16
+    round_column: float = 6.0  # of weights
+    balance: float = 12.0  # of weights, to find the input channels' factors; it runs on one thread
     rescale: float = 1.3  # of integer sums that become real numbers
     scatter: float = 2.5  # of products that are added where they land
     # Products, relative to those of channel vectors:

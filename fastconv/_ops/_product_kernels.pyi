@@ -5,7 +5,15 @@ import numpy as np
 from fastconv._core.program import Work
 
 class MatrixProducts(Work):
-    def __init__(self, out: np.ndarray, left: np.ndarray, right: np.ndarray, threads: int) -> None: ...
+    def __init__(
+        self,
+        out: np.ndarray,
+        left: np.ndarray,
+        right: np.ndarray,
+        threads: int,
+        may_round: bool = ...,
+        vnni: bool = ...,
+    ) -> None: ...
 
 class BoundAttention(Work):
     def __init__(
@@ -17,6 +25,8 @@ class BoundAttention(Work):
         mask: np.ndarray | None,
         scale: float,
         threads: int,
+        may_round: bool = ...,
+        vnni: bool = ...,
     ) -> None: ...
 
 class Module(Protocol):

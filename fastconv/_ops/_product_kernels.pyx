@@ -7,6 +7,7 @@ from fastconv._native.base.tensor cimport Size
 include "../_native/base/copy.pxi"
 include "../_native/conv/prefetch.pxi"
 include "../_native/conv/tile.pxi"
+include "../_native/conv/rounding.pxi"
 include "../_native/ops/operand.pxi"
 include "../_native/ops/terms.pxi"
 include "../_native/ops/products.pxi"
@@ -17,6 +18,7 @@ cdef enum:
     MOST_BLOCK_COLUMNS = 256
     MOST_BLOCK_QUERIES = 384
     TASKS_FOR_A_THREAD = 4
+    FEWEST_ROUNDED = 32  # rows, columns and terms of a product that gains by rounding
 
 
 cdef int describe_matrices(Operand* operand, array, tuple stack, Size rows, Size columns, bint transposes) except -1:
@@ -33,7 +35,7 @@ cdef class MatrixProducts(Work):
 
     cdef Products job
 
-    def __init__(self, out, left, right, int threads):
+    def __init__(self, out, left, right, int threads, bint may_round=False, bint vnni=False):
         cdef Products* job = &self.job
         cdef tuple stack = out.shape[:len(out.shape) - 2]
         cdef Size rows = out.shape[len(stack)], columns = out.shape[len(stack) + 1]
@@ -46,6 +48,7 @@ cdef class MatrixProducts(Work):
         describe_matrices(&job.left if transposes else &job.right, right, stack, job.depth, columns, transposes)
         describe_matrices(&job.output, out, stack, rows, columns, transposes)
         rows, columns = job.output.rows.count[0], job.output.columns.count[0]
+        job.rounds, job.vnni = may_round and min(rows, columns, job.depth) >= 2 * FEWEST_ROUNDED, vnni
         job.block_rows = even_block(rows, MOST_BLOCK_ROWS, TILE_ROWS)
         job.block_columns = even_block(columns, MOST_BLOCK_COLUMNS, STRIP)
         # Narrower blocks repeat no packing, and shorter ones do.
@@ -65,7 +68,9 @@ cdef class BoundAttention(Work):
 
     cdef Attention job
 
-    def __init__(self, out, queries, keys, values, mask, real scale, int threads):
+    def __init__(
+        self, out, queries, keys, values, mask, real scale, int threads, bint may_round=False, bint vnni=False,
+    ):
         cdef Attention* job = &self.job
         cdef tuple stack = out.shape[:len(out.shape) - 2]
         cdef Size rows = out.shape[len(stack)], outputs = out.shape[len(stack) + 1]
@@ -76,6 +81,9 @@ cdef class BoundAttention(Work):
         describe_matrices(&job.output, out, stack, rows, outputs, True)
         if mask is not None:
             describe_matrices(&job.mask, mask, stack, rows, length, True)
+        job.rounds = may_round and min(rows, length, features) >= FEWEST_ROUNDED and features <= MOST_DEPTH
+        # A huge value that the mask hides would coarsen the others.
+        job.rounds_values, job.vnni = job.rounds and outputs >= FEWEST_ROUNDED and mask is None, vnni
         job.scale, job.block = scale, even_block(rows, MOST_BLOCK_QUERIES, STRIP)
         while (
             threads > 1

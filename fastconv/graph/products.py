@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastconv._core import runtime
-from fastconv._core.arrays import FLOAT64
+from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.geometry import Shape
+from fastconv._core.machine import current_machine
 from fastconv._ops import product_kernels
 from fastconv.graph import elementwise
 from fastconv.graph.convolutions import Convolve
@@ -34,12 +35,24 @@ _MOST_TERMS = 1 << 17  # in one sum; a longer one is made in halves, to keep its
 _PRODUCTS_IN_A_CYCLE = 8
 
 
-def _bind_products(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Call:
+def _bind_products(out: np.ndarray, left: np.ndarray, right: np.ndarray, *rounding: bool) -> Call:
     cycles = out.size * left.shape[-1] / _PRODUCTS_IN_A_CYCLE + (left.size + right.size) / 2
-    return product_kernels(out.dtype).MatrixProducts(out, left, right, runtime.threads_for(cycles))
+    return product_kernels(out.dtype).MatrixProducts(out, left, right, runtime.threads_for(cycles), *rounding)
 
 
-class MatrixProduct(Step):
+class _Products(Step):
+    precision = "full"
+
+    def use_precision(self, precision: str) -> None:
+        self.precision = precision
+
+    def _rounding(self, dtype: np.dtype) -> tuple[bool, bool]:
+        """Whether the kernel may round to int16, and whether it has VNNI."""
+        machine = current_machine()
+        return self.precision == "fast" and dtype == FLOAT32 and (machine.vnni or machine.pair_cost < 2), machine.vnni
+
+
+class MatrixProduct(_Products):
     """``left @ right``, of stacks that broadcast."""
 
     operation = "matrix product"
@@ -50,10 +63,10 @@ class MatrixProduct(Step):
         return (*_stack(left, right), left.shape[-2], right.shape[-1]) if fits else None
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
-        return [_bind_products(out, *inputs)]
+        return [_bind_products(out, inputs[0], inputs[1], *self._rounding(out.dtype))]
 
 
-class Attention(Step):
+class Attention(_Products):
     """``softmax(scale * queries @ keys + mask) @ values``. The inputs are the queries, keys, values and mask."""
 
     operation = "attention"
@@ -75,7 +88,8 @@ class Attention(Step):
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         queries, keys, values, mask = inputs
         threads = runtime.threads_for(2 * out.size * keys.shape[-1] / _PRODUCTS_IN_A_CYCLE + keys.size)
-        return [product_kernels(out.dtype).BoundAttention(out, queries, keys, values, mask, self.scale, threads)]
+        attend = product_kernels(out.dtype).BoundAttention
+        return [attend(out, queries, keys, values, mask, self.scale, threads, *self._rounding(out.dtype))]
 
 
 def _constant_product(input: Tensor, weight: np.ndarray) -> Value:

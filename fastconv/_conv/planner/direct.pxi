@@ -327,7 +327,7 @@ cdef double rounded_gradient_share(const Problem* problem, Size chunk, Size pane
     """The cycles of a box with rounding, over those without."""
     cdef const Machine* machine = &problem.machine
     cdef Size depth = min(problem.positions, GRADIENT_POSITIONS), vectors = vectors_of(problem, panel)
-    cdef double rounded = depth * (problem.taps * vectors_of(problem, chunk) + vectors) * machine.costs.round_column
+    cdef double rounded = depth * (problem.taps * vectors_of(problem, chunk) + vectors) * machine.costs.round_row
     rounded += problem.taps * multiplying_pairs(machine, chunk, vectors, depth)
     return rounded / multiplying(machine, chunk * problem.taps, vectors, depth)
 

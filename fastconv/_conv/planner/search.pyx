@@ -66,6 +66,8 @@ cdef void describe(layer, setting, Problem* problem):
     machine, problem.itemsize, problem.threads, problem.channels_last = setting[:4]
     problem.reused, problem.uncached, problem.finite, problem.sizes_vary, problem.may_round = setting[4:]
     problem.may_round &= problem.itemsize == 4 and problem.inputs >= FEWEST_ROUNDED_CHANNELS
+    # A small layer of one position, as in squeeze-excite, gains no time by it, and its error spreads to all others.
+    problem.may_round &= problem.positions > 1 or gradient_bytes(problem) > FITTED_CACHE_BYTES
     problem.machine, problem.lanes = as_machine(machine), <Size>machine.vector_bytes // problem.itemsize
 
 

@@ -21,7 +21,6 @@ cdef double FEW_RESULTS = 4096, FEW_RESULTS_SHARE = 0.6
 
 # On int16 the error is about growth * sqrt(channels under one scale) * 1e-5 of the largest result.
 cdef double ROUNDED_ERRORS = 105
-cdef Size LONGEST_ROUNDED_CHUNK = 256
 
 cdef enum:
     FORMS = 12, MOST_AXIS_TILES = 4
@@ -42,6 +41,7 @@ ctypedef struct Tiling:
     Size points, segments, count
     Size row, multiple  # tiles along a row, and how many of them must stay in one block
     double growth, sweeps  # over a tile's points, in a transform
+    bint has_8  # points along an axis
 
 
 cdef Size greatest_divisor(Size left, Size right):
@@ -110,7 +110,7 @@ cdef bint combine(const Problem* problem, const Tile** tiles, Tiling* tiling):
         tiling.growth *= tiles[axis].growth
         tiling.sweeps += max(tiles[axis].points / PLAIN_POINTS, 1) if tiles[axis].points > 1 else 0
         has_4, has_8 = has_4 or tiles[axis].points == 4, has_8 or tiles[axis].points == 8
-    tiling.sweeps *= tiling.points
+    tiling.sweeps, tiling.has_8 = tiling.sweeps * tiling.points, has_8
     return (
         1 < tiling.points <= MOST_POINTS and tiling.segments <= MOST_SEGMENTS and not (has_4 and has_8)
         and tiling.points * tiling.segments * problem.inputs * problem.itemsize * FEWEST_BLOCK_TILES <= MOST_INPUT_BYTES
@@ -153,7 +153,7 @@ cdef Size tiles_for_cache(double weight_bytes, Size cache_bytes):
 cdef Size chunk_of(const Problem* problem, const Tiling* tiling, bint rounds):
     """The most input channels in one product that keep the accuracy, or 0."""
     cdef double additions = most_additions(problem, tiling, output_elements(problem))
-    cdef Size longest = LONGEST_ROUNDED_CHUNK if rounds else LONGEST_CHUNK, chunk
+    cdef Size longest = LONGEST_CHUNK, chunk
     while longest >= SHORTEST_CHUNK:
         if rounds:
             chunk = rounded_chunk(problem, max(longest // tiling.segments, SHORTEST_CHUNK))
@@ -214,7 +214,8 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
 
 cdef Candidate plan_precision(const Problem* problem, const Tiling* tiling, const Candidate* like):
     cdef Candidate rounded, found = plan_tiling(problem, tiling, like, like and like.rounds)
-    if like or not problem.may_round:
+    # Even along one axis, tiles of 8 points would err several times as much as direct sums.
+    if like or tiling.has_8 or not problem.may_round:
         return found
     rounded = plan_tiling(problem, tiling, NULL, True)
     return rounded if rounded.cycles < (1 - ROUNDING_MARGIN) * found.cycles else found

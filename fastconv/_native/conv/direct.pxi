@@ -320,10 +320,8 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         queue_box(&queue, &job.input, plan.axes, &following, 0, plan.inputs)
     if staged and plan.placements[X].output_step == 1:
         queue_box(&queue, &job.output, NULL, &box, panel.group * plan.outputs + panel.first, panel.count)
-    if plan.rounds:
-        pace_queue(&queue, volume(box.count), panel.count, pairs(plan.chunk), job.chunks * job.taps)
-    else:
-        pace_queue(&queue, volume(box.count), panel.count, plan.chunk * job.taps, job.chunks)
+    cdef Size products = job.taps if plan.rounds else 1  # for each chunk
+    pace_queue(&queue, volume(box.count), panel.count, plan.chunk * job.taps // products, job.chunks * products)
     product.queue = &queue
     if carries(job):
         product.totals, product.terms = <real*>(worker.scratch + direct.totals), plan.inputs * job.taps

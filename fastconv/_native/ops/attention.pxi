@@ -26,6 +26,9 @@ ctypedef struct Attention:
     Size outputs
     Size block  # of queries
     Size chunk  # of keys
+    bint rounds  # the queries and keys, which then have at most MOST_DEPTH features
+    bint rounds_values  # and the scores
+    bint vnni
     # Byte offsets into the scratch memory.
     Size tables
     Size packed_keys
@@ -57,7 +60,7 @@ cdef Size lay_out_attention(Attention* job) noexcept nogil:
     job.tables = reserve(&total, MOST_DEPTH + job.chunk + job.outputs, sizeof(Size))
     job.packed_keys = reserve(&total, job.chunk * job.features, sizeof(real))
     job.packed_values = reserve(&total, job.outputs * off_power_of_two(job.chunk), sizeof(real))
-    job.scores = reserve(&total, job.chunk * STRIP, sizeof(real))
+    job.scores = reserve(&total, (job.chunk + 1) * STRIP, sizeof(real))
     job.strips = reserve(&total, divide_up(job.block, STRIP) * strip_numbers(job), sizeof(real))
     return total
 
@@ -125,14 +128,16 @@ cdef void attend(const Attention* job, char* scratch, QueryStrip strip, Region r
     while feature < job.features:
         product.depth = min(job.features - feature, <Size>MOST_DEPTH)
         product.scalars, product.vectors = <real*>(scratch + job.packed_keys) + feature, strip.queries + feature * STRIP
-        multiply_channel_columns(&product)
+        multiply_packed(product, job.rounds, job.vnni)
         product.addend, feature = scores, feature + MOST_DEPTH
     for vector in range(product.columns // LANES):
         weigh_scores(scores + vector * LANES, region.rows, strip, vector * LANES, job.outputs, region.row == 0)
     product.rows, product.row_offsets, product.depth = job.outputs, tables + MOST_DEPTH + job.chunk, region.rows
     product.scalars, product.vectors = <real*>(scratch + job.packed_values), scores
     product.out, product.addend = strip.sums, strip.sums if region.row else NULL
-    multiply_channel_columns(&product)
+    if job.rounds_values:
+        round_strip(scores, region.rows, product.columns)
+    multiply_packed(product, job.rounds_values, job.vnni)
 
 
 cdef void attention_task(const void* shared, Size task, Worker* worker) noexcept nogil:
@@ -153,6 +158,12 @@ cdef void attention_task(const void* shared, Size task, Worker* worker) noexcept
         transfer(&job.keys, &region, <real*>(worker.scratch + job.packed_keys), job.features, 1, True)
         region = Region(block.matrix, 0, job.outputs, key, count)
         transfer(&job.values, &region, <real*>(worker.scratch + job.packed_values), pitch, 1, True)
+        if job.rounds:
+            round_packed_rows(<real*>(worker.scratch + job.packed_keys), tables + MOST_DEPTH, count, job.features)
+        if job.rounds_values:
+            round_packed_rows(
+                <real*>(worker.scratch + job.packed_values), tables + MOST_DEPTH + job.chunk, job.outputs, count
+            )
         for index in range(divide_up(block.columns, STRIP)):
             strip = strip_at(job, worker.scratch, index)
             first, queries = block.column + index * STRIP, min(block.columns - index * STRIP, <Size>STRIP)
@@ -160,6 +171,8 @@ cdef void attention_task(const void* shared, Size task, Worker* worker) noexcept
                 pack_strip(&job.queries, Region(block.matrix, 0, job.features, first, queries), strip.queries)
                 for vector in range(divide_up(queries, LANES)):
                     scale_columns(strip.queries + vector * LANES, job.features, splat(job.scale))
+                if job.rounds:
+                    round_strip(strip.queries, job.features, queries)
             attend(job, worker.scratch, strip, Region(block.matrix, key, count, first, queries))
             if key + count == keys:
                 for vector in range(divide_up(queries, LANES)):

@@ -522,7 +522,7 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
     if worker.holds != index // job.panels:
         worker.holds = index // job.panels
         transform_inputs(winograd, first, stop, panel.group, zeros, worker.scratch)
-    cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first], depth
+    cdef Size rows = (<Size*>(worker.scratch + winograd.slots))[stop - first]
     if rows:
         clear_queue(&queue)
         if panel_index == panel_count(job) - 1 and stop < winograd.tiles:
@@ -531,7 +531,8 @@ cdef void winograd_task(const void* shared, Size index, Worker* worker) noexcept
         if job.plan.placements[X].output_step == 1:
             box = outputs_around(&winograd.tiling, job.size, first, stop)
             queue_box(&queue, &job.output, NULL, &box, panel.group * job.plan.outputs + panel.first, panel.count)
-        depth = (pairs(job.plan.chunk) if job.plan.rounds else job.plan.chunk) * winograd.tiling.segments
-        pace_queue(&queue, rows, panel.count, depth, winograd.points * job.chunks)
+        pace_queue(
+            &queue, rows, panel.count, job.plan.chunk * winograd.tiling.segments, winograd.points * job.chunks
+        )
         multiply_points(winograd, panel_index, rows, &queue, zeros, worker.scratch)
         transform_outputs(winograd, first, stop, &panel, worker.scratch)
