@@ -16,7 +16,7 @@ ctypedef struct Costs:
     double task, register_tile, position, row, group_tap, permuted_tap, winograd_tile, winograd_point
     double pack, pack_phase, unpack, fetch, unhidden_fetch, reread, load, store, transpose, group_load, group_store
     double spread, gather, evaluate, pixel_product, winograd_product, gradient_product
-    double round_row, round_column, balance, rescale
+    double round_row, round_column, balance, rescale, share
 
 ctypedef struct Machine:
     Size registers, tile_vectors, tile_rows, cache_bytes

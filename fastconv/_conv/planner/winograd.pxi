@@ -202,11 +202,15 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
     cdef double reading = 0 if wanted == RESIDENT_TILES else weight_vectors * blocks * costs.reread
     # Small weights are transformed once by each thread, and large ones again for each block, a chunk at a time.
     found.keeps = weight_bytes <= KEPT_BYTES and blocks > 2
+    cdef double shared = preparing + reading + costs.share * weight_vectors
     preparing = preparing * (2 if found.keeps else blocks) + reading
     if problem.uncached:
         reading += max(weight_vectors * costs.fetch - hidden, weight_vectors * costs.unhidden_fetch)
     if like.stage == TRANSFORMED if like else problem.reused and reading < preparing:
         found.stage, preparing, found.keeps = TRANSFORMED, reading, False
+    elif rounds and not problem.reused and shared < preparing:
+        # Rounded weights take longer to make and less to read, so the threads may share the work.
+        found.stage, preparing, found.keeps = TRANSFORMED, shared, False
     found.cycles = (cycles + preparing) * problem.groups
     found.block = tiles_for_cache(weight_bytes, problem.machine.cache_bytes)
     return found
