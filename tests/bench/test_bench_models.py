@@ -33,6 +33,16 @@ def test_a_folder(shapes, tmp_path, capsys):
     assert "Net.fp32.onnx" in capsys.readouterr().out
 
 
+def test_fast_precision_has_a_wider_bound(tmp_path):
+    pytest.importorskip("onnxruntime")
+    b = Builder()
+    onnx.save(b.model(b.conv("x", 64, 64), shape=[1, 64, 20, 20]), tmp_path / "net.onnx")
+    arguments = ["bench", str(tmp_path), *QUICK, "--precision", "fast", "--json", str(tmp_path / "out.json")]
+    assert cli.main(arguments) == 0
+    (model,) = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert 1e-5 < model["differences"]["onnxruntime"] < 2e-3
+
+
 def test_a_file_that_fails_does_not_stop_the_others(tmp_path, capsys):
     pytest.importorskip("onnxruntime")
     save(tmp_path / "noisy.onnx", [1, 3, 5, 6], lambda b, x: b.RandomNormalLike(x))

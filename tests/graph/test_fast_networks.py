@@ -67,7 +67,7 @@ def test_attention(queries, keys, features, masked, rounding):
     if masked:
         inputs[3][..., 5], inputs[2][:, 5] = -np.inf, 1e12
         scores += inputs[3]
-    nodes = f"s = MatMul(q, k) t = {'Add(s, m)' if masked else 'Identity(s)'} p = Softmax(t) y = MatMul(p, v)"
+    nodes = f"s = MatMul(q, k) {'t = Add(s, m) p = Softmax(t)' if masked else 'p = Softmax(s)'} y = MatMul(p, v)"
     network = load("qkvm"[: len(inputs)], nodes)
     assert [step.operation for step in network.profile(*inputs, repeats=1)] == ["attention"]
     weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
