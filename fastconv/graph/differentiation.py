@@ -173,7 +173,7 @@ class _Block(Activations):
     """One pass's memory. It also keeps the arrays for results, because fresh pages cost more than most steps."""
 
     def __init__(self, nbytes: int) -> None:
-        super().__init__(nbytes)
+        super().__init__(nbytes, 0)
         self._results: dict[Hashable, tuple[np.ndarray, Callable[[], object]]] = {}
 
     def lend(self, place: Hashable, like: Value) -> tuple[np.ndarray, np.ndarray]:

@@ -24,6 +24,7 @@ ADAPTED = {
     "conv3d 2x4x5x6x7 out=6 kernel=3 float64 last": "torch numpy",
     "conv1d 2x4x900 out=6 kernel=512 groups=2 sliced": "torch scipy numpy",
     f"{TINY} last backward": "torch",
+    "conv2d 2x64x9x11 out=64 kernel=3 last backward fast": "torch",
     f"{TINY} padding_mode=reflect backward": "torch",
     "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 backward": "torch",
     "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 convolution": "torch",
