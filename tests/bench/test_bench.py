@@ -24,7 +24,6 @@ ADAPTED = {
     "conv3d 2x4x5x6x7 out=6 kernel=3 float64 last": "torch numpy",
     "conv1d 2x4x900 out=6 kernel=512 groups=2 sliced": "torch scipy numpy",
     f"{TINY} last backward": "torch",
-    "conv2d 2x64x9x11 out=64 kernel=3 last backward fast": "torch",
     f"{TINY} padding_mode=reflect backward": "torch",
     "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 backward": "torch",
     "conv_transpose2d 2x8x9x11 out=4 kernel=4 stride=2 convolution": "torch",
@@ -101,6 +100,13 @@ def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
     for outputs in theirs + our_others:
         assert not measure.mismatch(case, ours, outputs)
         assert ours[0].dtype.kind in "iu" or measure.difference(ours, outputs) <= measure.TOLERANCES[case.precision]
+
+
+def test_a_fast_case_runs_against_bfloat16(workers):
+    pytest.importorskip("torch")
+    case = Case.parse("conv2d 2x64x9x11 out=64 kernel=3 last backward fast")
+    (ours,), (theirs,) = (workers[name].ask("prepare", case) for name in ("fastconv", "torch"))
+    assert measure.difference(ours, theirs) > 1e-3 and not measure.mismatch(case, ours, theirs)
 
 
 def test_a_worker_reports_errors_and_survives_a_crash(workers):
@@ -280,7 +286,7 @@ def test_the_command_prints_saves_and_draws(tmp_path, capsys):
         (["--case", "conv2d 1x1x8x8 kernel=3x3x3"], "kernel must be"),
         (["--case", f"{TINY} groups=0"], "groups must be"),
         (["--case", f"{TINY} padding=same"], "padding must be"),
-        (["--case", f"{TINY} fast"], "'fast'"),
+        (["--case", f"{TINY} quick"], "'quick'"),
         (["--case", "filter2d 8x8 kernel=3 data=cats"], "data= must be one of noise, photo"),
         (["--case", "filter2d 8x8 weights=box"], "weights= needs"),
         (["--case", "filter2d 8x8 kernel=emboss"], "kernel must be"),

@@ -150,7 +150,7 @@ def test_a_weight_of_nan_spoils_only_its_output_channel(algorithm, rounding):
 
 @each_method
 def test_zeros_stay_zeros(algorithm, rounding):
-    input, weight, bias, gradient = (np.float32(array) for array in SMALL.draw())
+    input, weight, _, gradient = (np.float32(array) for array in SMALL.draw())
     input[0], input[:, 4], weight[7], weight[:, 9] = 0, 0, 0, 0
     result, *gradients = SMALL.results(input, weight, None, gradient, algorithm=algorithm, precision="fast")
     assert not (result[0].any() or result[:, 7].any() or gradients[0][:, 9].any() or gradients[1][:, 4].any())
