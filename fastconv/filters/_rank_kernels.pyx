@@ -18,6 +18,7 @@ include "../_native/ranks/medians.pxi"
 include "../_native/ranks/job.pxi"
 include "../_native/ranks/sliding.pxi"
 include "../_native/ranks/ordinals.pxi"
+include "../_native/ranks/histograms.pxi"
 
 lanes = LANES
 
@@ -104,6 +105,16 @@ cdef class RankKernel(RowKernel):
         if job.depth_count * job.tile_height * job.tile_width >= 1LL << 31:
             raise MemoryError(f"a window of {job.count} elements is too large for a rank filter")
         self.scratch_bytes = lay_out_tile(job, &feed, &tile, 0)
+
+    def use_histograms(self, depths, ranks, int threads):
+        """For a box of bytes with up to 255 in a column, and fewer than 2**15 on either side of the rank."""
+        cdef RankJob* job = &self.job
+        cdef Feed feed
+        cdef Counts counts
+        job.depths, job.depth_count, job.ranks = self.hold(depths), len(depths), self.hold(ranks)
+        job.count = job.depth_count * job.source.rows.length * job.source.columns.length
+        self.task, self.threads, self.tasks = histogram_task, threads, cut_strips(job, threads)
+        self.scratch_bytes = lay_out_counts(job, &feed, &counts, 0)
 
     cdef int run(self, void** arrays) except -1 nogil:
         cdef RankJob job = self.job

@@ -1,4 +1,4 @@
-"""Extremes and ranks of sliding windows: the choice between a program of minima and maxima, and a tile's ordinals."""
+"""Extremes and ranks of sliding windows: the choice between a program of minima and maxima, ordinals and histograms."""
 
 import functools
 import math
@@ -149,7 +149,14 @@ class Rank(Filter):
         footprint, lanes = footprint[depths], rank_kernels(input.itemsize).lanes
         if self.rank <= 0:
             return self._run_program(kernel, out.size, depths, footprint, lanes)
-        if _network_cycles(footprint, lanes, out.size) < _ordinal_cycles(footprint, input.itemsize):
+        by_network, by_ordinals = _network_cycles(footprint, lanes, out.size), _ordinal_cycles(footprint, out.itemsize)
+        by_histograms = _histogram_cycles(footprint, self.rank, lanes) if out.itemsize == 1 else math.inf
+        if by_histograms < min(by_network, by_ordinals):
+            cycles = out.size * by_histograms
+            kernel.use_histograms(depths, np.array([self.rank], np.int64), runtime.threads_for(cycles))
+            kernel()
+            return note(kernel, cycles)
+        if by_network < by_ordinals:
             try:
                 return self._run_program(kernel, out.size, depths, footprint, lanes)
             except _MetNanError:
@@ -278,6 +285,13 @@ def _ordinal_cycles(footprint: np.ndarray, itemsize: int) -> float:
     """For each output: sorting its share of a tile and the tile's margin, moving the window, and finding the rank."""
     edge = np.count_nonzero(footprint) / max(footprint.shape[1:])
     return 1.7 * len(footprint) * (8 + 4 * itemsize) + 3 * edge + 30
+
+
+def _histogram_cycles(footprint: np.ndarray, rank: int, lanes: int) -> float:
+    """For each output, of bytes. The counts of a column have 8 bits, and those of a window 16."""
+    planes, rows, _ = footprint.shape
+    fits = planes * rows < 2**8 and max(rank, footprint.size - rank) < 2**15 and footprint.all()
+    return (500 * planes + 1000) / lanes if fits else math.inf
 
 
 def without_mask(array: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ LANE_DTYPES = ["uint8", "uint16", "int16", "float32", "uint64"]
 def method(request, monkeypatch):
     runtime.forget_plans()
     monkeypatch.setattr(_ranks, "_network_cycles", lambda *_: 0 if request.param == "networks" else math.inf)
+    monkeypatch.setattr(_ranks, "_histogram_cycles", lambda *_: math.inf)
     yield
     runtime.forget_plans()
 
@@ -123,6 +124,24 @@ def test_nan_stays_in_its_windows_or_is_left_out(instruction_set, method, dtype)
             expected = np.take_along_axis(ordered, rank_among(left)[..., None], -1)[..., 0]
             assert_array_equal(function(array, *arguments, **window, nan_policy="omit"), expected)
             assert_array_equal(function(array, *arguments, **window), np.where(left < count, np.nan, expected))
+
+
+@pytest.mark.kernel
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+def test_boxes_of_bytes_by_histograms(instruction_set, dtype, monkeypatch):
+    for way in ("_network_cycles", "_ordinal_cycles"):
+        monkeypatch.setattr(_ranks, way, lambda *_: 1e9)
+    random = np.random.default_rng(10)
+    cases = [random_window(random) for _ in range(20)]
+    cases += [((30, 1200), {"footprint": np.ones((3, 7), bool)}), ((5, 4), {"footprint": np.ones((255, 255), bool)})]
+    for shape, window in cases:
+        window["footprint"][...] = True
+        array, count = values(random, shape, dtype), window["footprint"].size
+        expected = np.sort(windows(array, **window))
+        for rank in (count // 2, random.integers(count)):
+            with fc.threads(2):
+                assert_array_equal(ndimage.rank_filter(laid_out(random, array), rank, **window), expected[..., rank])
 
 
 def test_a_repeated_call_notices_nan():

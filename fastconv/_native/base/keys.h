@@ -29,10 +29,23 @@ PRIMITIVE void store_keys(key *target, keys value) { *(keys *)target = value; }
 PRIMITIVE keys where_negative(keys value) { return (keys)((ivec)value < 0); }
 PRIMITIVE keys where_above(keys left, keys right) { return (keys)((ivec)left > (ivec)right); }
 
+typedef uint16_t byte_pairs __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t key_words __attribute__((vector_size(VECTOR_BYTES)));
+
+/* The sum must fit a lane. */
+PRIMITIVE unsigned sum_of_pairs(byte_pairs value) {
+    uint64_t sums = 0;
+#if defined(__AVX512F__)
+    sums = _mm512_reduce_add_epi64((__m512i)value);
+#else
+    for (int i = 0; i < VECTOR_BYTES / 8; i++) sums += ((key_words)value)[i];
+#endif
+    return sums * 0x0001000100010001 >> 48;
+}
+
 PRIMITIVE int has_bits(keys value) {
-    typedef uint64_t words __attribute__((vector_size(VECTOR_BYTES)));
     uint64_t bits = 0;
-    for (int i = 0; i < VECTOR_BYTES / 8; i++) bits |= ((words)value)[i];
+    for (int i = 0; i < VECTOR_BYTES / 8; i++) bits |= ((key_words)value)[i];
     return bits != 0;
 }
 

@@ -2,9 +2,10 @@ from libc.stdint cimport uint8_t, uint64_t
 
 
 cdef extern from "keys.h" nogil:
-    # Cython is told that both are plain numbers, so it emits & | ^ ~ unchanged.
+    # Cython is told that these are plain numbers, so it emits arithmetic unchanged.
     ctypedef unsigned long long key
     ctypedef unsigned long long keys
+    ctypedef unsigned short byte_pairs  # a cast from `keys` keeps the bits
     const key SIGN_BIT
 
     keys splat_key(key value)
@@ -12,6 +13,7 @@ cdef extern from "keys.h" nogil:
     void store_keys(key* target, keys value)
     keys where_negative(keys value)
     keys where_above(keys left, keys right)
+    unsigned sum_of_pairs(byte_pairs value)
     bint has_bits(keys value)
     keys lower(keys left, keys right)
     keys higher(keys left, keys right)

@@ -35,7 +35,7 @@ ctypedef struct RankJob:
     bint reads_in_place
     Size group, ring_rows
 
-    # Of ordinals.pxi:
+    # Of ordinals.pxi. histograms.pxi reads `count` and the first rank.
     const int64_t* ranks  # for each number of NaN in a window
     const int64_t* offsets  # of the footprint's elements in a tile
     Size count, tile_height, tile_width

@@ -3,12 +3,17 @@
 # All loops over wires have constant bounds, so the compiler unrolls them and drops the comparisons that nothing reads.
 
 from fastconv._native.base.keys cimport higher, key, keys, load_keys, lower, store_keys
-from fastconv._native.base.simd cimport LANES, divide_up
+from fastconv._native.base.simd cimport LANES, divide_up, prefetch_far
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     MEDIAN_ROWS = 4  # of the output, at a time
     WIDEST_MEDIAN = 5
+
+# The first of the next rows of the input and of the output, which are fetched while these are sorted.
+ctypedef struct Ahead:
+    size_t input, out
+    Size stride, out_stride
 
 
 cdef inline void merge_level(keys* wires, int first, int second, int half, int distance) noexcept nogil:
@@ -67,17 +72,22 @@ cdef inline keys median_of(const keys* core, const keys* run, int side) noexcept
     return found
 
 
-cdef inline void median_rows(key** table, key** outs, Size elements, Size channels, int side) noexcept nogil:
+cdef inline void median_rows(
+    key** table, key** outs, Size elements, Size channels, int side, Ahead ahead
+) noexcept nogil:
     """`elements` is at least a vector."""
     cdef keys runs[(MEDIAN_ROWS + WIDEST_MEDIAN - 1) * WIDEST_MEDIAN]
     cdef keys upper[4 * WIDEST_MEDIAN]
     cdef keys nether[4 * WIDEST_MEDIAN]
     cdef key* rows[MEDIAN_ROWS + WIDEST_MEDIAN - 1]
-    cdef Size index, place
+    cdef Size index, place, row
     for index in range(MEDIAN_ROWS + side - 1):
         rows[index] = table[index]
     for index in range(divide_up(elements, LANES)):
         place = min(index * LANES, elements - LANES)
+        for row in range(MEDIAN_ROWS):
+            prefetch_far(<const void*>(ahead.input + row * ahead.stride + place * sizeof(key)))
+            prefetch_far(<const void*>(ahead.out + row * ahead.out_stride + place * sizeof(key)))
         load_pair(upper, runs + side, rows + 1, place, channels, side)
         load_pair(nether, runs + 3 * side, rows + 3, place, channels, side)
         if side == 5:
@@ -95,8 +105,8 @@ cdef inline void median_rows(key** table, key** outs, Size elements, Size channe
         store_keys(outs[3] + place, median_of(nether, runs, side))
 
 
-cdef void small_medians(key** table, key** outs, Size elements, Size channels, int side) noexcept nogil:
+cdef void small_medians(key** table, key** outs, Size elements, Size channels, int side, Ahead ahead) noexcept nogil:
     if side == 3:
-        median_rows(table, outs, elements, channels, 3)
+        median_rows(table, outs, elements, channels, 3, ahead)
     else:
-        median_rows(table, outs, elements, channels, 5)
+        median_rows(table, outs, elements, channels, 5, ahead)

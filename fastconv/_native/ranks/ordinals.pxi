@@ -163,10 +163,24 @@ cdef inline void walk_tile(
             result[0] = sorted[ordinal_of(&tally, job.ranks[tally.nans])]
 
 
+cdef inline Size scattering_step(Size count) noexcept nogil:
+    """A step round a circle of `count` that visits every place, and spreads each run of them evenly."""
+    cdef Size step = <Size>(0.618034 * count), divisor = 0, rest
+    while divisor != 1:
+        step += 1
+        divisor, rest = count, step
+        while rest:
+            divisor, rest = rest, divisor % rest
+    return step
+
+
 cdef void rank_tile(const RankJob* job, Tile* tile, Size offset, Size height, Size width) noexcept nogil:
     """Fill `height` by `width` results, from `offset` on in the rows of the input and of the results."""
     cdef const RowSource* source = &job.source
-    cdef Size count = 0, depth, row, column, channels = source.channels.size, place
+    cdef Size count = job.depth_count * (height + source.rows.length - 1) * (width + source.columns.length - 1)
+    cdef Size depth, row, column, channels = source.channels.size, place
+    # Equal keys are scattered. Left in their order, they would put long runs of clear flags between two values.
+    cdef Size slot = 0, step = scattering_step(count)
     cdef const key* elements
     cdef key* keys = tile.sorted[0]
     cdef uint32_t* places = tile.places[0]
@@ -175,8 +189,8 @@ cdef void rank_tile(const RankJob* job, Tile* tile, Size offset, Size height, Si
             elements = tile.rows + offset + (depth * (job.band + source.rows.length - 1) + row) * source.row_step
             place = (depth * job.tile_height + row) * job.tile_width
             for column in range(width + source.columns.length - 1):
-                keys[count], places[count] = elements[column * channels], <uint32_t>(place + column)
-                count += 1
+                keys[slot], places[slot] = elements[column * channels], <uint32_t>(place + column)
+                slot += step - (count if slot + step >= count else 0)
     sort_tile(tile, count)
     memset(tile.flags, 0, count + FLAG_BLOCK)
     cdef Size first_nan = count

@@ -124,6 +124,7 @@ cdef void slide_down(RankTask* task, const Rows* rows, Size first, Size stop, bi
     cdef bint writes_in_place = job.has_packed_out and job.encoding <= BOOLEAN and elements >= LANES
     cdef char* out
     cdef key* outs[MEDIAN_ROWS]
+    cdef Ahead ahead = Ahead(0, 0, source.rows.stride, source.rows.out_stride)
     if first == stop:
         return
     open_columns(&task.feed, first, stop, job.reads_in_place)
@@ -140,10 +141,12 @@ cdef void slide_down(RankTask* task, const Rows* rows, Size first, Size stop, bi
             outs[row] = rows.results + row * source.row_step
             if writes_in_place and row < count:
                 outs[row] = <key*>(out + row * source.rows.out_stride)
-            prefetch_row(task, done + height + job.group - 1 + row)
         if job.median_side:
-            small_medians(rows.table, outs, max(elements, <Size>LANES), channels, job.median_side)
+            ahead.input = <size_t>row_address(&task.feed, task.top + done + height - 1 + MEDIAN_ROWS)
+            ahead.out = <size_t>out + MEDIAN_ROWS * ahead.out_stride
+            small_medians(rows.table, outs, max(elements, <Size>LANES), channels, job.median_side, ahead)
         else:
+            prefetch_row(task, done + height + 1)
             rows.table[inputs + job.slots] = outs[0]
             run_program(job.program, job.instructions, rows.table, elements, channels)
         for row in range(0 if writes_in_place else count):
