@@ -22,6 +22,7 @@ from setuptools.errors import CompileError, LinkError
 X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "baseline": []}
 PRECISIONS = {"float32": "4", "float64": "8"}
 EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}, "_rank_kernels": {"uint8": "1", "uint16": "2"}}
+FLOAT32_ONLY = {"_quantized_kernels"}
 OPENMP_SPELLINGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 CHECKED = os.environ.get("FASTCONV_CHECKED", "")
 
@@ -83,9 +84,10 @@ def variants(extension: Extension) -> list[Extension]:
     leaf = extension.name.rpartition(".")[2]
     if not is_kernel_source(leaf) or "._targets." in extension.name:
         return [extension]
+    precisions = {"float32": "4"} if leaf in FLOAT32_ONLY else PRECISIONS | EXTRA_PRECISIONS.get(leaf, {})
     found = []
     for instruction_set, flags in instruction_sets().items():
-        for precision, size in (PRECISIONS | EXTRA_PRECISIONS.get(leaf, {})).items():
+        for precision, size in precisions.items():
             if is_wanted("FASTCONV_TARGETS", f"{instruction_set}_{precision}"):
                 variant = copy.deepcopy(extension)
                 variant.name = f"fastconv._targets.{instruction_set}_{precision}.{leaf}"

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         _graph_kernels,
         _layer_kernels,
         _product_kernels,
+        _quantized_kernels,
         _recurrent_kernels,
         _reduction_kernels,
         _vision_kernels,
@@ -30,6 +31,11 @@ def layer_kernels(dtype: np.dtype) -> "_layer_kernels.Module":
 @runtime.per_instruction_set
 def product_kernels(dtype: np.dtype) -> "_product_kernels.Module":
     return runtime.kernels(dtype, "_product_kernels")
+
+
+@runtime.per_instruction_set
+def quantized_kernels() -> "_quantized_kernels.Module":
+    return runtime.kernels(np.dtype(np.float32), "_quantized_kernels")
 
 
 @runtime.per_instruction_set

@@ -9,7 +9,8 @@ import numpy as np
 from fastconv._core import runtime
 from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.arrays import FLOAT32, FLOAT64
-from fastconv._ops import graph_kernels
+from fastconv._ops import graph_kernels, quantized_kernels
+from fastconv._ops.quantized import threads_for_bytes
 
 _CYCLES_PER_INSTRUCTION = 0.4
 _CYCLES_PER_FUNCTION = 1.0
@@ -47,6 +48,9 @@ def bind_pass(out: np.ndarray, inputs: Sequence[np.ndarray], instructions: Seque
 
 def bind_copy(out: np.ndarray, source: np.ndarray) -> Callable[[], Any]:
     """A call that copies, converts and broadcasts as an assignment does."""
+    if out.dtype == source.dtype == np.uint8 and out.size:
+        source = np.broadcast_to(source, out.shape)
+        return quantized_kernels().lookup_pass(out, source, None, threads_for_bytes(2 * out.size))
     if out.dtype not in (FLOAT32, FLOAT64) or source.dtype != out.dtype or not (out.size and source.flags.aligned):
         return functools.partial(np.copyto, out, source, "unsafe")
     return graph_kernels(out.dtype).copy_pass(out, source, runtime.threads_for(out.size / 2))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastconv.bench import engines, model_files, report
+from fastconv.bench import engines, model_files, quantized, report
 from fastconv.bench.measure import FAST_TOLERANCE, OURS, TOLERANCES, Method, difference
 from fastconv.bench.worker import PeerProcess, WorkerError
 
@@ -106,6 +106,11 @@ def _measure_file(
         result.seconds[name] = (statistics.mean if inputs.vary else min)([turn[name] for turn in turns])
         result.start_seconds[name], result.resident_bytes[name] = starts[name], worker.ask("resident_bytes")
     result.default_openvino_error = result.differences.pop(DEFAULT_OPENVINO, None)
+    if quantized.is_quantized(path):
+        result.faults += quantized.faults(path, inputs, TOLERANCES["float32"]) if "onnxruntime" in ready else []
+        check = "is checked layer by layer" if "onnxruntime" in ready else "cannot be checked without onnxruntime"
+        result.notes.append(f"it is quantised, so roundings add up to its error, and it {check}")
+        return
     # Where the peers disagree, it is enough to agree with one.
     is_half = any(array.dtype == np.float16 for array in inputs.arrays)
     tolerance = TOLERANCES["float32"] + is_half / 512

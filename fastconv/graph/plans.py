@@ -15,6 +15,7 @@ from fastconv._ops.elementwise import bind_copy
 from fastconv.graph.chains import chained
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.memory import Activations, ActivationViews, Layout, allocations
+from fastconv.graph.quantized import IntegerConvolve
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.templates import fused_stage
 from fastconv.graph.tensors import Tensor, release
@@ -34,7 +35,7 @@ class Plan:
     def __init__(self, pipeline: Pipeline, stage: Stage, arrays: Sequence[np.ndarray], is_quick: bool = False) -> None:
         self.stage, self.is_quick = stage, is_quick
         inputs, self.results, fused = fused_stage(pipeline, stage, arrays)
-        convolutions = [step for step in fused if isinstance(step, Convolve)]
+        convolutions = [step for step in fused if isinstance(step, Convolve | IntegerConvolve)]
         spare_bytes = 0 if is_quick else min(2 * sum(step.weight.nbytes for step in convolutions), _MOST_SPARE_BYTES)
         #: For the formats of the weights that no other plan has.
         self.arena = Arena(spare_bytes)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._ops.quantized import Levels
 from fastconv._ops.resampling import SparseRows
 from fastconv.graph.elementwise import apply, cast, is_float
 from fastconv.graph.movement import repeat, resample, take
+from fastconv.graph.quantized import convert_by
 from fastconv.graph.tensors import Value, check_constant_size
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -90,6 +92,11 @@ def _round_into(floats: np.ndarray, out: np.ndarray) -> None:
 
 def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Interpolation) -> Value:
     """Resize to `shape`. `scales` map the coordinates, and need not be the ratios of the rounded lengths."""
+    check_constant_size([max(set(shape).difference(value.shape), default=0)], FLOAT64)
+    changes = [axis for axis in zip(value.shape, shape, scales, strict=True) if axis[0] != axis[1] or axis[2] != 1]
+    if value.dtype == np.uint8 and value.size and not all(_only_repeats(how, *axis) for axis in changes):
+        levels = Levels(1, 0)
+        return convert_by(resize(convert_by(value, levels=levels), shape, scales, how), levels=levels)
     if how.mode != "nearest" and not is_float(value.dtype):
         floats = resize(cast(value, FLOAT32 if value.dtype.itemsize == 1 else FLOAT64), shape, scales, how)
         return apply(_round_into, floats, dtype=value.dtype)
@@ -100,8 +107,7 @@ def resize(value: Value, shape: Sequence[int], scales: Sequence[float], how: Int
             continue
         if min(length, count) < 1:
             raise ValueError(f"cannot resize shape {value.shape} to {tuple(shape)}")
-        check_constant_size([count], FLOAT64)
-        if is_float(value.dtype) and _only_repeats(how, length, count, scale):
+        if (is_float(value.dtype) or value.dtype == np.uint8) and _only_repeats(how, length, count, scale):
             repeated[axis] = count
             continue
         positions = how.positions(length, count, scale)

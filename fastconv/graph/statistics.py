@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._core import runtime
 from fastconv._core.activation import IDENTITY
 from fastconv._core.arrays import FLOAT64, is_native
 from fastconv._core.geometry import Shape
+from fastconv._ops import quantized_kernels
 from fastconv._ops.operations import Operation
 from fastconv._ops.reduction import bind_reduction
 from fastconv._pool.pooling import PoolPlan, PoolSpec, plan_pooling
@@ -64,6 +66,9 @@ class Pooling(Step):
         input, out = plan.frame.view(inputs[0]), plan.frame.view(out)
         if is_native(input, plan.dtype):
             return [plan.bind(input, out, None).as_work()]
+        if input.dtype == out.dtype == np.uint8 and input.strides[1] == out.strides[1] == 1 and not plan.adaptive:
+            out, input = (array.transpose(channels_last(5)) for array in (out, input))
+            return [quantized_kernels().BoundByteMaxPool(out, input, plan.axes, runtime.threads_for(plan.cycles / 4))]
         return [lambda: plan.run(input, out, None)]
 
 

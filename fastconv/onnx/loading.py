@@ -11,6 +11,7 @@ from fastconv.graph import Network, elementwise
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import shapes
 from fastconv.onnx.data import declared_shape, messages
+from fastconv.onnx.integers import in_eight_bits
 from fastconv.onnx.nodes import check_order, without_input_rounding
 from fastconv.onnx.patterns import recognize
 from fastconv.onnx.translation import Scope, Translation, opsets_of
@@ -128,6 +129,7 @@ def _translated(
     check_order(nodes, [*constants, *(input.name for input in inputs)], outputs)
     types = list(map(Input, outputs, translation.dtypes_of(outputs), map(declared_shape, source.output)))
     nodes = without_input_rounding(nodes, inputs, outputs)
+    nodes = in_eight_bits(nodes, constants, translation.dtypes, outputs, {input.name for input in optional})
     for name, dtype, _ in dict.fromkeys(types):
         if dtype == np.float16:
             nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": dtype}))

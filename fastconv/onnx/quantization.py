@@ -6,7 +6,8 @@ import numpy as np
 
 from fastconv._core.activation import Activation
 from fastconv._core.arrays import FLOAT32, FLOAT64
-from fastconv.graph import convolutions, elementwise, movement, products, statistics
+from fastconv._ops.quantized import INT32, UINT8
+from fastconv.graph import convolutions, elementwise, movement, products, quantized, statistics
 from fastconv.graph.elementwise import apply, cast, multiply, subtract
 from fastconv.graph.tensors import Function, Value, broadcasts_to, checked_axis
 from fastconv.onnx import layers, recurrent
@@ -14,8 +15,6 @@ from fastconv.onnx.data import DTYPES, widened
 from fastconv.onnx.layers import AutoPad, window_refusals
 from fastconv.onnx.recurrent import Direction, Names
 from fastconv.onnx.registry import Flag, Floats, Ints, below, operator
-
-UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 
 
 def along(parameter: Value, input: Value, axis: int, block_size: int = 0) -> Value:
@@ -85,7 +84,7 @@ def dynamic_quantize_linear(input: Value) -> tuple[Value, Value, Value]:
     least, most = (statistics.reduce(name, input, range(input.ndim), keep=False) for name in ("min", "max"))
     scale = Function(_dynamic_scale, least, most, operation="scale").emit((), FLOAT32)
     zero_point = Function(_dynamic_zero_point, least, scale, operation="zero point").emit((), UINT8)
-    return quantize_linear(input, scale, zero_point), scale, zero_point
+    return quantized.convert(cast(input, FLOAT32), scale, zero_point), scale, zero_point
 
 
 def _dynamic_scale(least: np.ndarray, most: np.ndarray, out: np.ndarray) -> None:

@@ -54,6 +54,18 @@ def test_a_file_that_fails_does_not_stop_the_others(tmp_path, capsys):
     assert "3 of 3 models" in printed.err
 
 
+def test_a_quantised_file_is_checked_layer_by_layer(tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    for name, kind in (("right", "Sigmoid"), ("noisy", "RandomNormalLike")):
+        b = Builder()
+        steps = b.QuantizeLinear(getattr(b, kind)(b.conv("x", 3, 3)), 0.01)
+        onnx.save(b.model(b.DequantizeLinear(steps, 0.01), shape=[1, 3, 5, 6]), tmp_path / f"{name}.onnx")
+    assert cli.main(["bench", str(tmp_path), *QUICK, "--peers", "onnxruntime"]) == 1
+    printed = capsys.readouterr()
+    assert "noisy.onnx: from the same integers, onnxruntime's QuantizeLinear2 differs" in printed.out
+    assert "right.onnx: it is quantised" in printed.out and "1 of 2 models" in printed.err
+
+
 def test_inputs(tmp_path):
     path = save(tmp_path / "model.onnx", ["batch", 3, 2, 2])
     assert [array.shape for array in model_files.inputs_of(path, []).arrays] == [(1, 3, 2, 2)] * 2

@@ -11,7 +11,7 @@ import pytest
 from onnx_models import Builder, assert_close, onnx, random, resnet
 
 from fastconv.graph import plans, tensors
-from fastconv.onnx import UnsupportedModelError, control, load, translation
+from fastconv.onnx import UnsupportedModelError, control, load, qlinear, translation
 from fastconv.onnx.registry import OPERATORS
 
 
@@ -174,7 +174,10 @@ fastconv.onnx.load(onnx.load({str(external)!r}))
 def test_the_manual_lists_the_operators():
     manual = (pathlib.Path(__file__).parents[2] / "docs/inference.md").read_text()
     rows = manual.partition("| Kind | Operators |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
-    assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == {*OPERATORS, *control.OPERATORS}
+    names = {*OPERATORS, *control.OPERATORS, *qlinear.KINDS}
+    foreign = {name for name in names if name.startswith("com.microsoft.")}
+    assert {name.strip() for row in rows for name in row.split("|")[2].split(",")} == names - foreign
+    assert all(name.rpartition(".")[2] in manual.partition("Of the domain `com.microsoft`")[2] for name in foreign)
 
 
 def test_large_initializers_are_read_once(tmp_path):

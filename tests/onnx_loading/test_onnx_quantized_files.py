@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx_models import Builder, alexnet, helper, mobilenet, onnx, random, reference, resnet, unet
 
+from fastconv.bench.quantized import compared_layers
 from fastconv.onnx import load
 
 quantization = pytest.importorskip("onnxruntime.quantization")
@@ -51,25 +52,11 @@ def quantized(model, folder, quantize, *arguments, shape=SHAPE, **settings):
 
 
 def check_layers(model, x):
-    """Give each layer of ONNX Runtime the integers that fastconv computed before it."""
-    network = load(model)
-    names = [name for node in model.graph.node for name in node.output if name in network.names]
-    values = network.activations(x, names=names)
-    for name, result in zip(network.outputs, np.atleast_1d(network(x))[None], strict=True):
-        np.testing.assert_allclose(result, values[name], rtol=1e-5, atol=1e-5)
-    integers = {name: array for name, array in values.items() if array.dtype.kind in "iu" and array.itemsize < 4}
-    assert integers
-    cut = onnx.ModelProto.FromString(model.SerializeToString())
-    del cut.graph.value_info[:]
-    for node in cut.graph.node:
-        node.output[:] = [f"{name} again" if name in integers else name for name in node.output]
-    for name, array in integers.items():
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        cut.graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
-        cut.graph.output.append(helper.make_empty_tensor_value_info(f"{name} again"))
-    output, *expected = reference(cut, x, *integers.values())
-    np.testing.assert_allclose(values[network.outputs[0]], output, atol=1e-4 * np.abs(output).max())
-    for (name, array), wanted in zip(integers.items(), expected, strict=True):
+    layers = compared_layers(model, [x])
+    output, expected = layers.pop(model.graph.output[0].name)
+    np.testing.assert_allclose(output, expected, atol=1e-4 * np.abs(expected).max(), strict=True)
+    assert layers
+    for name, (array, wanted) in layers.items():
         assert (array.shape, array.dtype) == (wanted.shape, wanted.dtype)
         steps = np.abs(array.astype(int) - wanted)
         assert steps.max() <= 1, name
@@ -109,3 +96,20 @@ def test_dynamic_quantisation_of_an_lstm(per_channel, tmp_path):
     model = quantized(model, tmp_path, quantization.quantize_dynamic, shape=x.shape, per_channel=per_channel)
     assert [node.op_type for node in model.graph.node] == ["DynamicQuantizeLSTM"]
     np.testing.assert_allclose(load(model)(x), exact, atol=0.02)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_resnet_keeps_its_activations_in_8_bits(form, settings, tmp_path):
+    b = Builder()
+    x = b.MaxPool(b.Relu(b.conv(b.Pad("x", [0, 0, 0, 0, 0, 0, 1, 1]), 3, 16)), kernel_shape=[2, 2], strides=[2, 2])
+    x = b.Relu(b.Add(b.conv(b.Relu(b.conv(x, 16, 16)), 16, 16), x))
+    model = b.model(b.conv(b.Concat(b.Resize(x, "", [1.0, 1, 2, 2]), b.conv("x", 3, 5), axis=1), 21, 4))
+    options = {"quant_format": quantization.QuantFormat[form], **SETTINGS[settings]}
+    model = quantized(model, tmp_path, quantization.quantize_static, Pictures(), **options)
+    check_layers(model, random(*SHAPE))
+    steps = [step.operation for step in load(model).profile(random(*SHAPE), repeats=1)]
+    assert steps.count("8-bit convolution") == 5 and "convolution" not in steps
+    # The quantiser leaves a Relu in floats where the levels are symmetric.
+    if settings != "symmetric":
+        assert steps.count("dequantize") == 1 and "8-bit add" not in steps

@@ -49,6 +49,7 @@ ARGUMENTS = {
 
 def typed_operators():
     elsewhere = {"Constant", "ConstantOfShape", "NonMaxSuppression", "Range", "Scatter", "Upsample", "Where"}
+    elsewhere |= {name for name in OPERATORS if name.endswith(("Linear", "Integer", "LSTM"))}  # they take no float64
     for kind in sorted(name for name in set(OPERATORS) - elsewhere - {"GRU", "LSTM", "RNN"} if "Random" not in name):
         schema = onnx.defs.get_schema(kind, 24)
         yield from ((kind, code) for name, code in NAMES.items() if f"tensor({name})" in schema.inputs[0].types)

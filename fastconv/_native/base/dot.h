@@ -44,6 +44,12 @@ PRIMITIVE vec dot_pairs_vnni(vec sums, vec left, vec right) {
     return sums;
 }
 
+/* Add the products of each word's four bytes, which are unsigned on the left and signed on the right. */
+PRIMITIVE vec dot_quads_vnni(vec sums, vec left, vec right) {
+    VNNI(vpdpbusd);
+    return sums;
+}
+
 PRIMITIVE vec from_integers(vec sums) { return __builtin_convertvector((ivec)sums, vec); }
 
 /* Round to int16. After the addition, the last bits of a float are its whole part. */

@@ -3,7 +3,7 @@
 
 from fastconv._core.shared cimport MOST_DEPTH, MOST_SPARSE_VECTORS
 from fastconv._native.base.activation cimport Clamp, clamp, leak
-from fastconv._native.base.dot cimport dot_pairs, dot_pairs_vnni, from_integers, splat_word
+from fastconv._native.base.dot cimport dot_pairs, dot_pairs_vnni, dot_quads_vnni, from_integers, splat_word
 from fastconv._native.base.simd cimport (
     LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, load_part, opaque, prefetch_far, real, rounded, splat, store,
     store_part, vec,
@@ -15,9 +15,9 @@ cdef enum:
     TALL_ROWS = 8  # in a tile of one vector, where fewer sums would wait for the FMA's latency
     SPARSE_ROWS = 8  # of weights that are read side by side, to keep enough loads in flight
 
-# Channels or pixels of real numbers lie along the columns, or channels of words that each hold two int16.
+# Channels or pixels of real numbers lie along the columns, or channels of words of two int16 or four bytes.
 cdef enum Operands:
-    CHANNELS, PIXELS, PAIRS, VNNI_PAIRS
+    CHANNELS, PIXELS, PAIRS, VNNI_PAIRS, VNNI_QUADS
 
 # out[row, column] = activation(addend[row, column] + bias + sum over k of scalar(row, k) * vector(k, column)).
 # One operand is found through `depth_offsets`, so it can be a patch of the input that was never unfolded:
@@ -48,10 +48,12 @@ ctypedef struct Product:
     Size terms
     void (*integer_kernel)(Product*) noexcept nogil  # optional
     const real* row_scales  # optional, found through `row_offsets`
-    const real* column_scales  # read in whole vectors
+    const real* column_scales  # read in whole vectors; without them, `out` gets the integers themselves
 
 
 cdef inline vec multiply_add(vec sums, vec scalar, vec line, Operands kind) noexcept nogil:
+    if kind == VNNI_QUADS:
+        return dot_quads_vnni(sums, scalar, line)
     if kind == PAIRS:
         return dot_pairs(sums, scalar, line)
     return dot_pairs_vnni(sums, scalar, line) if kind == VNNI_PAIRS else sums + scalar * line
@@ -153,7 +155,7 @@ cdef inline void multiply_tile(
             prefetch_far(ahead + 64)
         ahead += ahead_step
     product.ahead = ahead
-    if kind > PIXELS:
+    if kind > PIXELS and product.column_scales:
         scale_tile(product, sums, first_row, first_column, rows, vectors)
     finish_tile(product, sums, first_row, first_column, rows, vectors, kind)
 

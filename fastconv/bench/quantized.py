@@ -1,0 +1,75 @@
+"""Check a quantised ONNX file layer by layer.
+
+Engines round a few values differently, and one step's difference grows through a network. So their outputs may lie
+far apart although both are right.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastconv.bench import engines, model_files
+
+_QUANTIZED_KINDS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger")
+
+
+def is_quantized(path: Path) -> bool:
+    from fastconv.onnx.loading import parsed
+
+    return any(node.op_type.startswith(_QUANTIZED_KINDS) for node in parsed(str(path)).graph.node)
+
+
+def compared_layers(model: Any, inputs: Sequence[np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Our value and ONNX Runtime's, of each output and each quantised tensor.
+
+    Each of ONNX Runtime's layers starts from our quantised tensors before it.
+    """
+    from onnx import ModelProto, helper
+
+    import fastconv.onnx
+
+    network = fastconv.onnx.load(model)
+    written = [name for node in model.graph.node for name in node.output]
+    values = network.activations(*inputs, names=set(written).intersection(network.names))
+    steps = {name: array for name, array in values.items() if array.dtype.kind in "iu" and array.itemsize <= 2}
+    outputs = network(*inputs)
+    results = {**steps, **dict(zip(network.outputs, outputs if isinstance(outputs, tuple) else [outputs], strict=True))}
+    cut = ModelProto.FromString(model.SerializeToString())
+    renamed = {name: f"{name}: again" for name in steps}
+    for node in cut.graph.node:
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    del cut.graph.output[:], cut.graph.value_info[:]
+    cut.graph.output.extend(helper.make_empty_tensor_value_info(renamed.get(name, name)) for name in results)
+    for name, array in steps.items():
+        cut.graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
+    feeds = {input.name: array for input, array in zip(network.inputs, inputs, strict=True)}
+    expected = _run_as_written(cut, feeds | steps)
+    return {name: (ours, theirs) for (name, ours), theirs in zip(results.items(), expected, strict=True)}
+
+
+def _run_as_written(model: Any, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    engines.import_engine("onnxruntime")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return list(session.run(None, feeds))
+
+
+def faults(path: Path, inputs: model_files.Inputs, tolerance: float) -> list[str]:
+    """The first tensor that is off by more than a step or, if it has floats, by that share of its largest value."""
+    import onnx
+
+    arrays = list(map(model_files.fitted, inputs.arrays, next(inputs.shapes())))
+    for name, (ours, theirs) in compared_layers(onnx.load(path), arrays).items():
+        if ours.shape != theirs.shape:
+            return [f"{name} has shape {ours.shape}, and in onnxruntime {theirs.shape}"]
+        error = np.abs(ours.astype(np.float64) - theirs).max(initial=0)
+        if not error <= (ours.itemsize <= 2 if ours.dtype.kind in "iu" else tolerance * np.abs(theirs).max(initial=0)):
+            return [f"from the same integers, onnxruntime's {name} differs from fastconv's by {error:.2g}"]
+    return []
