@@ -23,7 +23,7 @@ REFUSALS = [
     r"TestCorrelateReal::test_(method|rank3_valid|rank3_same|rank3_all)\[.*\bu?int8\b",
     r"TestNdimageFilters::test_(prewitt|sobel)0[1-4]\[.*\buint\d+\b",
 ]
-MENTION = re.compile("|".join([*fastconv.signal.__all__, *fastconv.ndimage.__all__]))
+MENTION = re.compile("|".join([*fastconv.signal.__all__, *fastconv.ndimage.__all__]), re.IGNORECASE)
 
 fastconv.patch_scipy()
 rescued = []
