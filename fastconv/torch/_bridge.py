@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch._C import _is_tracing, _to_dlpack
 from torch.autograd import forward_ad
 
 from fastconv._core import parallel
-from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._core.arrays import FLOAT32, FLOAT64, empty
 from fastconv._core.runtime import get_num_threads, threads
 from fastconv._core.shared import MOST_THREADS
+from fastconv._ops.elementwise import bind_copy
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DTYPES = {torch.float32: FLOAT32, torch.float64: FLOAT64}
@@ -52,6 +53,18 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     if tensor.is_neg() or tensor._is_zerotensor():  # Its values are not those in its memory.
         tensor = tensor.clone()
     return np.from_dlpack(_Exporter(_to_dlpack, tensor))  # type: ignore[arg-type]
+
+
+def in_order(array: np.ndarray, order: Sequence[int]) -> np.ndarray:
+    """The same values without gaps, with their axes in memory in `order`. Axes of length one get its strides too."""
+    moved = array.transpose(order)
+    if moved.flags.c_contiguous:
+        dense = moved.reshape(-1).reshape(moved.shape)
+    else:
+        # PyTorch's own copy does not transpose in registers.
+        dense = empty(moved.shape, moved.dtype)
+        on_pytorch_threads(bind_copy, dense, moved)()
+    return dense.transpose(sorted(range(len(order)), key=order.__getitem__))
 
 
 def on_pytorch_threads(function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:

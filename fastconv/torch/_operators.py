@@ -15,8 +15,15 @@ from torch.compiler import is_compiling
 import fastconv
 from fastconv._core.arrays import empty
 from fastconv._core.runtime import planned
-from fastconv._ops.elementwise import bind_copy
-from fastconv.torch._bridge import PLAIN_TYPES, as_numpy, has_strides, is_plain, needs_pytorch, on_pytorch_threads
+from fastconv.torch._bridge import (
+    PLAIN_TYPES,
+    as_numpy,
+    has_strides,
+    in_order,
+    is_plain,
+    needs_pytorch,
+    on_pytorch_threads,
+)
 
 Tensors = Sequence[Tensor | None]
 Arguments = Sequence[Any]
@@ -85,10 +92,7 @@ def _tensor(array: np.ndarray, memory_format: torch.memory_format) -> Tensor:
         # Older PyTorch exports a lone channel with a stride of 1. A result that kept it would pass for channels-last.
         return torch.from_numpy(array.ravel().reshape(array.shape) if array.shape[1] == 1 else array)
     if memory_format == torch.contiguous_format and array.dtype.kind == "f":
-        # PyTorch's own copy does not transpose in registers.
-        copy = empty(array.shape, array.dtype)
-        on_pytorch_threads(bind_copy, copy, array)()
-        return torch.from_numpy(copy)
+        return torch.from_numpy(in_order(array, range(array.ndim)))
     return torch.from_numpy(array).contiguous(memory_format=memory_format)
 
 

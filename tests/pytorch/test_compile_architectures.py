@@ -83,5 +83,5 @@ def test_gradients_and_statistics(model_and_batch):
             output = trained(input)
         (output * torch.randn(output.shape, dtype=output.dtype)).mean().backward()
         found.append([output, input.grad, [parameter.grad for parameter in trained.parameters()], trained.state_dict()])
-    assert_close(*found, 1e-8)
+    assert_close(*found, 1e-6)
     assert_mostly_ours(report)

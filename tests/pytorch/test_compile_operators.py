@@ -12,8 +12,10 @@ OURS = {
     "activations": """
         F.relu(x); torch.relu(x); (x * 1).relu_(); F.relu6(4 * x); F.silu(x * 1, True); F.mish(x); x.sigmoid()
         torch.tanh(x); F.hardswish(4 * x); F.hardsigmoid(4 * x); F.gelu(x); F.gelu(x, approximate="tanh")
-        F.leaky_relu(x); F.leaky_relu_(x * 1, -0.2); F.prelu(x, u); F.prelu(x, u[:1]); x.clamp(min=0.1)
-        torch.clip(x, -1, 1); x.clamp_min(0.5); F.hardtanh(x); F.elu(x, 0.5); F.dropout(x, 0.5, False)
+        F.leaky_relu(x); F.leaky_relu(x, -0.2); F.leaky_relu_(x * 1, 0.2)
+        F.hardtanh_(x * 1, 0, 2); F.prelu(x, u); F.prelu(x, u[:1]); x.clamp(min=0.1)
+        torch.clip(x, -1, 1); x.clamp_min(0.5); F.hardtanh(x); F.elu(x, 0.5); (u - u.detach()).clamp(0, 1)
+        F.dropout(x, 0.5, False)
         F.dropout1d(x[0], 0.0); F.dropout2d(x, training=False); F.dropout3d(x, 0.0)
     """,
     "arithmetic": """
@@ -22,7 +24,7 @@ OURS = {
         x.sin(); x.cos(); abs(x); -x; u.reciprocal(); x.erf(); x.square(); u.rsqrt(); torch.maximum(u, v)
         u.minimum(v); x.sum(); x.sum(-1); x.mean((2, 3), keepdim=True); x.mean(dim=[]); x.amax(1); x.amin((0, 2), True)
         x.var(1); x.var((2, 3), False, True); torch.var(x, dim=0, correction=0); x.var(False); x.softmax(1)
-        F.log_softmax(x, dim=-1)
+        F.log_softmax(x, dim=-1); u**0.3; x.norm(dim=(2, 3), keepdim=True); torch.norm(x * 0, 2, 1); F.normalize(x)
     """,
     "views": """
         x.reshape(2, -1); x.view((8, 42)); torch.reshape(x, shape=[-1]); w.view_as(w); u.reshape_as(v); x.flatten(1)
@@ -63,7 +65,7 @@ OURS = {
     """,
 }
 THEIRS = """
-    x.double().float(); x.long(); x.clamp(x.mean()); x.clamp(1, -1); 2**x; u**0.3
+    x.double().float(); x.long(); x.clamp(x.mean()); x.clamp(1, -1); 2**x; x.norm(1)
     torch.div(x, 2, rounding_mode="floor")
     x.sum(dtype=torch.complex64).real; x[[1, 0]]; x[True]; x.roll(3); F.interpolate(x, 3, mode="area")
     F.interpolate(x, 3, mode="bilinear", antialias=True); F.max_pool2d(x, 2, return_indices=True)[1]; x.max(1)[0]
@@ -107,6 +109,29 @@ def test_results(group, dtype):
     actual, report = explained(compiled(function, fullgraph=True), *inputs)
     assert report.left == ()
     assert_all_close(OURS[group], actual, function(*inputs))
+
+
+@pytest.mark.parametrize("group", OURS)
+def test_gradients(group):
+    function, inputs, found = as_function(OURS[group]), arguments(torch.float64, True), []
+    actual, report = explained(compiled(function, fullgraph=True), *inputs)
+    assert report.left == ()
+    for outputs in (actual, function(*inputs)):
+        torch.manual_seed(1)
+        loss = sum((output * torch.randn(output.shape, dtype=output.dtype)).sum() for output in outputs)
+        found.append(torch.autograd.grad(loss, inputs, allow_unused=True))
+    assert_all_close(OURS[group], actual, outputs)
+    # PyTorch rounds the slope of a hard sigmoid to float32.
+    assert_close(*found, 1e-7 if group == "activations" else None)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_operators_that_have_no_gradient_of_ours(requires_grad):
+    text = 'F.softplus(x, 2); F.interpolate(x, 9, mode="bicubic"); F.interpolate(x, 4, None, "bicubic", True)'
+    function, inputs = as_function(text), arguments(torch.float32, requires_grad)
+    actual, report = explained(compiled(function), *inputs)
+    assert [left.reason for left in report.left].count("it needs a gradient") == 3 * requires_grad
+    assert_all_close(text, actual, function(*inputs))
 
 
 def test_what_fastconv_lacks_is_still_right():

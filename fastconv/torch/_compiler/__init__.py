@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import fx
 
+from fastconv._conv.spec import PRECISIONS
+from fastconv._core.geometry import one_of
 from fastconv.torch._compiler import arithmetic, layers, shapes  # noqa: F401 (they fill the table of operators)
 from fastconv.torch._compiler.calls import leftover
 from fastconv.torch._compiler.partition import Partition
@@ -22,9 +24,11 @@ def compile_graph(
     """What ``torch.compile(model, backend="fastconv")`` calls for each graph that it captures."""
     if mode:
         raise ValueError(f"the fastconv backend has no modes, got mode={mode!r}")
+    options = dict(options or {})
+    precision = one_of(options.pop("precision", "full"), "precision", PRECISIONS)
     if options:
-        raise ValueError(f"the fastconv backend has no options {sorted(options)}")
-    partition = Partition(module.graph)
+        raise ValueError(f"the fastconv backend has no options {sorted(options)}; it takes only 'precision'")
+    partition = Partition(module.graph, precision)
     forward = fx.GraphModule(module, _outer_graph(partition)).forward
     parts, left = [entry for entry in partition.program if isinstance(entry, Part)], partition.left
 

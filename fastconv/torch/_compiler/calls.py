@@ -2,9 +2,9 @@
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from fastconv._core.arrays import FLOAT64
 from fastconv.graph.structure import Input, Node
 from fastconv.graph.tensors import Tensor, Value
+from fastconv.graph.tracing import Recording
 from fastconv.torch._bridge import DTYPES, has_strides
-from fastconv.torch._compiler.registry import OPERATORS, name_of
+from fastconv.torch._compiler.registry import OPERATORS, Updated, name_of
 from fastconv.torch._compiler.report import Leftover
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
@@ -101,7 +102,13 @@ def _stand_ins(call: fx.Node, is_constant: bool = False) -> Iterator[Value]:
         yield np.broadcast_to(np.ones((), tensor.dtype), tensor.shape) if is_constant else tensor
 
 
-def translated(call: fx.Node, constants: set[fx.Node]) -> Node:
+class Translation(NamedTuple):
+    node: Node
+    #: The inputs of the graph that it changes, and the names of their new values.
+    updated: dict[fx.Node, str]
+
+
+def translated(call: fx.Node, constants: set[fx.Node], learns: bool) -> Translation:
     """Raises `ValueError` with the reason, unless a trial gives the shapes and dtypes that PyTorch does."""
     name, sources = name_of(call), call.all_input_nodes
     if name not in OPERATORS:
@@ -109,7 +116,7 @@ def translated(call: fx.Node, constants: set[fx.Node]) -> Node:
     entry, arguments = OPERATORS[name], (call.args, call.kwargs)
     layout = [(source, is_number(source), _names(source) != [source.name], len(_names(source))) for source in sources]
 
-    def function(*values: Any) -> Any:
+    def call_entry(values: Sequence[Any]) -> Any:
         waiting, known = iter(values), {}
         for source, is_static, is_tuple, count in layout:
             parts = tuple([next(waiting) for _ in range(count)])
@@ -117,19 +124,36 @@ def translated(call: fx.Node, constants: set[fx.Node]) -> Node:
         positional, keywords = fx.map_arg(arguments, known.__getitem__)
         return entry.function(*positional, **keywords)
 
-    expected = list(_stand_ins(call))
-    inputs = [value for source in sources for value in _stand_ins(source, source in constants)]
+    def function(*values: Any) -> Any:
+        found = call_entry(values)
+        return (found.result, *(new for _, new in found.updates)) if isinstance(found, Updated) else found
+
+    expected, recording = list(_stand_ins(call)), Recording(None)
+    inputs = [
+        (source, recording.placeholder(value.shape, value.dtype) if learns and not is_number(source) else value)
+        for source in sources
+        for value in _stand_ins(source, source in constants)
+    ]
     try:
         with np.errstate(all="ignore"):
-            results = function(*inputs)
+            found = call_entry([value for _, value in inputs])
     except (TypeError, IndexError, AttributeError, ArithmeticError) as error:
         raise ValueError("fastconv does not take these arguments") from error
-    results = results if isinstance(results, tuple) else (results,)
+    found, updates = found if isinstance(found, Updated) else (found, [])
+    results = found if isinstance(found, tuple) else (found,)
     if [(value.shape, value.dtype) for value in results] != [(value.shape, value.dtype) for value in expected]:
         raise ValueError("fastconv does not take these arguments")
+    updated = {source: f"{call.name} {source.name}" for old, _ in updates for source, value in inputs if value is old}
+    if len(updated) < len(updates) or any(source.op != "placeholder" for source in updated):
+        raise ValueError("it updates a tensor that is computed")
+    outputs = [*_names(call), *updated.values()]
     names = [name for source in sources for name in _names(source)]
-    static = [source.name for source in sources if is_number(source)]
-    return Node(call.name, name, function, names, _names(call), {}, static, any_size=entry.any_size)
+    static, any_size = [source.name for source in sources if is_number(source)], entry.any_size and not updated
+    return Translation(Node(call.name, name, function, names, outputs, {}, static, any_size=any_size), updated)
+
+
+def needs_gradient(call: fx.Node) -> bool:
+    return any(tensor.requires_grad for tensor in example_tensors(call))
 
 
 def title(call: fx.Node) -> str:

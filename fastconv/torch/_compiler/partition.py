@@ -12,15 +12,16 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from fastconv.graph.structure import Node
 from fastconv.torch import _functions
 from fastconv.torch._compiler.calls import (
+    Translation,
     example,
     example_tensors,
     is_number,
     is_plain_example,
     is_weight,
     leftover,
+    needs_gradient,
     picks_result,
     title,
     translated,
@@ -38,6 +39,7 @@ _RESHAPE_IN_PLACE = frozenset([
 # fmt: on
 # Dynamo has answered these while tracing, and leaves the calls behind.
 _QUESTIONS = ("getattr", "_are_functorch_transforms_active")
+_HOOKS = ("register_hook", "retain_grad")
 _MAKERS = {f"new_{name}": getattr(torch, name) for name in ("empty", "zeros", "ones", "full")}
 _SINGLE_LAYERS = {
     getattr(functional, name): function
@@ -99,6 +101,11 @@ def _is_idle_dropout(call: fx.Node) -> bool:
     return arguments.get("training") is False or arguments.get("p") == 0
 
 
+def _shows_gradient(call: fx.Node) -> bool:
+    """Whether the caller or a hook may ask for its gradient, which must then pass through PyTorch whole."""
+    return needs_gradient(call) and any(user.op == "output" or title(user) in _HOOKS for user in call.users)
+
+
 def _loosen(graph: fx.Graph) -> None:
     """Rewrite calls that would cut the graph without needing any tensor's values."""
     for call in graph.nodes:
@@ -112,7 +119,8 @@ def _loosen(graph: fx.Graph) -> None:
 class Partition:
     """`program` lists what to run in turn: calls for PyTorch, and parts."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, precision: str) -> None:
+        self._precision = precision
         self.program: list[fx.Node | Part] = []
         self.left: list[Leftover] = []
         #: Views that parts make for themselves. PyTorch makes them too, if it needs them.
@@ -121,9 +129,13 @@ class Partition:
         self._memory = _Memory(graph)
         self._refusal = next((title(call) for call in graph.nodes if title(call) in _RESHAPE_IN_PLACE), None)
         self._weights = set(filter(is_weight, graph.nodes))
+        computed = [tensor for call in graph.nodes if call.op != "placeholder" for tensor in example_tensors(call)]
+        self._learns = any(tensor.grad_fn is not None for tensor in computed)
         self._begin()
         for call in graph.nodes:
             if call.op.startswith("call") and not is_number(call) and not _is_barrier(call):
+                if self._must_follow_part(call):
+                    self._close()
                 try:
                     self._add(call, self._translated(call))
                     continue
@@ -132,37 +144,43 @@ class Partition:
             self._leave(call)
 
     def _begin(self) -> None:
-        self._members: dict[fx.Node, Node] = {}
+        self._members: dict[fx.Node, Translation] = {}
         #: What follows from weights alone.
         self._constants = set(self._weights)
         #: The members whose results PyTorch has only after the part has run, and the memory that they read.
         self._late: set[fx.Node] = set()
         self._read: set[int] = set()
+        #: The memory that the part updates when it ends.
+        self._updated: set[int] = set()
 
-    def _translated(self, call: fx.Node) -> Node:
+    def _must_follow_part(self, call: fx.Node) -> bool:
+        if not self._updated.isdisjoint(self._memory.read_by(call)):
+            return True
+        return any(source in self._late and _shows_gradient(source) for source in call.all_input_nodes)
+
+    def _translated(self, call: fx.Node) -> Translation:
         if self._refusal:
             raise ValueError(f"the graph calls {self._refusal}")
-        node = translated(call, self._constants)
-        if any(tensor.requires_grad for tensor in example_tensors(call)) and torch.is_grad_enabled():
-            raise ValueError("it needs a gradient")
+        translation = translated(call, self._constants, self._learns)
         if not self._memory.is_new(call):
-            if OPERATORS[node.kind].views:
+            if OPERATORS[translation.node.kind].views:
                 self.views.add(call)
             else:
                 self._memory.make_functional(call)
-        return node
+        return translation
 
-    def _add(self, call: fx.Node, node: Node) -> None:
+    def _add(self, call: fx.Node, translation: Translation) -> None:
         sources = [source for source in call.all_input_nodes if not is_number(source)]
         is_constant = self._constants.issuperset(sources)
         if call in self.views and self._late.isdisjoint(sources):
             self.program.append(call)
-            if not is_constant:
+            if not is_constant or _shows_gradient(call):
                 return
         else:
             self._late.add(call)
             self._read |= self._memory.read_by(call)
-        self._members[call] = node
+        self._members[call] = translation
+        self._updated.update(*(self._memory.storages[source] for source in translation.updated))
         if is_constant:
             self._constants.add(call)
 
@@ -189,14 +207,15 @@ class Partition:
 
     def _close(self) -> None:
         members, late = self._members, [call for call in self._members if call in self._late]
-        if any(OPERATORS[node.kind].is_heavy for node in members.values()):
+        if any(OPERATORS[node.kind].is_heavy for node, _ in members.values()):
             wanted: set[fx.Node] = set()
             for call in reversed(late):
                 if any(user not in members or (user in wanted and user in self.views) for user in call.users):
                     wanted.add(call)
             outputs = [call for call in late if call in wanted and call not in self.views]
-            if outputs:
-                self.program.append(Part(members, outputs, [call for call in late if call not in self.views]))
+            if outputs or self._updated:
+                operators = [call for call in late if call not in self.views]
+                self.program.append(Part(members, outputs, operators, self._precision))
             self.program += [call for call in late if call in wanted and call in self.views]
         else:
             self.program += late

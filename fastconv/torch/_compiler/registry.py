@@ -1,4 +1,8 @@
-"""Declares our form of a PyTorch operator, by a function with PyTorch's signature, and finds it for a call."""
+"""Declares our form of a PyTorch operator, by a function with PyTorch's signature, and finds it for a call.
+
+Such a function is written in the graph's operators, so it runs on tensors and constants for inference, and on symbols
+for training.
+"""
 
 import functools
 import operator as python_operators
@@ -10,17 +14,20 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from fastconv.graph.tensors import Tensor, Value, checked_axes
+from fastconv.graph import tensors
+from fastconv.graph.symbols import Symbol
+from fastconv.graph.tensors import checked_axes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Axes = int | tuple[int, ...] | list[int] | None
+Value = tensors.Value | Symbol
 Operand = Value | float
 
 # In `torch`, these take their arguments in another order than in `torch.nn.functional`.
 _ONLY_FUNCTIONAL = ("batch_norm", "instance_norm")
 
 
-class Operator(NamedTuple):
+class Entry(NamedTuple):
     """`function` raises `ValueError` or `TypeError` for a call that must stay with PyTorch."""
 
     function: Callable[..., Any]
@@ -32,7 +39,15 @@ class Operator(NamedTuple):
     any_size: bool = True
 
 
-OPERATORS: dict[str, Operator] = {}
+class Updated(NamedTuple):
+    """The result of an operator that also changes arguments, such as running statistics."""
+
+    result: Value
+    #: Each of those arguments, and its new value.
+    updates: list[tuple[Value, Value]]
+
+
+OPERATORS: dict[str, Entry] = {}
 _NAMES: dict[object, str] = {getattr: "getattr"}
 
 
@@ -41,7 +56,7 @@ def operator(*names: str, **traits: bool) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         for name in names:
-            OPERATORS[name] = Operator(function, **traits)
+            OPERATORS[name] = Entry(function, **traits)
             modules = [functional] if name in _ONLY_FUNCTIONAL else [torch, functional, torch._C._nn]
             found = [vars(module).get(spelling) for module in modules for spelling in (name, f"{name}_")]
             found += [vars(python_operators).get(spelling) for spelling in (name, f"i{name}")]
@@ -72,7 +87,16 @@ def name_of(call: fx.Node) -> str | None:
 
 
 def is_value(argument: object) -> bool:
-    return isinstance(argument, Tensor | np.ndarray)
+    return isinstance(argument, Value)
+
+
+def are_symbols(*values: object) -> bool:
+    """Whether the call is being recorded, so that only the graph's operators may be used."""
+    return any(isinstance(value, Symbol) for value in values)
+
+
+def number(value: float, like: Value) -> np.ndarray:
+    return np.asarray(value, like.dtype)
 
 
 def listed(*arguments: Any) -> list[Any]:
@@ -80,6 +104,6 @@ def listed(*arguments: Any) -> list[Any]:
     return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments)
 
 
-def axes_of(input: Value, dim: Axes) -> list[int]:
+def axes_of(input: Value, dim: Axes) -> tuple[int, ...]:
     """None and an empty sequence stand for all axes."""
-    return checked_axes(([] if dim is None else listed(dim)) or range(input.ndim), input.ndim)
+    return tuple(checked_axes(([] if dim is None else listed(dim)) or range(input.ndim), input.ndim))

@@ -3,19 +3,27 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastconv._core.geometry import divide_up, per_axis
-from fastconv._ops.resampling import SparseRows
-from fastconv.graph import movement, resizing
-from fastconv.graph.tensors import Value, broadcast, checked_axes, checked_axis, cut, transpose
-from fastconv.torch._compiler.registry import Axes, axes_of, is_value, listed, operator
+from fastconv.graph import operators as op
+from fastconv.graph import resizing
+from fastconv.graph.tensors import checked_axes, checked_axis
+from fastconv.torch._compiler.registry import Axes, Value, are_symbols, axes_of, is_value, listed, operator
 
 _view = functools.partial(operator, views=True, any_size=False)
-_INTERPOLATIONS = {"linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+
+
+def _transpose(input: Value, order: Iterable[int]) -> Value:
+    return op.transpose(input, order=tuple(order))
+
+
+def _cut(input: Value, parts: dict[int, slice]) -> Value:
+    ranges = tuple(range(length)[parts.get(axis, slice(None))] for axis, length in enumerate(input.shape))
+    return op.cut(input, ranges=ranges)
 
 
 @operator("contiguous", "clone", "to", "type", "type_as", "float", "double", "cpu", views=True)
@@ -26,7 +34,7 @@ def same_values(input: Value, *arguments: object, **options: object) -> Value:
 
 @operator("detach", views=True)
 def detach(input: Value) -> Value:
-    return input
+    return op.detach(input)
 
 
 @operator("dropout", "dropout1d", "dropout2d", "dropout3d", views=True)
@@ -38,65 +46,65 @@ def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool =
 
 @_view("reshape", "view")
 def reshape(input: Value, *lengths: Any, shape: Sequence[int] = ()) -> Value:
-    return movement.reshape(input, listed(*lengths) or shape)
+    return op.reshape(input, shape=tuple(listed(*lengths) or shape))
 
 
 @_view("reshape_as", "view_as")
 def reshape_as(input: Value, other: Value) -> Value:
-    return movement.reshape(input, other.shape)
+    return reshape(input, other.shape)
 
 
 @_view("flatten")
 def flatten(input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     first, last = checked_axis(start_dim, input.ndim), checked_axis(end_dim, input.ndim)
-    return movement.reshape(input, (*input.shape[:first], -1, *input.shape[last + 1 :]))
+    return reshape(input, (*input.shape[:first], -1, *input.shape[last + 1 :]))
 
 
 @_view("unflatten")
 def unflatten(input: Value, dim: int, sizes: Sequence[int]) -> Value:
     axis = checked_axis(dim, input.ndim)
-    return movement.reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
+    return reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
 
 
 @_view("squeeze")
 def squeeze(input: Value, dim: Axes = None) -> Value:
     axes = axes_of(input, dim)
-    return movement.reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+    return reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
 @_view("unsqueeze")
 def unsqueeze(input: Value, dim: int) -> Value:
     axis = checked_axis(dim, input.ndim + 1)
-    return movement.reshape(input, (*input.shape[:axis], 1, *input.shape[axis:]))
+    return reshape(input, (*input.shape[:axis], 1, *input.shape[axis:]))
 
 
 @operator("permute", views=True)
 def permute(input: Value, *axes: Any, dims: Sequence[int] = ()) -> Value:
-    return transpose(input, checked_axes(listed(*axes) or dims, input.ndim))
+    return _transpose(input, checked_axes(listed(*axes) or dims, input.ndim))
 
 
 @operator("transpose", "swapaxes", views=True)
 def swap_axes(input: Value, dim0: int, dim1: int) -> Value:
     order = list(range(input.ndim))
     order[dim0], order[dim1] = order[dim1], order[dim0]
-    return transpose(input, order)
+    return _transpose(input, order)
 
 
 @operator("getattr", "t", views=True)
 def attribute(input: Value, name: str = "T") -> Value:
     if name not in ("T", "mT"):
         raise ValueError(f"fastconv has no attribute {name}")
-    return swap_axes(input, -2, -1) if name == "mT" else transpose(input, range(input.ndim)[::-1])
+    return swap_axes(input, -2, -1) if name == "mT" else _transpose(input, range(input.ndim)[::-1])
 
 
 @_view("expand")
 def expand(input: Value, *lengths: Any) -> Value:
-    return broadcast(input, [1 if length == -1 else length for length in listed(*lengths)])
+    return op.broadcast(input, shape=tuple(1 if length == -1 else length for length in listed(*lengths)))
 
 
 @_view("expand_as")
 def expand_as(input: Value, other: Value) -> Value:
-    return broadcast(input, other.shape)
+    return expand(input, other.shape)
 
 
 @_view("getitem")
@@ -121,14 +129,14 @@ def index(input: Value | tuple[Value, ...], key: Any) -> Value | tuple[Value, ..
         shape.append(len(kept))
         if len(kept) < length:
             parts[axis] = part
-    result = cut(input, parts) if parts else input
-    return result if result.shape == tuple(shape) else movement.reshape(result, shape)
+    result = _cut(input, parts) if parts else input
+    return result if result.shape == tuple(shape) else reshape(result, shape)
 
 
 @_view("narrow")
 def narrow(input: Value, dim: int, start: int, length: int) -> Value:
     start = range(input.shape[dim])[start]
-    return cut(input, {checked_axis(dim, input.ndim): slice(start, start + length)})
+    return _cut(input, {checked_axis(dim, input.ndim): slice(start, start + length)})
 
 
 @_view("split")
@@ -137,7 +145,7 @@ def split(input: Value, split_size_or_sections: int | Sequence[int], dim: int = 
     if isinstance(lengths, int):
         lengths = [lengths] * divide_up(input.shape[axis], lengths)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return tuple(cut(input, {axis: slice(*pair)}) for pair in bounds)
+    return tuple(_cut(input, {axis: slice(*pair)}) for pair in bounds)
 
 
 @_view("chunk")
@@ -152,7 +160,7 @@ def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
 
 @operator("cat", "concat")
 def concatenate(tensors: Sequence[Value], dim: int = 0) -> Value:
-    return movement.concatenate(*tensors, axis=dim)
+    return op.concatenate(*tensors, axis=dim)
 
 
 @operator("stack", any_size=False)
@@ -164,8 +172,8 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
 def repeat(input: Value, *repeats: Any) -> Value:
     counts = listed(*repeats)
     pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
-    spread = movement.reshape(input, [length for _, size in pairs for length in (1, size)])
-    return movement.reshape(broadcast(spread, [*itertools.chain(*pairs)]), [count * size for count, size in pairs])
+    spread = reshape(input, [length for _, size in pairs for length in (1, size)])
+    return reshape(expand(spread, [*itertools.chain(*pairs)]), [count * size for count, size in pairs])
 
 
 @operator("roll", any_size=False)
@@ -180,16 +188,16 @@ def roll(input: Value, shifts: int | Sequence[int], dims: int | Sequence[int]) -
 def pixel_shuffle(input: Value, upscale_factor: int) -> Value:
     *batch, channels, height, width = input.shape
     side, depth = upscale_factor, channels // upscale_factor**2
-    blocks = transpose(movement.reshape(input, (-1, depth, side, side, height, width)), (0, 1, 4, 2, 5, 3))
-    return movement.reshape(blocks, (*batch, depth, height * side, width * side))
+    blocks = _transpose(reshape(input, (-1, depth, side, side, height, width)), (0, 1, 4, 2, 5, 3))
+    return reshape(blocks, (*batch, depth, height * side, width * side))
 
 
 @operator("pixel_unshuffle", any_size=False)
 def pixel_unshuffle(input: Value, downscale_factor: int) -> Value:
     *batch, channels, height, width = input.shape
     side, rows, columns = downscale_factor, height // downscale_factor, width // downscale_factor
-    blocks = transpose(movement.reshape(input, (-1, channels, rows, side, columns, side)), (0, 1, 3, 5, 2, 4))
-    return movement.reshape(blocks, (*batch, channels * side**2, rows, columns))
+    blocks = _transpose(reshape(input, (-1, channels, rows, side, columns, side)), (0, 1, 3, 5, 2, 4))
+    return reshape(blocks, (*batch, channels * side**2, rows, columns))
 
 
 @operator("pad", any_size=False)
@@ -197,7 +205,7 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float |
     if is_value(value) or (mode != "constant" and min(pad) < 0):
         raise ValueError("it pads with a tensor, or crops as it repeats")
     pairs = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    return movement.pad(input, pairs, "zeros" if mode == "constant" else mode, value or 0)
+    return op.pad(input, pairs=tuple(pairs), border="zeros" if mode == "constant" else mode, fill=value or 0)
 
 
 @operator("interpolate", is_heavy=True, any_size=False)
@@ -211,7 +219,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Value:
     lengths = input.shape[2:]
-    if antialias or mode not in (*_INTERPOLATIONS, "nearest"):
+    if antialias or mode not in ("nearest", "linear", "bilinear", "trilinear", "bicubic"):
         raise ValueError(f"fastconv has no mode {mode!r}{' with antialias' * antialias}")
     if scale_factor is not None:
         scales = np.broadcast_to(scale_factor, len(lengths)).tolist()
@@ -219,18 +227,16 @@ def interpolate(
     counts = per_axis(size, "size", len(lengths))  # type: ignore[arg-type]
     if scale_factor is None or recompute_scale_factor:
         scales = [count / length for count, length in zip(counts, lengths, strict=True)]
-        steps = [input.dtype.type(length) / count for count, length in zip(counts, lengths, strict=True)]
-    else:
-        steps = [input.dtype.type(1 / scale) for scale in scales]
     if any(n in (m, 2 * m) and scale != n / m for n, m, scale in zip(counts, lengths, scales, strict=True)):
         raise ValueError("PyTorch's own kernels differ on this scale factor")
-    if mode != "nearest":
-        how = resizing.Interpolation(_INTERPOLATIONS[mode], "align_corners" if align_corners else "half_pixel")
-        return resizing.resize(input, (*input.shape[:2], *counts), (1, 1, *scales), how)
-    # Which pixel is nearest depends on PyTorch's rounding to float32.
-    matrices = {}
-    for axis, (length, count, step) in enumerate(zip(lengths, counts, steps, strict=True), 2):
+    if mode == "bicubic":
+        if are_symbols(input):
+            raise ValueError("it needs a gradient")
+        how = resizing.Interpolation("cubic", "align_corners" if align_corners else "half_pixel")
+        return resizing.resize(input, (*input.shape[:2], *counts), (1, 1, *scales), how)  # type: ignore[arg-type]
+    method, axes = mode if mode == "nearest" else "corners" if align_corners else "centres", []
+    for axis, (length, count, scale) in enumerate(zip(lengths, counts, scales, strict=True), 2):
         if count != length:
-            sources = (np.arange(count, dtype=input.dtype) * step).astype(np.float32).astype(np.intp)
-            matrices[axis] = SparseRows.picking(np.minimum(sources, length - 1), input.dtype)
-    return movement.resample(input, matrices)
+            step = (length - 1) / max(count - 1, 1) if align_corners else 1 / scale
+            axes.append(op.Resized(axis, count, step, method))
+    return op.resample(input, axes=tuple(axes))
