@@ -30,7 +30,10 @@ def train(accelerated, memory_format, steps):
 
         fastconv.torch.accelerate(model)
     optimizer = torch.optim.SGD(model.parameters(), networks.LEARNING_RATE, networks.MOMENTUM)
-    images, labels = torch.randn(SHAPE).to(memory_format=memory_format), torch.from_numpy(networks.labels(SHAPE[0]))
+    images, labels = (
+        torch.randn(SHAPE).to(memory_format=memory_format),
+        torch.from_numpy(networks.targets("photos", (SHAPE[0],))),
+    )
     seconds = []
     for _ in range(WARM_UP_STEPS + steps):
         start = time.perf_counter()

@@ -40,14 +40,9 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         return {"": scipy_calls.fir_call(case, fastconv.signal)}
     if case.family == "skimage":
         return {"": partial(scipy_calls.patched, scipy_calls.skimage_call(case))}
-    input, *weights = case.arrays()
     if case.function == "train":
-        nn = fastconv.nn
-        model = networks.build(case.options["network"])
-        optimizer = nn.SGD(model.parameters(), lr=networks.LEARNING_RATE, momentum=networks.MOMENTUM)
-        step = partial(nn.train_step, model, optimizer, input, networks.labels(len(input)))
-        step()
-        return {"": step}
+        return {"": training_step(case, threads)}
+    input, *weights = case.arrays()
     arguments = [case.named_kernel] if case.named_kernel else weights
     keywords: dict[str, Any] = case.keywords | ({"algorithm": case.algorithm} if case.algorithm else {})
     keywords |= case.precision_option
@@ -68,6 +63,17 @@ def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
         "recomputed": lambda: (forward(), call()),
         "indices": lambda: ((pair := forward(return_indices=True))[0], call(indices=pair[1])),
     }
+
+
+def training_step(case: Case, threads: int) -> Callable[[], float]:
+    fastconv.set_num_threads(threads)
+    nn, name, (input,) = fastconv.nn, case.options["network"], case.arrays()
+    model, target = networks.build(name), networks.targets(name, input.shape)
+    optimizer = nn.SGD(model.parameters(), lr=networks.LEARNING_RATE, momentum=networks.MOMENTUM)
+    loss = nn.cross_entropy if target.ndim == 1 else nn.dice_loss
+    step = partial(nn.train_step, model, optimizer, input, target, loss, **case.precision_option)
+    step()
+    return step
 
 
 def _algorithms(call: Callable[[], Any]) -> str:

@@ -46,6 +46,7 @@ class Method:
     algorithms: bool = False
     least_fft_taps: int = 1
     scaling: bool = False
+    memory: bool = False
     instruction_set: str | None = None
     precision: str = "full"  # for ONNX files; a case has its own
 
@@ -92,6 +93,7 @@ class Result:
     case: str
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     ways: dict[str, str] = dataclasses.field(default_factory=dict)
+    training_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     flops: float = 0
     bytes: float = 0
     limit: str = ""
@@ -185,6 +187,11 @@ def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[st
     for name in ready:
         if name in libraries.LIBRARIES and name not in machine.versions:
             machine.versions[name] = workers[name].ask("version")
+    for name in (OURS, "torch") if method.memory and case.function == "train" and not case.through else ():
+        if name in ready:
+            environment = method.environment(method.threads, keeps_pages=False)
+            with contextlib.closing(PeerProcess(name, method.threads, "", environment)) as fresh:
+                result.training_bytes[name] = fresh.ask("training_bytes", case)
     floors = (result.flops / machine.peaks[case.precision], "FMA"), (result.bytes / machine.bandwidth, "memory")
     floor, limit = max(floors)
     result.share_of_limit, result.limit = floor / result.seconds[OURS], limit if floor else ""

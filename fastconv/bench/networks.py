@@ -4,6 +4,7 @@ import math
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,68 @@ def _photos() -> Iterator[nn.Layer]:
     yield from (nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
 
 
+class Excite(nn.Layer):
+    def __init__(self, channels: int, squeezed: int) -> None:
+        self.gate = nn.Sequential(_conv(channels, squeezed, 1), nn.SiLU(), _conv(squeezed, channels, 1), nn.Sigmoid())
+
+    def forward(self, x: Any) -> Any:
+        return x * self.gate(x.mean((2, 3), keepdims=True))
+
+
+class ChannelsLast(nn.Sequential):
+    def forward(self, x: Any) -> Any:
+        return np.moveaxis(super().forward(np.moveaxis(x, 1, -1)), -1, 1)
+
+
+class LayerScale(nn.Layer):
+    def __init__(self, channels: int) -> None:
+        self.weight = nn.Parameter(np.ones(channels))
+
+    def forward(self, x: Any) -> Any:
+        return x * self.weight.data
+
+
+def _normed(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Layer]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def _efficientnet() -> Iterator[nn.Layer]:
+    yield from (*_normed(3, 24, 3), nn.SiLU())
+    channels = 24
+    for outputs, kernel, stride in [(24, 3, 1), (40, 3, 2), (40, 5, 1), (80, 5, 2), (80, 3, 1), (112, 3, 2)]:
+        wide = 4 * channels
+        body = [*_normed(channels, wide, 1), nn.SiLU(), *_normed(wide, wide, kernel, stride, wide), nn.SiLU()]
+        body += [Excite(wide, channels // 4), *_normed(wide, outputs, 1)]
+        yield from [nn.Residual(*body)] if stride == 1 else body
+        channels = outputs
+    yield from (*_normed(112, 448, 1), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(448, 10))
+
+
+def _convnext() -> Iterator[nn.Layer]:
+    for inputs, width in [(3, 64), (64, 128), (128, 256)]:
+        layers = [nn.Conv2d(inputs, width, 2, 2), ChannelsLast(nn.LayerNorm(width if inputs == 3 else inputs, 1e-6))]
+        yield from layers if inputs == 3 else layers[::-1]
+        for _ in range(2):
+            mixer = nn.LayerNorm(width, 1e-6), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            yield nn.Residual(_conv(width, width, 7, groups=width), ChannelsLast(*mixer, LayerScale(width)))
+    yield from (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(256, 1e-6), nn.Linear(256, 10))
+
+
+def _u_net(inputs: int = 3, width: int = 16, depth: int = 3) -> Iterator[nn.Layer]:
+    def twice(channels: int) -> Iterator[nn.Layer]:
+        for count in (channels, width):
+            yield from (nn.Conv2d(count, width, 3, padding=1, bias=False), nn.GroupNorm(8, width), nn.ReLU())
+
+    yield from twice(inputs)
+    if depth:
+        below = nn.MaxPool2d(2), *_u_net(width, 2 * width, depth - 1), nn.ConvTranspose2d(2 * width, width, 2, 2)
+        yield from (nn.Concat(nn.Identity(), nn.Sequential(*below)), *twice(2 * width))
+
+
 NETWORKS: dict[str, Callable[[], nn.Sequential]] = {
+    "efficientnet": lambda: nn.Sequential(*_efficientnet()),
+    "convnext": lambda: nn.Sequential(*_convnext()),
+    "unet": lambda: nn.Sequential(*_u_net(), _conv(16, 1, 1)),
     "resnet18": lambda: _as_exported(models.resnet18()),
     "resnet50": lambda: _as_exported(models.resnet50()),
     # At 224x224, its adaptive pool changes nothing.
@@ -103,6 +165,8 @@ def build(network: str) -> nn.Sequential:
     return model.load_state_dict(state, strict=False)
 
 
-def labels(batch: int) -> np.ndarray:
-    """The classes of a training batch."""
-    return np.arange(batch) % 10
+def targets(network: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The classes of a training batch or, for the U-Net, its masks, which go with a Dice loss."""
+    if network != "unet":
+        return np.arange(shape[0]) % 10
+    return (np.indices((shape[0], 1, *shape[2:])).sum(0) // 8 % 2).astype(np.float32)

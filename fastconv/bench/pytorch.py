@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,10 +28,29 @@ class Residual(torch.nn.Module):
         return self.body(input).add_(self.shortcut(input))
 
 
+class Block(torch.nn.Module):
+    """A function of the input, and of some modules or parameters."""
+
+    def __init__(self, function: Callable[..., torch.Tensor], *parts: torch.nn.Module | torch.nn.Parameter) -> None:
+        super().__init__()
+        self.function, self.parts = function, torch.nn.ParameterList(parts)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.function(input, *self.parts)
+
+
 def translated(layer: nn.Layer) -> torch.nn.Module:
     """PyTorch's form of a layer, with its weights. The two libraries name layers and their arguments alike."""
+    if isinstance(layer, networks.Excite):
+        return Block(lambda x, gate: x * gate(x.mean((2, 3), keepdim=True)), translated(layer.gate))
+    if isinstance(layer, networks.LayerScale):
+        return Block(torch.mul, torch.nn.Parameter(torch.tensor(layer.weight.data)))
+    if isinstance(layer, nn.Concat):
+        return Block(lambda x, *branches: torch.cat([branch(x) for branch in branches], 1), *map(translated, layer))
     if isinstance(layer, nn.Sequential | nn.Residual):
         body = torch.nn.Sequential(*map(translated, layer))
+        if isinstance(layer, networks.ChannelsLast):
+            return Block(lambda x, body: body(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), body)
         if isinstance(layer, nn.Sequential):
             return body
         return Residual(body, torch.nn.Identity() if layer.shortcut is None else translated(layer.shortcut))
@@ -100,16 +120,28 @@ def _packed(case: Case, input: torch.Tensor, weight: torch.Tensor, bias: torch.T
     return {"packed": partial(torch.mkldnn_convolution, input, packed, bias, *geometry)}
 
 
+def _model_and_batch(case: Case, order: torch.memory_format) -> tuple[torch.nn.Module, torch.Tensor]:
+    model = translated(networks.build(case.options["network"])).to(memory_format=order)  # type: ignore[call-overload]
+    for layer in model.modules():
+        if hasattr(layer, "inplace"):
+            # SiLU in place copies its input for the backward pass.
+            layer.inplace = not isinstance(layer, torch.nn.SiLU)
+    return model, torch.from_numpy(case.arrays()[0]).clone(memory_format=order)
+
+
+def training_step(case: Case, threads: int) -> Callable[[], float]:
+    """Eager, with the channels last."""
+    torch.set_num_threads(threads)
+    return _training_step(case, *_model_and_batch(case, torch.channels_last))
+
+
 def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
     (input,) = case.arrays()
-    network = networks.build(case.options["network"])
     calls: Ways = {}
+    if case.function == "train" and case.options.get("compiled") and not accelerated:
+        calls["compiled"] = _training_step(case, *_model_and_batch(case, torch.channels_last), torch.compile)
     for name, order in MEMORY_ORDERS.items():
-        model = translated(network).to(memory_format=order)  # type: ignore[call-overload]
-        for layer in model.modules():
-            if hasattr(layer, "inplace"):
-                layer.inplace = True
-        batch = torch.from_numpy(input).clone(memory_format=order)
+        model, batch = _model_and_batch(case, order)
         if case.function == "train":
             calls[name] = _training_step(case, fastconv.torch.accelerate(model) if accelerated else model, batch)
         elif case.function == "infer":
@@ -122,14 +154,23 @@ def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
     return calls
 
 
-def _training_step(case: Case, model: torch.nn.Module, batch: torch.Tensor) -> Callable[[], float]:
+def _dice_loss(logits: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    found = logits.float().sigmoid()
+    return 1 - (2 * (found * masks).sum() + 1) / (found.sum() + masks.sum() + 1)
+
+
+def _training_step(
+    case: Case, model: torch.nn.Module, batch: torch.Tensor, wrap: Callable[..., Any] = lambda function: function
+) -> Callable[[], float]:
     optimizer = torch.optim.SGD(model.parameters(), networks.LEARNING_RATE, networks.MOMENTUM, fused=True)
-    labels = torch.from_numpy(networks.labels(case.shape[0]))
+    target = torch.from_numpy(networks.targets(case.options["network"], case.shape))
+    criterion = functional.cross_entropy if target.ndim == 1 else _dice_loss
+    forward = wrap(lambda batch, target: criterion(model(batch), target))
 
     def step() -> float:
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=case.fast):
-            loss = functional.cross_entropy(model(batch), labels)
+            loss = forward(batch, target)
         loss.backward()
         optimizer.step()
         return loss.item()

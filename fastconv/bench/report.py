@@ -77,6 +77,9 @@ def text(machine: Hardware, results: list[Result]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     lines = [versions, _heading(machine), LEGEND, "", *_table(results), ""]
     lines += [f"{result.case}: {message}" for result in results for message in result.faults + result.notes]
+    for result in results:
+        if sizes := [f"{name} {size / 2**20:.0f} MiB" for name, size in result.training_bytes.items() if size]:
+            lines.append(f"{result.case}: peak memory beyond the imports: {', '.join(sizes)}")
     for title, figures in summary(results).items():
         lines.append(
             f"{title}: geometric mean {figures['geometric_mean']:.2f}x; "

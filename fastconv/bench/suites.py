@@ -180,6 +180,11 @@ SUITES = {
         train 64x1x28x28 network=digits
         train 64x3x32x32 network=photos
     """,
+    "modern": """
+        train 64x3x32x32 network=efficientnet compiled=true
+        train 64x3x32x32 network=convnext compiled=true
+        train 8x3x96x96 network=unet compiled=true
+    """,
 }
 # The suites that are measured against one library.
 OWN_PEERS = {"fft": ("scipy",), "pictures": ("opencv",)}

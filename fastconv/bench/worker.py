@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pickle
 import signal
@@ -100,6 +101,18 @@ class Server:
         if sys.platform != "linux":
             return 0
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def training_bytes(self, case: Case) -> int:
+        """By how much a model and its first steps raise the peak of resident memory, in a process that is new."""
+        adapter: Any = importlib.import_module("fastconv.bench.pytorch") if self.library == "torch" else libraries
+        if self.library == "torch":
+            importlib.import_module("torch._dynamo")  # which its optimisers would import
+        before = self.resident_bytes()
+        step = adapter.training_step(case, self.threads)
+        for _ in range(2):
+            step()
+        status = Path("/proc/self/status").read_text() if before else "VmHWM: 0"
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before
 
     def version(self) -> str:
         return libraries.version(self.library)

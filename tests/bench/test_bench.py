@@ -1,5 +1,6 @@
 """The benchmark tool computes, checks and reports the right things. Nothing here depends on how fast anything is."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -69,6 +70,9 @@ ADAPTED = {
     "start 1x1x28x28 network=digits": "onnxruntime",
     "train 4x1x28x28 network=digits": "torch",
     "train 4x3x32x32 network=photos": "torch",
+    "train 4x3x16x16 network=efficientnet": "torch",
+    "train 2x3x16x16 network=convnext": "torch",
+    "train 2x3x16x16 network=unet": "torch",
 }
 
 
@@ -107,6 +111,13 @@ def test_a_fast_case_runs_against_bfloat16(workers):
     case = Case.parse("conv2d 2x64x9x11 out=64 kernel=3 last backward fast")
     (ours,), (theirs,) = (workers[name].ask("prepare", case) for name in ("fastconv", "torch"))
     assert measure.difference(ours, theirs) > 1e-3 and not measure.mismatch(case, ours, theirs)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_peak_memory_of_training(tmp_path):
+    with contextlib.closing(PeerProcess("fastconv", 1, str(tmp_path), METHOD.environment(1, False))) as worker:
+        size = worker.ask("training_bytes", Case.parse("train 64x1x28x28 network=digits"))
+    assert 64 * 32 * 28 * 28 * 4 < size < 100 << 20
 
 
 def test_a_worker_reports_errors_and_survives_a_crash(workers):

@@ -16,7 +16,7 @@ EXAMPLES = """\
 suites:
   overview (the default); dense, other, wide, long (convolution); pool;
   filter, small, signal, fft, pictures, layouts, fir, skimage (filters);
-  infer, mobile, start, train (networks)
+  infer, mobile, start, train, modern (networks)
 
 examples:
   fastconv bench dense other --quick           the functions against PyTorch, in both memory orders
@@ -30,7 +30,7 @@ examples:
   fastconv bench model.onnx --shape 1x3x320:640:32x320:640:32
                                                with a new size at every call
 """
-_NOT_FOR_MODELS = ("case", "backward", "through", "layout", "dtype", "algorithms", "scaling", "plot")
+_NOT_FOR_MODELS = ("case", "backward", "through", "layout", "dtype", "algorithms", "scaling", "memory", "plot")
 
 
 def count(text: str) -> int:
@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
     add("--algorithms", action="store_true", help="compare auto with every forced algorithm")
     add("--scaling", action="store_true", help="compare with fastconv on one thread")
+    add("--memory", action="store_true", help="also measure the peak memory of training, in a new process for each")
     add = parser.add_argument_group("method").add_argument
     add("--threads", type=count, help="for every library (default: as `fastconv info` shows)")
     add("--isa", choices=runtime.instruction_sets(), help="hold fastconv and PyTorch to an instruction set")
@@ -164,6 +165,7 @@ def run(arguments: argparse.Namespace) -> None:
         # On small kernels the FFT is hundreds of times slower, and would take most of a sweep's time.
         least_fft_taps=1 if arguments.algorithms else 31,
         scaling=arguments.scaling,
+        memory=arguments.memory,
         instruction_set=arguments.isa,
     )
     machine, results = measure.measure(cases, method)
