@@ -84,11 +84,11 @@ class _Translation:
     def add(self, layer: Any, name: str, inputs: list[str]) -> list[str]:
         """Append the nodes of a layer, and return the names of its outputs."""
         if layer is self.last and self.count:
-            return self.node(layer, name, functools.partial(_lower_users, layer), inputs, self.count)
+            return self.node(layer, name, functools.partial(_lower_users, layer, name), inputs, self.count)
         if layer is self.last:
             return self.node(layer, name, self.count_outputs, inputs)
         if not layer._is_built_in:
-            return self.node(layer, name, functools.partial(_lower_to_one, layer), inputs)
+            return self.node(layer, name, functools.partial(_lower_to_one, layer, name), inputs)
         if not layer._wiring:
             return self.node(layer, name, functools.partial(_lower_built_in, layer), inputs)
         ends = [self.chain(path, name, inputs) for path in layer._paths()]
@@ -100,7 +100,7 @@ class _Translation:
         return self.node(layer, name, layer._join, parts) if layer._wiring == "joined" else parts
 
     def count_outputs(self, *inputs: Value) -> Value:
-        outputs = _lower_users(self.last, *inputs)  # type: ignore[arg-type]
+        outputs = _lower_users(self.last, "", *inputs)  # type: ignore[arg-type]
         self.count = len(outputs)
         return outputs[0]
 
@@ -137,23 +137,23 @@ def _lower_built_in(layer: Layer, x: Value) -> Value:
         return layer._apply(x)
 
 
-def _lower_to_one(layer: Layer, *inputs: Value) -> Value:
-    outputs = _lower_users(layer, *inputs)
+def _lower_to_one(layer: Layer, name: str, *inputs: Value) -> Value:
+    outputs = _lower_users(layer, name, *inputs)
     if len(outputs) > 1:
         raise ValueError("nothing can follow a layer with several outputs")
     return outputs[0]
 
 
-def _lower_users(layer: Layer, *inputs: Value) -> tuple[Value, ...]:
+def _lower_users(layer: Layer, name: str, *inputs: Value) -> tuple[Value, ...]:
     """The operators of a user's layer, or if it cannot be traced once and for all, a call of its own code."""
     declared = [Input(f"input {index}", value.dtype, value.shape) for index, value in enumerate(inputs)]
     try:
-        graph = _traced(layer, declared)
+        graph = _traced(layer, declared, name)
     except Exception:  # If the mistake is the caller's, the trial of `_unfused` makes it again.
         return _unfused(layer, inputs)
     values = {**graph.constants, **{each.name: value for each, value in zip(declared, inputs, strict=True)}}
     trace(graph.nodes, values)
-    return tuple(values[name] for name in graph.outputs)
+    return tuple(values[output] for output in graph.outputs)
 
 
 def traced_model(model: Layer, shapes: Sequence[Shape]) -> Graph:
@@ -182,23 +182,23 @@ def _unchanged(model: Layer) -> Iterator[None]:
                 attributes.pop(name, None)
 
 
-def _traced(model: Layer, inputs: Sequence[Input]) -> Graph:
+def _traced(model: Layer, inputs: Sequence[Input], name: str = "") -> Graph:
     with _unchanged(model):
-        first, second = _traced_once(model, inputs), _traced_once(model, inputs)
+        first, second = _traced_once(model, inputs, name), _traced_once(model, inputs, name)
     if (
         first.nodes != second.nodes
         or first.outputs != second.outputs
         or not all(
-            values is second.constants[name] or np.array_equal(values, second.constants[name], equal_nan=True)
-            for name, values in first.constants.items()
+            values is second.constants[key] or np.array_equal(values, second.constants[key], equal_nan=True)
+            for key, values in first.constants.items()
         )
     ):
         raise UntraceableError("the model does not do the same at each call; it may draw random numbers, or count")
     return first
 
 
-def _traced_once(model: Layer, inputs: Sequence[Input]) -> Graph:
-    recording, name_of = Recording(None), namer(model)
+def _traced_once(model: Layer, inputs: Sequence[Input], name: str) -> Graph:
+    recording, name_of = Recording(None), namer(model, name)
     symbols = {input.name: recording.placeholder(input.shape, input.dtype) for input in inputs}  # type: ignore[arg-type]
     unnamed: list[int] = []
     names: dict[int, str] = {}
@@ -224,7 +224,7 @@ def _predict(layer: Layer, *inputs: np.ndarray, out: np.ndarray) -> None:
 def _unfused(layer: Layer, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Run a layer's own code. A trial on zeros finds the shape of its output."""
     x, zeros = inputs[0], tuple(np.zeros(each.shape, each.dtype) for each in inputs)
-    with _unchanged(layer):
+    with _unchanged(layer), np.errstate(all="ignore"):
         trial = layer.predict(zeros if len(zeros) > 1 else zeros[0], max(x.shape[0], 1))
     if isinstance(trial, tuple):
         raise ValueError("a layer with several outputs can be frozen only if all of its forward can be traced")

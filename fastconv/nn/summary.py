@@ -72,10 +72,10 @@ class Summary(list[Row]):
         return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in table)
 
 
-def namer(model: Layer) -> Callable[[Layer], str]:
+def namer(model: Layer, prefix: str = "") -> Callable[[Layer], str]:
     """A function that names each call of a layer, in order. One that stands in several places has several names."""
     names: dict[int, collections.deque[str]] = collections.defaultdict(collections.deque)
-    for name, layer in model.named_layers():
+    for name, layer in model.named_layers(prefix):
         names[id(layer)].append(name)
 
     def name_of(layer: Layer) -> str:

@@ -37,6 +37,10 @@ def of_rank(rank):
         "max": lambda: pool(3, 2, 1, ceil_mode=True),
         "average": lambda: ranked("AvgPool", rank)(3, 2, 1, count_include_pad=False),
         "adaptive": lambda: ranked("AdaptiveAvgPool", rank)(3),
+        "adaptive max": lambda: ranked("AdaptiveMaxPool", rank)(3),
+        "instance norm": lambda: ranked("InstanceNorm", rank)(4),
+        "tracking instance norm": lambda: ranked("InstanceNorm", rank)(4, affine=True, track_running_stats=True),
+        "group norm": lambda: nn.Sequential(conv(4, 18, 1), nn.GroupNorm(3, 18), nn.SiLU()),
         "norm": lambda: norm(4),
         "plain norm": lambda: norm(4, affine=False, track_running_stats=False),
         "nearest": lambda: nn.Upsample(scale_factor=2),
@@ -76,6 +80,15 @@ CASES = {
     "linear norm relu": (chain(lambda: nn.Linear(7, 5), lambda: nn.BatchNorm1d(5, momentum=None), nn.ReLU), (6, 7)),
     "flatten": (chain(conv, nn.Flatten, lambda: nn.Linear(192, 3)), IMAGES),
     "flatten some axes": (lambda: nn.Flatten(2, 3), IMAGES),
+    "unflatten": (chain(conv, lambda: nn.Unflatten(1, (2, -1))), IMAGES),
+    "pixel shuffle": (chain(lambda: conv(4, 8), lambda: nn.PixelShuffle(2)), IMAGES),
+    "prelu": (nn.PReLU, IMAGES),
+    "prelu of channels": (chain(conv, lambda: nn.PReLU(4, -0.3)), IMAGES),
+    "layer norm": (lambda: nn.LayerNorm(37), (5, 3, 37)),
+    "layer norm of images": (chain(conv, lambda: nn.LayerNorm((4, 6, 8), bias=False)), IMAGES),
+    "plain layer norm": (lambda: nn.LayerNorm((6, 8), elementwise_affine=False), IMAGES),
+    "group norm relu pool": (chain(conv, lambda: nn.GroupNorm(2, 4), nn.ReLU, pool), IMAGES),
+    "norm sigmoid": (chain(conv, norm, nn.Sigmoid), IMAGES),
     "relu": (nn.ReLU, IMAGES),
     "relu6": (nn.ReLU6, IMAGES),
     "leaky": (lambda: nn.LeakyReLU(0.2), IMAGES),
@@ -114,8 +127,10 @@ def build(name, dtype=np.float64):
     nn.manual_seed(0)
     model, random = make().astype(dtype), np.random.default_rng(1)
     for _, layer in model.named_layers():
-        if getattr(layer, "affine", False):
-            layer.weight, layer.bias, layer.running_mean[:] = random.normal(size=(3, layer.num_features))
+        for parameter in layer.parameters() if "Norm" in type(layer).__name__ else ():
+            parameter.data = random.normal(size=parameter.shape)
+        if getattr(layer, "track_running_stats", False):
+            layer.running_mean[:] = random.normal(size=layer.num_features)
             layer.running_var[:] = random.uniform(0.5, 2, layer.num_features)
     return model, (3 * random.normal(size=shape)).astype(dtype)
 

@@ -143,6 +143,26 @@ def test_other_losses(name):
     compare_loss(getattr(nn, name), getattr(F, name), output, target)
 
 
+@pytest.mark.parametrize(("name", "options"), [("l1_loss", {}), ("huber_loss", {}), ("huber_loss", {"delta": 0.3})])
+def test_robust_losses(name, options):
+    output, target = np.random.default_rng(0).normal(size=(2, 4, 3, 5, 6))
+    target[0] = output[0]
+    compare_loss(*(functools.partial(getattr(library, name), **options) for library in (nn, F)), output, target)
+
+
+@pytest.mark.parametrize(("classes", "kind"), [(1, "labels"), (3, "labels"), (3, "one-hot")])
+def test_dice_loss(classes, kind):
+    random = np.random.default_rng(0)
+    logits, labels = 3 * random.normal(size=(4, classes, 9, 10)), random.integers(max(classes, 2), size=(4, 9, 10))
+    masks = np.moveaxis(np.eye(classes)[labels], -1, 1) if classes > 1 else labels[:, None] * 1.0
+
+    def theirs(logits, _):
+        found, wanted = logits.softmax(1) if classes > 1 else logits.sigmoid(), torch.tensor(masks)
+        return 1 - ((2 * (found * wanted).sum((0, 2, 3)) + 0.5) / ((found + wanted).sum((0, 2, 3)) + 0.5)).mean()
+
+    compare_loss(functools.partial(nn.dice_loss, smooth=0.5), theirs, logits, labels if kind == "labels" else masks)
+
+
 @pytest.mark.parametrize("factor", [0.7, 1.01, 1.2, 1.5, 2.2, 3.3])
 @pytest.mark.parametrize("size", [(4,), (50,), (3, 4), (150, 4), (2, 3, 4)])
 @pytest.mark.parametrize("is_nearest", [True, False])
