@@ -2,12 +2,11 @@
 
 from cpython.object cimport Py_TYPE
 from cython.parallel cimport prange
-from libc.math cimport INFINITY
 from libc.stdlib cimport free
 from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 from posix.unistd cimport usleep
 
 from fastconv._core.shared cimport CACHE_LINE, HUGE_PAGE_BYTES, MOST_THREADS
@@ -58,10 +57,19 @@ cdef enum:
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
-# OpenMP waits for every thread, even one that another process has pushed off its core. After two such stalls in a row,
-# callers start each loop alone for a while, and share it only if a round turns out to be long.
-cdef double STALL_SECONDS = 0.0005, BACK_OFF_SECONDS = 0.1, ALONE_SECONDS = 0.001
-cdef double last_stall = 0, back_off_until = 0
+# On cores that other processes use too, threads spend their time waiting for one that was pushed off its core. So some
+# loops are watched. If their threads lose much of two periods in a row, the team is halved for a pause, which grows
+# for as long as that keeps happening.
+cdef double SECONDS_BETWEEN_WATCHES = 0.0002, PERIOD_SECONDS = 0.008, SHORTEST_LOSS = 0.0005, MOST_LOST_SHARE = 0.25
+cdef double SHORTEST_PAUSE = 0.1, LONGEST_PAUSE = 1.6
+cdef double LONG_ROUND_SECONDS = 0.02  # beside which a wait hardly counts
+
+ctypedef struct Crowding:
+    double next_watch, watched, lost, pause, pause_end
+    int bad_periods
+    int halvings
+
+cdef Crowding crowding
 
 cdef enum LoopState:
     RUNNING, OUT_OF_MEMORY, INTERRUPTED
@@ -79,10 +87,8 @@ ctypedef struct Loop:
     LoopState outcome
     Counter* ended
     Counter* shares  # the first task of each thread's share that no one has taken
-    double patience  # the seconds of a round after which the caller leaves off
-    bint caller_left_off
-    double round_start  # when the caller began its last round
-    double caller_stop  # and when it ran out of tasks there
+    double watched_since  # or 0
+    double lost  # the most seconds for which one thread had no core
 
 ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
 ctypedef int (*ThreadNumber)() noexcept nogil
@@ -163,9 +169,9 @@ cdef void return_shared(char* memory) noexcept nogil:
     give_back(shared_key, memory)
 
 
-cdef double seconds() noexcept nogil:
+cdef double seconds(int clock=CLOCK_MONOTONIC) noexcept nogil:
     cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
+    clock_gettime(clock, &now)
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
@@ -182,14 +188,28 @@ cdef inline Py_ssize_t take_task(Counter* share, Py_ssize_t first, Py_ssize_t st
             return max(seen, first)
 
 
-cdef void note_wait(double start, double stop) noexcept nogil:
-    """The caller worked from `start` to `stop`, and has waited for other threads since."""
-    global last_stall, back_off_until
+cdef int uncrowded_team(int team, double now) noexcept nogil:
+    if crowding.halvings and now > crowding.pause_end:
+        crowding.halvings, crowding.pause_end = crowding.halvings - 1, now + crowding.pause
+        crowding.watched = crowding.lost = crowding.bad_periods = 0
+    return max(team >> min(max(crowding.halvings, 0), 30), 1)
+
+
+cdef void note_crowding(const Loop* loop) noexcept nogil:
+    """Callers on other threads may race here, which only blurs an estimate."""
     cdef double now = seconds()
-    if now - stop > max(STALL_SECONDS, 2 * (stop - start)):
-        if now - max(last_stall, back_off_until) < BACK_OFF_SECONDS / 4:
-            back_off_until = now + BACK_OFF_SECONDS
-        last_stall = now
+    crowding.next_watch = now + SECONDS_BETWEEN_WATCHES
+    crowding.watched += now - loop.watched_since
+    if loop.lost > SHORTEST_LOSS and now - loop.watched_since < LONG_ROUND_SECONDS * loop.count:
+        crowding.lost += loop.lost
+    if crowding.watched < PERIOD_SECONDS:
+        return
+    crowding.bad_periods = crowding.bad_periods + 1 if crowding.lost > MOST_LOST_SHARE * crowding.watched else 0
+    crowding.watched = crowding.lost = 0
+    if crowding.bad_periods >= 2:
+        # The last pause was too short if the trouble is back before another has passed.
+        crowding.pause = min(2 * crowding.pause, LONGEST_PAUSE) if now < crowding.pause_end else SHORTEST_PAUSE
+        crowding.halvings, crowding.bad_periods, crowding.pause_end = crowding.halvings + 1, 0, now + crowding.pause
 
 
 cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
@@ -206,7 +226,8 @@ cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
 cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     """In each round, run one share of the tasks in order, so that neighbours meet in one cache. Then help others."""
     cdef Worker worker
-    cdef double now = seconds() if is_caller else 0, checked = now, start = now, stop = INFINITY
+    cdef double checked = seconds() if is_caller else 0
+    cdef double busy_since = seconds(CLOCK_THREAD_CPUTIME_ID) if loop.watched_since else 0
     cdef const Round* round
     cdef Py_ssize_t number, index, first, last, ended, earlier = 0
     cdef int turn, share, threads = loop.threads
@@ -218,20 +239,17 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
         return
     for number in range(loop.count):
         round, worker.holds, ended = &loop.rounds[number], -1, 0
-        if is_caller:
-            start, stop = now, now + loop.patience
         for turn in range(threads):
             share = (first_share + turn) % threads
             first = earlier + (round.count * share + threads - 1) // threads
             last = earlier + (round.count * (share + 1) + threads - 1) // threads
-            while loop.outcome == RUNNING and now < stop:
+            while loop.outcome == RUNNING:
                 index = take_task(&loop.shares[share], first, last)
                 if index >= last:
                     break
                 round.task(round.job, index - earlier, &worker)
                 ended += 1
-                now = seconds() if is_caller else 0
-                if now - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
+                if is_caller and seconds() - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
                     if is_interrupted():
                         loop.outcome = INTERRUPTED
                     checked = seconds()
@@ -239,14 +257,11 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
             break
         add_release(&loop.ended.value, ended)
         earlier += round.count
-        if now >= stop or not wait_for_tasks(loop, earlier) or (round.halts and round.halts[0]):
+        if not wait_for_tasks(loop, earlier) or (round.halts and round.halts[0]):
             break
-        if is_caller and threads > 1:
-            note_wait(start, now)
-            now = seconds()
     give_back(private_key, worker.scratch)
-    if is_caller:
-        loop.caller_left_off, loop.round_start, loop.caller_stop = now >= stop, start, now
+    if loop.watched_since:
+        loop.lost = max(loop.lost, seconds() - loop.watched_since - (seconds(CLOCK_THREAD_CPUTIME_ID) - busy_since))
 
 
 cdef void work_on_host(void* loop) noexcept nogil:
@@ -297,21 +312,20 @@ cdef int possible_team(int team) noexcept nogil:
 cdef void work_together(Loop* loop, int team) noexcept nogil:
     """The team may outnumber the shares: GNU OpenMP would end the threads that a smaller one leaves out."""
     cdef int member
-    if seconds() < back_off_until:
-        loop.patience = ALONE_SECONDS
-        work(loop, 0, True)
-        if not loop.caller_left_off:
-            return
-        loop.patience = INFINITY
-    team = possible_team(team)
+    cdef double now = seconds()
+    team = uncrowded_team(team, now)
+    team = possible_team(team) if team > 1 else 1
     if team == 1:
         work(loop, 0, True)
-    elif host.parallel:
+        return
+    loop.watched_since = now if now > crowding.next_watch else 0
+    if host.parallel:
         host.parallel(work_on_host, loop, team, 0)
     else:
         for member in prange(team, num_threads=team, schedule="static", chunksize=1):
             work(loop, member, member == 0)
-    note_wait(loop.round_start, loop.caller_stop)
+    if loop.watched_since:
+        note_crowding(loop)
 
 
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, size_t scratch_bytes, int threads) except -1 nogil:
@@ -330,9 +344,7 @@ cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes,
         return 0
     cdef int team = max(1, min(threads, <int>MOST_THREADS))
     threads = min(team, most_tasks)
-    cdef Loop loop = Loop(
-        rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], INFINITY, False, 0, 0
-    )
+    cdef Loop loop = Loop(rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], 0, 0)
     for number in range(1 + threads):
         counters[number].value = 0
     if threads == 1:
