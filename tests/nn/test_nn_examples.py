@@ -98,6 +98,21 @@ def test_crops_and_flips():
     assert len({each[:2] for each in seen}) == 80 and len({each[2:] for each in seen}) > 20
 
 
+def test_grad_cam(percentages, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    pytest.importorskip("matplotlib")
+    # Each class's score is the mean of one channel, so its map is that channel.
+    model = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    x = np.random.default_rng(0).random((2, 3, 4, 5), np.float32)
+    heats = runpy.run_path(str(EXAMPLES / "grad_cam.py"))["grad_cam"](model, x, "0", [2, 0])
+    np.testing.assert_allclose(heats, [x[0, 2] / x[0, 2].max(), x[1, 0] / x[1, 0].max()], rtol=1e-5)
+    save_file(models.resnet18(2).state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    image.new("L", (40, 30), 200).save(tmp_path / "photo.jpg")
+    assert sum(percentages("grad_cam.py", "photo.jpg", "--weights", ".")) == pytest.approx(100, abs=0.11)
+    assert image.open(tmp_path / "grad_cam.png").width == 660
+
+
 def test_a_sixteen_bit_photo_is_read_like_an_eight_bit_one(tmp_path):
     image = pytest.importorskip("PIL.Image")
     pytest.importorskip("matplotlib")
