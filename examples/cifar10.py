@@ -113,6 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--precision", choices=["full", "fast"], default="full")
     parser.add_argument("--pictures", type=int, metavar="N", help="read only N of each class, for a quick trial")
     parser.add_argument("--save", metavar="FILE", help="keep the model here, after each epoch and on Ctrl-C")
     arguments = parser.parse_args()
@@ -132,6 +133,7 @@ def main():
         steps_per_epoch=steps,
         optimizer=one_cycle_sgd(model, arguments.epochs * steps),
         loss=functools.partial(nn.cross_entropy, label_smoothing=0.2),
+        precision=arguments.precision,
         checkpoint=arguments.save,
     )
 

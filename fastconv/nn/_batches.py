@@ -14,7 +14,8 @@ from fastconv._core.arrays import as_array
 from fastconv._core.geometry import Shape, checked_shape, whole_number
 from fastconv.nn._arguments import number
 from fastconv.nn._context import generator
-from fastconv.nn._running import checked_batch
+from fastconv.nn._running import checked_inputs, parts_of
+from fastconv.nn.layer import Layer
 
 #: An array, or a tuple of them for a model with several inputs.
 Inputs = Any
@@ -48,23 +49,15 @@ def format_of(x: Inputs) -> InputFormat | None:
     return InputFormat(x.shape[1:], low, high) if np.isfinite([low, high]).all() else None
 
 
-def parts_of(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
-
-
 def _each(function: Callable[[Any], Any], value: object) -> Any:
     return tuple(map(function, value)) if isinstance(value, tuple) else function(value)
-
-
-def _checked_inputs(x: object) -> Inputs:
-    return checked_batch(x, "x")
 
 
 class Samples:
     """Arrays of samples and targets, which are read a batch at a time."""
 
-    def __init__(self, x: object, y: object, batch_size: int) -> None:
-        self.x, self.y = _checked_inputs(x), _each(lambda part: as_array(part, "y"), y)
+    def __init__(self, model: Layer, x: object, y: object, batch_size: int) -> None:
+        self.x, self.y = checked_inputs(model, x, "x"), _each(lambda part: as_array(part, "y"), y)
         self.batch_size, self.count = whole_number(batch_size, "batch_size", 1), len(parts_of(self.x)[0])
         self.rows: np.ndarray | None = None  # the chosen ones, if not all
         for name, kind, value in (("x", "inputs", self.x), ("y", "heads", self.y)):
@@ -100,9 +93,9 @@ class Samples:
         return halves
 
 
-def batch_source(x: object, y: object, batch_size: int, passes: int) -> Any:
+def batch_source(model: Layer, x: object, y: object, batch_size: int, passes: int) -> Any:
     if y is not None:
-        return Samples(x, y, batch_size)
+        return Samples(model, x, y, batch_size)
     if isinstance(x, np.ndarray) or not (callable(x) or isinstance(x, Iterable)):
         raise TypeError("pass arrays x and y, or as x alone an iterable of (x, target) batches")
     if isinstance(x, Iterator) and passes > 1:
@@ -110,14 +103,14 @@ def batch_source(x: object, y: object, batch_size: int, passes: int) -> Any:
     return x
 
 
-def _checked_pair(batch: object) -> tuple[Inputs, Any]:
+def _checked_pair(model: Layer, batch: object) -> tuple[Inputs, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(f"each batch must be a pair (x, target), got {type(batch).__name__}")
-    return _checked_inputs(batch[0]), batch[1]
+    return checked_inputs(model, batch[0], "x"), batch[1]
 
 
 def epoch_batches(
-    source: Any, shuffle: bool = False, most: int | None = None
+    model: Layer, source: Any, shuffle: bool = False, most: int | None = None
 ) -> tuple[Iterator[tuple[Inputs, Any]], int | None]:
     """One epoch's batches, and their number if it is known."""
     count: int | None
@@ -126,17 +119,18 @@ def epoch_batches(
     else:
         batches = source() if callable(source) else source
         count = operator.length_hint(batches) or most
-    return map(_checked_pair, itertools.islice(batches, most)), count and min(count, most or count)
+    pairs = (_checked_pair(model, batch) for batch in itertools.islice(batches, most))
+    return pairs, count and min(count, most or count)
 
 
-def _is_batch(value: object) -> bool:
-    """Tell (x, target) from samples. PyTorch's loaders give lists, but a list of two samples has one shape."""
+def _is_batch(model: Layer, value: object) -> bool:
+    """Tell (x, target) from x. PyTorch's loaders give lists, but a list of two samples has one shape."""
     if isinstance(value, list) and len(value) == 2 and hasattr(value[0], "shape"):
         return value[0].shape != getattr(value[1], "shape", None)
-    return isinstance(value, tuple)
+    return isinstance(value, tuple) and not (model._takes_several and value and not isinstance(value[0], tuple))
 
 
-def with_validation(source: Any, validation: object, batch_size: int, epochs: int) -> tuple[Any, Any]:
+def with_validation(model: Layer, source: Any, validation: object, batch_size: int, epochs: int) -> tuple[Any, Any]:
     """The sources of the training batches, and of the held-out ones if there are any."""
     if validation is None:
         return source, None
@@ -144,10 +138,10 @@ def with_validation(source: Any, validation: object, batch_size: int, epochs: in
         if not isinstance(source, Samples):
             raise TypeError("validation can be a share only of arrays x and y; pass the held-out data instead")
         return source.split(number(validation, "validation", 0, 1))
-    if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(validation[0]):
-        return source, Samples(validation[0], validation[1], batch_size)
+    if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(model, validation[0]):
+        return source, Samples(model, validation[0], validation[1], batch_size)
     if isinstance(validation, np.ndarray) or not (callable(validation) or isinstance(validation, Iterable)):
         raise TypeError(
             f"validation must be a pair (x, y), an iterable of batches or a share, got {type(validation).__name__}"
         )
-    return source, batch_source(validation, None, batch_size, epochs)
+    return source, batch_source(model, validation, None, batch_size, epochs)

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._conv.spec import PRECISIONS
 from fastconv._core.geometry import one_of, whole_number
 from fastconv.nn._arguments import number
-from fastconv.nn._batches import InputFormat, Samples, batch_source, epoch_batches, format_of, parts_of, with_validation
+from fastconv.nn._batches import InputFormat, Samples, batch_source, epoch_batches, format_of, with_validation
 from fastconv.nn._context import interrupts_deferred, setting
 from fastconv.nn._modes import note_change
+from fastconv.nn._running import parts_of
 from fastconv.nn.files import check_savable, save
 from fastconv.nn.layer import Layer
 from fastconv.nn.losses import cross_entropy
@@ -53,7 +55,7 @@ def _described(score: Score) -> str:
 
 def _score(model: Layer, source: object, loss: Losses, metrics: dict[str, Metric]) -> Score:
     tally = Tally(metrics)
-    for x, target in epoch_batches(source)[0]:
+    for x, target in epoch_batches(model, source)[0]:
         tally.add(score_batch(model, x, target, loss), len(parts_of(x)[0]))
     return tally.score()
 
@@ -69,7 +71,7 @@ def evaluate(
 ) -> Score:
     """Return the loss, the accuracy and any metrics in evaluation mode. The arguments are as in `fit`."""
     check_model(model)
-    return _score(model, batch_source(x, y, batch_size, 1), loss, named_metrics(metrics))
+    return _score(model, batch_source(model, x, y, batch_size, 1), loss, named_metrics(metrics))
 
 
 class _BestEpoch:
@@ -118,6 +120,7 @@ def fit(
     optimizer: Optimizer | None = None,
     loss: Losses = cross_entropy,
     clip_norm: float | None = None,
+    precision: str = "full",
     validation: object = None,
     metrics: Metrics = (),
     patience: int | None = None,
@@ -135,9 +138,9 @@ def fit(
     Parameters
     ----------
     x, y : array_like
-        Samples and targets, of any real dtype, and perhaps memory-mapped: they are converted a batch at a time. `y` is
-        a tuple for a model with several heads. Without `y`, `x` is an iterable of ``(x, target)`` batches, or a
-        function that returns one for each epoch.
+        Samples and targets, of any real dtype, and perhaps memory-mapped: they are converted a batch at a time. `x` is
+        a tuple for a model with several inputs, and `y` for one with several heads. Without `y`, `x` is an iterable
+        of ``(x, target)`` batches, or a function that returns one for each epoch.
     steps_per_epoch : int, optional
         The most batches in an epoch. One generator, perhaps an endless one, can then serve all epochs.
     optimizer : Optimizer, optional
@@ -145,6 +148,8 @@ def fit(
     loss : callable, or one for each head
     clip_norm : float, optional
         The gradients are scaled down whenever their 2-norm, all together, is above this.
+    precision : {"full", "fast"}
+        That of `fastconv.conv2d`, for the training steps. Validation is always in full precision.
     validation : (x, y), or batches as for `x`, or float, optional
         Scored after each epoch. A number is the share of `x` and `y` to hold out, at random but always the same.
     metrics : dict or list of callables
@@ -175,11 +180,12 @@ def fit(
     epochs, named = whole_number(epochs, "epochs", 0), named_metrics(metrics)
     most = None if steps_per_epoch is None else whole_number(steps_per_epoch, "steps_per_epoch", 1)
     source, held_out = with_validation(
-        batch_source(x, y, batch_size, 1 if most else epochs), validation, batch_size, epochs
+        model, batch_source(model, x, y, batch_size, 1 if most else epochs), validation, batch_size, epochs
     )
     optimizer = Adam(model.parameters()) if optimizer is None else checked_optimizer(optimizer)
     seed = None if seed is None else whole_number(seed, "seed", 0)
     clip_norm = None if clip_norm is None else number(clip_norm, "clip_norm", 1e-30)
+    one_of(precision, "precision", PRECISIONS)
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the history, got {callback!r:.60}")
     if monitor is not None and patience is None:
@@ -201,7 +207,7 @@ def fit(
     def train_epoch(batches: Iterable[tuple[Any, Any]], bar: Any) -> None:
         tally = Tally(named)
         for batch, target in batches:
-            terms = take_step(model, optimizer, batch, target, loss, clip_norm)
+            terms = take_step(model, optimizer, batch, target, loss, clip_norm, precision)
             if not history.step_loss and isinstance(model.input_format, InputFormat | None):
                 vars(model)["input_format"] = format_of(batch)
             history.step_loss.append(sum(term.mean for term in terms))
@@ -221,7 +227,7 @@ def fit(
         for epoch in range(epochs):
             # Seeding each epoch by its first step makes a resumed run go on as an unbroken one would.
             with setting(generator=None if seed is None else np.random.default_rng([seed, optimizer.steps])):
-                batches, count = epoch_batches(source, shuffle, most)
+                batches, count = epoch_batches(model, source, shuffle, most)
                 # A generator is taken to be as long as the one before it.
                 count = count or (int(np.diff([0, *history.steps])[-1]) if epoch else None)
                 with tqdm(desc=f"epoch {epoch + 1}/{epochs}", total=count, unit="batch", disable=not progress) as bar:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._conv.spec import PRECISIONS
+from fastconv._core.geometry import one_of
 from fastconv.nn._context import context, interrupts_deferred, setting
 from fastconv.nn._modes import start_training
 from fastconv.nn._running import checked_gradient, checked_inputs, run
@@ -114,6 +116,7 @@ def train_step(
     loss: Losses = cross_entropy,
     *,
     clip_norm: float | None = None,
+    precision: str = "full",
 ) -> float:
     """Run one batch forward and backward in training mode, update the weights, and return the loss before the update.
 
@@ -127,6 +130,8 @@ def train_step(
         Takes an output and its target, and returns the loss, alone or with its gradient. The heads' losses are added.
     clip_norm : float, optional
         As in `Optimizer.step`.
+    precision : {"full", "fast"}
+        That of `fastconv.conv2d`.
 
     Raises
     ------
@@ -134,7 +139,8 @@ def train_step(
         If the loss or a gradient is not finite.
     """
     check_model(model)
-    terms = take_step(model, checked_optimizer(optimizer), checked_inputs(model, x), target, loss, clip_norm)
+    optimizer, precision = checked_optimizer(optimizer), one_of(precision, "precision", PRECISIONS)
+    terms = take_step(model, optimizer, checked_inputs(model, x), target, loss, clip_norm, precision)
     return sum(term.mean for term in terms)
 
 
@@ -151,7 +157,13 @@ def _refuse_stale(optimizer: Optimizer, model: Layer) -> None:
 
 
 def take_step(
-    model: Layer, optimizer: Optimizer, batch: Any, target: object, loss: Losses, clip_norm: float | None = None
+    model: Layer,
+    optimizer: Optimizer,
+    batch: Any,
+    target: object,
+    loss: Losses,
+    clip_norm: float | None,
+    precision: str,
 ) -> list[Term]:
     steps = optimizer.steps
     journal: list[tuple[Layer, str, np.ndarray]] = []
@@ -172,7 +184,7 @@ def take_step(
         return terms
 
     try:
-        with setting(journal=journal):
+        with setting(journal=journal, precision=precision):
             terms = differentiate()
         if optimizer._checked_since is not model._trained_since:
             _refuse_stale(optimizer, model)

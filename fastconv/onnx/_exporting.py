@@ -55,7 +55,7 @@ def _varying_constant(write: Writer, arrays: Sequence[np.ndarray]) -> str:
     elif not varying and all(np.isfinite(each).all() and (each == np.floor(each)).all() for each in arrays):
         numbers = write.integers(_rule([list(map(int, each.flat)) for each in arrays]))
     else:
-        raise ValueError(f"an array changes from call to call, or with the batch size; {_FIX}, if it is not random")
+        raise ValueError(f"an array does not simply follow the batch size; {_FIX}")
     return write("Cast", write("Reshape", numbers, write.integers(shape)), to=element_type(last.dtype))
 
 

@@ -142,7 +142,7 @@ def test_several_inputs_and_shared_weights(check):
     [
         (lambda x: sum(x), "other operations for another batch size"),
         (lambda x: x[:4] * 2, "does not simply follow"),
-        (lambda x: x * (1 / len(x)), "changes from call to call, or with the batch size"),
+        (lambda x: x * (1 / len(x)), "an array does not simply follow"),
         (lambda x: x.reshape(3, 4, 48), "fails on another batch size"),
     ],
 )
@@ -157,7 +157,7 @@ def test_a_refused_model_leaves_the_old_file(tmp_path):
     export = functools.partial(fc.onnx.export, path=path, input_shape=IMAGES)
     with pytest.raises(ValueError, match=r"np\.sort"):
         export(nn.Sequential(nn.ReLU(), Function(np.sort)))
-    with pytest.raises(ValueError, match="changes from call to call"):
+    with pytest.raises(ValueError, match="random numbers"):
         export(Function(lambda x: x + RANDOM.random(8)))
     with pytest.raises(ValueError, match=r"shape \(3, 4, 6, 8\)"):
         export(nn.Conv2d(1, 1, 1))

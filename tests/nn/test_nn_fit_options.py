@@ -129,12 +129,46 @@ def test_the_progress_bar_of_a_generator_has_a_total(capsys):
         ({"metrics": [lambda *_: 0, lambda *_: 1]}, "same name"),
         ({"metrics": [nn.cross_entropy]}, "cross_entropy must return one number"),
         ({"callback": []}, "callback must"),
+        ({"precision": "half"}, "precision must"),
         ({"clip_norm": 0}, "clip_norm must"),
     ],
 )
 def test_a_wrong_option(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(small_classifier(), X, Y, **options)
+
+
+def test_several_inputs_from_every_kind_of_source():
+    class Difference(nn.Layer):
+        def __init__(self):
+            self.shared = small_classifier(dropout=0)
+
+        def forward(self, left, right):
+            return self.shared(left) - self.shared(right)
+
+    pair, options = (X, X[::-1]), {"epochs": 2, "batch_size": 48, "shuffle": False}
+    batches = tuple(((pair[0][part], pair[1][part]), Y[part]) for part in (slice(48), slice(48, None)))
+    history = fit(model := Difference(), pair, Y, validation=(pair, Y), **options)
+    assert history.validation_loss[-1] == pytest.approx(nn.cross_entropy(model.predict(pair), Y)[0], rel=1e-5)
+    assert fit(Difference(), batches, validation=batches, **options) == history
+    assert len(fit(model, pair, Y, validation=0.5).validation_loss) == 1
+    with pytest.raises(ValueError, match="x must have values for each of the 96 samples"):
+        fit(model, (X, X[:5]), Y)
+
+
+def test_fast_precision_stays_close():
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 256, 8, 8)).astype(np.float32)
+
+    def change(train, **options):
+        nn.manual_seed(0)
+        model = nn.Conv2d(256, 256, 1)
+        before = model.weight.data.copy()
+        train(model=model, optimizer=nn.SGD(model.parameters(), 1), x=x, loss=nn.mse_loss, **options)
+        return model.weight.data - before
+
+    full, fast = (change(nn.train_step, target=y, precision=precision) for precision in ("full", "fast"))
+    np.testing.assert_array_equal(change(fit, y=y, shuffle=False, precision="fast"), fast)
+    assert 0 < np.abs(fast - full).max() < 2e-3 * np.abs(full).max()
 
 
 def grouped(kind, layers, **settings):
