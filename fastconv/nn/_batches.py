@@ -123,11 +123,11 @@ def epoch_batches(
     return pairs, count and min(count, most or count)
 
 
-def _is_batch(model: Layer, value: object) -> bool:
+def _is_batch(value: object, may_be_inputs: bool) -> bool:
     """Tell (x, target) from x. PyTorch's loaders give lists, but a list of two samples has one shape."""
     if isinstance(value, list) and len(value) == 2 and hasattr(value[0], "shape"):
         return value[0].shape != getattr(value[1], "shape", None)
-    return isinstance(value, tuple) and not (model._takes_several and value and not isinstance(value[0], tuple))
+    return isinstance(value, tuple) and not (may_be_inputs and value and not isinstance(value[0], tuple))
 
 
 def with_validation(model: Layer, source: Any, validation: object, batch_size: int, epochs: int) -> tuple[Any, Any]:
@@ -138,7 +138,8 @@ def with_validation(model: Layer, source: Any, validation: object, batch_size: i
         if not isinstance(source, Samples):
             raise TypeError("validation can be a share only of arrays x and y; pass the held-out data instead")
         return source.split(number(validation, "validation", 0, 1))
-    if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(model, validation[0]):
+    has_several = model._takes_several and isinstance(validation, tuple)
+    if isinstance(validation, tuple | list) and len(validation) == 2 and not _is_batch(validation[0], has_several):
         return source, Samples(model, validation[0], validation[1], batch_size)
     if isinstance(validation, np.ndarray) or not (callable(validation) or isinstance(validation, Iterable)):
         raise TypeError(

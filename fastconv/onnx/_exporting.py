@@ -77,7 +77,7 @@ class _Translation:
             for wiring, each in zip(wirings, graphs, strict=True)
         ):
             raise ValueError(f"the model does other operations for another batch size; {_FIX}")
-        self.traces = []
+        self.traces: list[dict[str, Any]] = []
         for graph, nodes in zip(graphs, self.nodes, strict=True):
             inputs = {each.name: Tensor.dense(each.shape, each.dtype) for each in graph.inputs}  # type: ignore[arg-type]
             self.traces.append(values := {**graph.constants, **inputs})

@@ -24,7 +24,7 @@ Pairs = Sequence[tuple[int, int]]
 Lengths = Sequence[int | OfBatch]
 FORMS: dict[str, Callable[..., str]] = {}
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, str] = {
     **{np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.divide: "Div", np.power: "Pow", np.negative: "Neg"},
     **{np.maximum: "Max", np.minimum: "Min", np.absolute: "Abs", np.sqrt: "Sqrt", np.exp: "Exp", np.log: "Log"},
     **{np.sin: "Sin", np.cos: "Cos", np.floor: "Floor", np.ceil: "Ceil", np.rint: "Round", np.sign: "Sign"},

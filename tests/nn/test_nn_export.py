@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from nn_cases import CASES, as_tuple, build, small_classifier, stripes
+from nn_cases import CASES, as_tuple, build, ranked, small_classifier, stripes
 
 import fastconv as fc
 from fastconv import nn
@@ -65,7 +65,7 @@ def test_every_layer_and_operator_is_covered():
     assert names - FORMS.keys() == {"dropout"}
     kinds = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Layer)}
     covered = {type(layer) for make, _ in CASES.values() for _, layer in make().named_layers()}
-    assert kinds - covered - set(map(type, OTHER_LAYERS)) == {nn.Layer}
+    assert kinds - covered - {type(layer) for layer, _ in OTHER_CASES} == {nn.Layer}
 
 
 OTHER_LAYERS = [
@@ -85,12 +85,27 @@ OTHER_LAYERS = [
     *(nn.AdaptiveAvgPool2d(size) for size in (1, (3, None), (4, 11))),
     *(nn.Upsample(scale_factor=factor, mode=mode) for factor in (0.5, 1.3, 3) for mode in ("nearest", "bilinear")),
     nn.Upsample((1, 9), mode="bilinear", align_corners=True),
+    *(nn.PReLU(), nn.PReLU(4), nn.PixelShuffle(2), nn.Unflatten(3, (2, -1))),
+    *(nn.GroupNorm(2, 4), nn.GroupNorm(1, 4, affine=False)),
+    *(nn.LayerNorm(8), nn.LayerNorm((6, 8), bias=False), nn.LayerNorm(8, elementwise_affine=False)),
+]
+OTHER_CASES = [(layer, IMAGES) for layer in OTHER_LAYERS] + [
+    (ranked(name, rank)(*arguments), (3, 4, *(6, 4, 5)[:rank]))
+    for name, *arguments in [
+        ("Dropout",),
+        ("AdaptiveMaxPool", 2),
+        ("InstanceNorm", 4),
+        ("InstanceNorm", 4, 0.1, 0, True),
+    ]
+    for rank in (1, 2, 3)
 ]
 
 
-@pytest.mark.parametrize("layer", OTHER_LAYERS, ids=repr)
-def test_the_edges_of_windows(layer, check):
-    check(layer, IMAGES)
+@pytest.mark.parametrize(("layer", "shape"), OTHER_CASES, ids=repr)
+def test_other_layers_and_the_edges_of_windows(layer, shape, check):
+    for parameter in layer.parameters():
+        parameter.data = RANDOM.normal(size=parameter.shape)
+    check(layer, shape)
 
 
 WEIGHT = RANDOM.standard_normal((4, 4, 3, 3), np.float32)

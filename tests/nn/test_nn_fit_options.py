@@ -10,6 +10,7 @@ import pytest
 from nn_cases import assert_same_state, small_classifier, stripes
 
 from fastconv import nn
+from fastconv._core.machine import pretending
 
 fit = functools.partial(nn.fit, progress=False)
 X, Y = stripes()
@@ -156,6 +157,7 @@ def test_several_inputs_from_every_kind_of_source():
         fit(model, (X, X[:5]), Y)
 
 
+@pretending(round_row=0, round_column=0, balance=0, transpose=0, rescale=-40, pair_cost=1)  # rounding is cheap
 def test_fast_precision_stays_close():
     x, y = np.random.default_rng(0).normal(size=(2, 8, 256, 8, 8)).astype(np.float32)
 
