@@ -283,3 +283,10 @@ def test_bad_arguments_raise_the_errors_of_pytorch():
         ours.conv2d(input, None)
     with pytest.raises(RuntimeError, match="stride"):
         ours.max_pool2d(input, 2, 0)
+
+
+def test_plain_matrices_are_refused_as_by_pytorch():
+    with pytest.raises(RuntimeError, match="3D"):
+        ours.conv2d(torch.ones(600, 600), torch.ones(3, 3))
+    with pytest.raises(RuntimeError, match="3D"):
+        ours.max_pool2d(torch.ones(600, 600), 2)
