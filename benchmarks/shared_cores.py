@@ -38,9 +38,7 @@ def throughput(name, processes, threads):
 
 if __name__ == "__main__":
     cores = fc.get_num_threads()
-    print(
-        f"Steps a second in all: one process alone; {cores} of one thread; {cores} of {cores} threads; the last two's ratio"
-    )
+    print(f"Steps a second in all: one process; {cores} of one thread; {cores} of {cores} threads; the last ratio")
     for name in JOBS:
         alone, single, crowded = throughput(name, 1, cores), throughput(name, cores, 1), throughput(name, cores, cores)
         print(f"{alone:7.1f} {single:7.1f} {crowded:7.1f} {single / crowded:5.2f}  {name}")

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-Shape = tuple[int, ...]
+from fastconv._core.geometry import Shape
+
 SAMPLE_RATE = 48_000
 
 
@@ -69,6 +70,8 @@ INPUTS: dict[str, Callable[[Shape, Generator], np.ndarray]] = {
     "photo": _photo,
     "mask": _mask,
     "stars": _stars,
+    # A faint signal on a large background, as from a camera's dark level or a barometer.
+    "offset": lambda shape, random: 0.8 + random.normal(0, 0.01, shape),
     **SOUNDS,
     # exp(-t²/2), out to where it underflows.
     "bell": lambda shape, _: np.exp(-_squared_radius(shape, 40) / 2),

@@ -17,6 +17,21 @@ NDIMAGE = {
     **dict.fromkeys(["sobel", "prewitt", "laplace"], ""),
     "gaussian_gradient_magnitude": "sigma",
 }
+RANKS = (
+    "median_filter",
+    "median_filter",
+    "median_filter",
+    "rank_filter",
+    "percentile_filter",
+    "minimum_filter",
+    "maximum_filter",
+)
+SHAPING = ("erosion", "dilation", "opening", "closing")
+MORPHOLOGY = (
+    *(f"{kind}_{name}" for kind in ("grey", "binary") for name in SHAPING),
+    *("white_tophat", "black_tophat", "morphological_gradient"),
+)
+PICTURES, SOUNDS = ("photo", "photo", "mask", "stars", "offset", "bell"), ("audio", "drums", "offset", "bell")
 # These keep a case to a fraction of a second in the slowest peer.
 MOST_VALUES = 4_000_000
 MOST_MULTIPLICATIONS = {"float32": 2e9, "float64": 3e8, "filter": 3e7}
@@ -36,6 +51,9 @@ class _Draw(random.Random):
         if self.random() < 0.6:
             return (round(size),) * rank
         return tuple(max(least, round(size * self.uniform(0.6, 1.4))) for _ in range(rank))
+
+    def values(self, rank: int, chance: float) -> dict[str, Any]:
+        return self.sometimes(chance, data=self.choice(SOUNDS if rank == 1 else PICTURES))
 
     def layer_input(self) -> tuple[int, tuple[int, ...], dict[str, Any]]:
         """A rank, a shape and the other fields of a convolution's or a pool's case."""
@@ -64,6 +82,8 @@ class _Draw(random.Random):
             options |= self.sometimes(0.2, stride=stride) or dilated
             mode = self.choice(("reflect", "replicate", "circular"))
             options |= self.sometimes(0.15, padding=0) or self.sometimes(0.15 * (kernel > 1), padding_mode=mode)
+        options |= self.values(rank, 0.2)
+        fields |= self.sometimes(0.12 * (fields.keys() <= {"layout", "backward"}), fast=True)
         case = Case(f"conv{'_transpose' * transposed}{rank}d", shape, options, **fields)
         positions = shape[0] * math.prod(shape[2:])
         strides = math.prod(case.per_axis("stride"))
@@ -87,7 +107,7 @@ class _Draw(random.Random):
             return Case(f"adaptive_{function}", shape, {"output_size": size}, **fields).changed(through="")
         kernel, stride, padding = self.choice([(2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1), (4, 4, 0)])
         options = {"kernel": kernel, "stride": stride, "padding": padding} | self.sometimes(0.15, ceil_mode=True)
-        return Case(function, shape, options, **fields)
+        return Case(function, shape, options | self.values(rank, 0.2), **fields)
 
     def filter(self) -> Case | None:
         function = self.choice([f"signal.{name}" for name in SIGNAL] + [f"ndimage.{name}" for name in NDIMAGE])
@@ -101,6 +121,7 @@ class _Draw(random.Random):
         if module == "signal":
             options["mode"] = self.choice(("full", "same", "same", "valid"))
             options |= self.sometimes(0.6 * name.endswith("2d"), boundary=self.choice(("symm", "symm", "wrap")))
+            dtype = self.choice((dtype, dtype, dtype, "int16", "complex128")) if name.endswith("convolve") else dtype
         elif module == "ndimage":
             sizes = {"kernel": kernel, "size": kernel, "sigma": self.choice((0.8, 1, 1.5, 2, 3, 5, 10))}
             options = {key: value for key, value in sizes.items() if key == NDIMAGE[name]}
@@ -110,10 +131,31 @@ class _Draw(random.Random):
             shape += self.choice(((), (3,), (3,), (4,)))
             dtype = self.choice(("uint8", "uint8", "uint16", dtype))
             options |= self.sometimes(0.4, border=self.choice(("reflect", "edge")))
+        options |= self.values(rank, 0.6 * (dtype != "complex128"))
         case = Case(function, shape, options, dtype, "sliced" if self.random() < 0.1 else "first")
         taps = kernel**case.rank if "kernel" in options else 8 * rank * options.get("sigma", 1)
         is_small = math.prod(shape) <= MOST_VALUES and math.prod(shape) * taps <= MOST_MULTIPLICATIONS["filter"]
         return case if is_small and kernel <= min(shape[:rank]) else None
+
+    def window(self) -> Case | None:
+        name = self.choice(
+            self.choice(
+                (RANKS, RANKS, MORPHOLOGY, MORPHOLOGY, ("minimum_filter1d", "maximum_filter1d", "medfilt", "medfilt2d"))
+            )
+        )
+        rank = 2 if name == "medfilt2d" else self.choice((1, 2, 2, 2, 2, 3))
+        shape = self.sizes(rank, *{1: (100, 1_000_000), 2: (16, 2048), 3: (8, 128)}[rank])
+        size = self.choice({1: (3, 5, 51, 501), 2: (3, 3, 5, 5, 7, 15, 31), 3: (3, 3, 5)}[rank])
+        if size > min(shape) or math.prod(shape) * size**rank > MOST_MULTIPLICATIONS["filter"] / 3:
+            return None
+        dtype, options = self.choice(("uint8", "uint16", "float32", "float64")), self.values(rank, 0.8)
+        if name.startswith("medfilt"):
+            return Case(f"signal.{name}", shape, options | {"kernel_size": size}, dtype)
+        if name.startswith("binary"):
+            return Case(f"ndimage.{name}", shape, {"data": "mask", "kernel": size, "weights": "disc"}, "bool")
+        options |= self.sometimes(0.4 * (not name.endswith("1d")), kernel=size, weights="disc") or {"size": size}
+        options |= {"rank_filter": {"rank": 1}, "percentile_filter": {"percentile": 20}}.get(name, {})
+        return Case(f"ndimage.{name}", shape, options | self.sometimes(0.5, mode="nearest"), dtype)
 
     def fir(self) -> Case | None:
         taps, factor = self.choice((9, 31, 101, 255, 1001)), self.choice((2, 3, 4, 10))
@@ -137,15 +179,16 @@ class _Draw(random.Random):
         if self.random() < 0.4:
             return Case("train", (self.choice((8, 32, 100)), 1, 28, 28), {"network": "digits"})
         shape = self.choice((1, 1, 2)), 3, *self.sizes(2, 64, 256)
-        return Case("infer", shape, {"network": self.choice(("resnet18", "mobilenet_v2"))})
+        return Case("infer", shape, {"network": self.choice(("resnet18", "mobilenet_v2"))}, fast=self.random() < 0.3)
 
 
 def random_cases(seed: int, count: int) -> list[Case]:
     """Draw cases. A larger `count` begins with the same ones."""
     draw = _Draw(seed)
+    shares = {draw.convolution: 50, draw.pool: 14, draw.filter: 22, draw.window: 9, draw.fir: 4, draw.network: 1}
     cases = []
     for _ in range(count):
-        (kind,) = draw.choices([draw.convolution, draw.pool, draw.filter, draw.fir, draw.network], [54, 17, 28, 4, 1])
+        (kind,) = draw.choices(list(shares), list(shares.values()))
         while (case := kind()) is None:
             pass
         cases.append(case)
