@@ -93,7 +93,7 @@ class Result:
     case: str
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     ways: dict[str, str] = dataclasses.field(default_factory=dict)
-    training_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    training_bytes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)  #: peak, and of imports
     flops: float = 0
     bytes: float = 0
     limit: str = ""

@@ -78,8 +78,10 @@ def text(machine: Hardware, results: list[Result]) -> str:
     lines = [versions, _heading(machine), LEGEND, "", *_table(results), ""]
     lines += [f"{result.case}: {message}" for result in results for message in result.faults + result.notes]
     for result in results:
-        if sizes := [f"{name} {size / 2**20:.0f} MiB" for name, size in result.training_bytes.items() if size]:
-            lines.append(f"{result.case}: peak memory beyond the imports: {', '.join(sizes)}")
+        lines += [
+            f"{result.case}: {name} peaks at {peak >> 20} MiB, of which its imports take {imports >> 20}"
+            for name, (peak, imports) in result.training_bytes.items()
+        ]
     for title, figures in summary(results).items():
         lines.append(
             f"{title}: geometric mean {figures['geometric_mean']:.2f}x; "

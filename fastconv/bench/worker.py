@@ -102,8 +102,8 @@ class Server:
             return 0
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    def training_bytes(self, case: Case) -> int:
-        """By how much a model and its first steps raise the peak of resident memory, in a process that is new."""
+    def training_bytes(self, case: Case) -> tuple[int, int]:
+        """In a process that is new: the peak of resident memory over a few steps, and what the imports took of it."""
         adapter: Any = importlib.import_module("fastconv.bench.pytorch") if self.library == "torch" else libraries
         if self.library == "torch":
             importlib.import_module("torch._dynamo")  # which its optimisers would import
@@ -112,7 +112,7 @@ class Server:
         for _ in range(2):
             step()
         status = Path("/proc/self/status").read_text() if before else "VmHWM: 0"
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 - before
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024, before
 
     def version(self) -> str:
         return libraries.version(self.library)

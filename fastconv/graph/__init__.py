@@ -1,4 +1,4 @@
-"""The inference graph behind `fastconv.onnx.load` and `Layer.freeze`.
+"""The graph behind `fastconv.onnx.load`, `Layer.freeze` and training.
 
 A graph is a list of nodes, each a Python function of values. The nodes are *traced*: called on `Tensor` placeholders,
 so that whatever depends only on shapes and constants is computed at once, and the rest is recorded as steps. The steps

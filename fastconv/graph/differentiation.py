@@ -205,7 +205,8 @@ class _Workspace:
     def use(self, arrays: dict[Tensor, np.ndarray], halves: list[list[Step]]) -> None:
         """Steps are bound again where an array is not the one of the last call."""
         old = self.outside
-        moved = {tensor: array for tensor, array in arrays.items() if not _is_same(old.get(tensor), array)}
+        moved = {tensor: array for tensor, array in arrays.items() if old.get(tensor) is not array}
+        moved = {tensor: array for tensor, array in moved.items() if not _is_same(old.get(tensor), array)}
         if moved:
             old.update(moved)
             self.views.replace(moved)
@@ -225,7 +226,7 @@ class _Workspace:
 
 
 def _is_same(old: np.ndarray | None, new: np.ndarray) -> bool:
-    return old is new or (old is not None and old.ctypes.data == new.ctypes.data)
+    return old is not None and old.ctypes.data == new.ctypes.data
 
 
 class Pass:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.arrays import FLOAT64
-from fastconv._core.geometry import Shape, per_axis, pool_stride
+from fastconv._core.geometry import Shape
 from fastconv._ops.operations import Coefficient, SweepKind, SweepSum
 from fastconv._pool.pooling import PoolSpec
 from fastconv.graph.elementwise import Map, check_float, common_dtype
@@ -22,7 +22,7 @@ from fastconv.graph.movement import reshape
 from fastconv.graph.statistics import reduce
 from fastconv.graph.sweeps import Cut, Sweep, dense, row_of, step_of
 from fastconv.graph.tensors import Function, Tensor, Value, channels_last
-from fastconv.graph.weighted import PoolGradient
+from fastconv.graph.weighted import PoolGradient, tiling_window
 
 
 def _checked(input: Value, *vectors: Value | None) -> list[Any]:
@@ -89,22 +89,12 @@ def _before_activation(value: Value) -> tuple[Value, Activation]:
     return value, IDENTITY
 
 
-def _tiling_window(spec: PoolSpec, shape: Shape) -> Shape:
-    """The size of a max pool's windows, if each element is in exactly one."""
-    if spec.kind != "max" or spec.adaptive or spec.padding not in (0, (0,) * spec.rank):
-        return ()
-    kernel = tuple(per_axis(spec.kernel_size, "kernel_size", spec.rank))
-    stride = tuple(per_axis(pool_stride(spec.stride, kernel), "stride", spec.rank))
-    is_plain = stride == kernel and spec.dilation in (1, (1,) * spec.rank)
-    return kernel if is_plain and not any(map(int.__mod__, shape[2:], kernel)) else ()
-
-
 def pooled(value: Value, spec: PoolSpec, shape: Shape) -> Value | None:
     """A max pool of a norm's output, if the sweep for the statistics can pool too. Only the winners are normalised."""
     output, activation = _before_activation(value)
     if not (is_output(output) and activation.is_clamp and activation.slope >= 0 and output.shape == value.shape):
         return None
-    norm, window = step_of(output), _tiling_window(spec, value.shape)
+    norm, window = step_of(output), tiling_window(spec, value.shape)
     measuring = step_of(norm["coefficients"])
     if not (window and isinstance(measuring, Sweep) and not measuring.window and norm["values"] is measuring["values"]):
         return None
@@ -146,7 +136,7 @@ def gradients(gradient: Value, output: Value) -> tuple[Value, Value, Value]:
     groups = measuring.groups if isinstance(measuring, Sweep) else 0
     if groups and measuring.window and isinstance(unpooling, PoolGradient):
         is_own = unpooling.inputs[1] is not None and _before_activation(unpooling.inputs[1])[0] is output
-        if is_own and _tiling_window(unpooling.spec, input.shape) == measuring.window:
+        if is_own and tiling_window(unpooling.spec, input.shape) == measuring.window:
             gradient, window, kept = unpooling.inputs[0], measuring.window, measuring["chosen"]  # type: ignore[assignment]
     incoming, activation = _before_mask(gradient, coefficients)
     if window and not activation.is_clamp:

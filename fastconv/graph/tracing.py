@@ -53,9 +53,14 @@ class _Source(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 @np.errstate(all="ignore")
-def _results(operator: Operator, forms: tuple[Any, ...], attributes: tuple[Any, ...]) -> list[tuple[Shape, np.dtype]]:
+def _results(
+    operator: Operator, forms: tuple[Any, ...], attributes: tuple[Any, ...]
+) -> list[tuple[Shape, np.dtype, bool]]:
+    """The shape and the dtype of each output, and whether it has a gradient."""
     results = operator.lower(*(form and Tensor.dense(*form) for form in forms), **dict(attributes))
-    return [(result.shape, result.dtype) for result in (results if isinstance(results, tuple) else [results])]
+    first, *others = results if isinstance(results, tuple) else [results]
+    is_smooth = operator.gradient is not None and is_float(first.dtype)
+    return [(first.shape, first.dtype, is_smooth), *((other.shape, other.dtype, False) for other in others)]
 
 
 def summed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -76,7 +81,7 @@ class Recording:
         # Of the part that has not run yet:
         self._records: list[Record] = []
         self._sources: dict[int, _Source] = {}
-        self._pending: weakref.WeakValueDictionary[int, Symbol] = weakref.WeakValueDictionary()
+        self._pending: dict[int, weakref.ref[Symbol]] = {}
         self._waiting: list[tuple[Symbol, Callable[[np.ndarray], None]]] = []
         self._parts: list[tuple[list[int], list[int], Reverse]] = []
         self._lent: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # arrays that untraced code has seen, and copies
@@ -114,7 +119,7 @@ class Recording:
         number, target = symbol._number, symbol._number if symbol._is_followed else None
         if symbol._values is None:
             return number
-        if symbol._owner._is_lent:  # and so may yet change
+        if symbol._is_lent or (symbol._base and symbol._owner._is_lent):  # and so may yet change
             number = next(self._numbers)
             if target is None:
                 self.note_constant()
@@ -125,20 +130,23 @@ class Recording:
 
     def record(self, operator: Operator, values: Sequence[Any], attributes: dict[str, Any]) -> Any:
         """Add a node, and return its output or a tuple of them."""
-        inputs = [each if each is None or isinstance(each, Symbol) else self.input(np.array(each)) for each in values]
-        named = tuple(attributes.items())
-        forms = _results(
-            operator, tuple([None if each is None else (each.shape, each.dtype) for each in inputs]), named
-        )
-        numbers = tuple([None if each is None else self._number_to_read(each) for each in inputs])
-        follows = operator.gradient is not None and any(each is not None and each._is_followed for each in inputs)
-        outputs = [
-            self.placeholder(shape, dtype, follows and not place and is_float(dtype))
-            for place, (shape, dtype) in enumerate(forms)
-        ]
-        for output in outputs:
-            self._pending[output._number] = output
-        self._records.append(Record(operator, numbers, tuple([output._number for output in outputs]), named))
+        inputs: list[Symbol | None] = []
+        forms: list[tuple[Shape, np.dtype] | None] = []
+        numbers: list[int | None] = []
+        follows = False
+        for value in values:
+            if value is not None:
+                value = value if type(value) is Symbol else self.input(np.array(value))
+                follows |= value._is_followed
+            inputs.append(value)
+            forms.append(None if value is None else (value.shape, value.dtype))
+            numbers.append(None if value is None else self._number_to_read(value))
+        named, outputs, new_numbers = tuple(attributes.items()), [], []
+        for shape, dtype, is_smooth in _results(operator, tuple(forms), named):
+            new_numbers.append(number := next(self._numbers))
+            outputs.append(Symbol(self, number, shape, dtype, follows and is_smooth))
+            self._pending[number] = weakref.ref(outputs[-1])
+        self._records.append(Record(operator, tuple(numbers), tuple(new_numbers), named))
         if self.observer:
             self.observer(operator, inputs, outputs, attributes)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -148,7 +156,7 @@ class Recording:
         self._pending.pop(symbol._number, None)
         vars(symbol).clear()
         vars(symbol).update(vars(result))
-        self._pending[symbol._number] = symbol
+        self._pending[symbol._number] = weakref.ref(symbol)
         return symbol
 
     def when_computed(self, symbol: Symbol, action: Callable[[np.ndarray], None]) -> None:
@@ -158,7 +166,7 @@ class Recording:
         """Run the nodes so far, and give every symbol that is still held its values. Only `results` get gradients."""
         if self._cache is None:
             raise UntraceableError(f"{self._scope or 'it'} needs the values of an array for {reason}")
-        outputs = list(self._pending.values())
+        outputs = [symbol for reference in self._pending.values() if (symbol := reference()) is not None]
         records, sources, waiting = self._records, self._sources, self._waiting
         if outputs:
             ends = None if results is None else {result._number for result in results}
@@ -200,7 +208,12 @@ class Recording:
             other._refuse("an array that another call of forward made")
         if not self._is_open:
             return
-        if symbol._values is None or (self._records and not owner._is_lent) or self._cache is None:
+        if (
+            symbol._values is None
+            or symbol._number in self._sources
+            or owner._number in self._sources
+            or self._cache is None
+        ):
             self.flush(reason)
         owner._is_lent = True
         if symbol._is_followed:

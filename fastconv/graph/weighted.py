@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.backward import write_input_gradient, write_weight_gradient
-from fastconv._conv.plan import ConvPlan, plan_convolution, route_for
+from fastconv._conv.plan import ConvPlan, plan_convolution
+from fastconv._conv.routes import Route
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.activation import IDENTITY, Activation
+from fastconv._core.geometry import Shape, per_axis, pool_stride
 from fastconv._pool.pooling import PoolSpec, plan_pooling, pool_backward
 from fastconv.graph.elementwise import check_float, common_dtype
 from fastconv.graph.sweeps import dense
@@ -21,6 +23,10 @@ def _moved(array: np.ndarray) -> np.ndarray:
     moved = array.transpose(channels_last(array.ndim))
     # The strides of short axes are arbitrary, but the kernels read the memory order from them.
     return moved.reshape(-1).reshape(moved.shape) if moved.flags.c_contiguous else moved
+
+
+def _bind_route(route: Route, *arrays: Any) -> Call:
+    return route.bind(*arrays) if route.kernels and route.writes_everything else functools.partial(route.run, *arrays)
 
 
 class WeightedStep(Step):
@@ -81,7 +87,7 @@ class Product(WeightedStep):
         plan = self._plan(input, weight)
         input, out, residual = self._views(plan, input, out, residual)
         taps = self._taps(weight)[plan.weight_index]
-        return [functools.partial(plan.route().run, input, taps, bias, out, None, residual)]
+        return [_bind_route(plan.route(), input, taps, bias, out, None, residual)]
 
 
 class InputGradient(WeightedStep):
@@ -97,10 +103,11 @@ class InputGradient(WeightedStep):
         gradient, weight, residual = inputs
         plan, weight = self._plan(out, weight), self._taps(weight)
         gradient, out, residual = self._views(plan, gradient, out, residual)
-        if residual is None:
+        if plan.layer.border != "zeros":
             return [functools.partial(write_input_gradient, plan, gradient, weight, out)]
-        route = route_for(plan.layer, plan.adjoint_kind, plan.gradient_options)
-        return [functools.partial(route.run, gradient, weight[plan.weight_index], None, out, None, residual)]
+        return [
+            _bind_route(plan.route(plan.adjoint_kind), gradient, weight[plan.weight_index], None, out, None, residual)
+        ]
 
 
 class WeightGradient(WeightedStep):
@@ -110,7 +117,11 @@ class WeightGradient(WeightedStep):
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         plan = self._plan(inputs[0], out)
-        return [functools.partial(write_weight_gradient, plan, *self._views(plan, *inputs), self._taps(out))]
+        kernels, views, taps = plan.route("gradient").kernels, self._views(plan, *inputs), self._taps(out)
+        if not kernels:
+            return [functools.partial(write_weight_gradient, plan, *views, taps)]
+        input, gradient = views[:: -1 if plan.kind == "transposed" else 1]
+        return [kernels[0].compiled.bind_gradient(input, gradient, taps[plan.weight_index], None, kernels[0].threads)]
 
 
 def readable(value: Value, spec: ConvSpec | None) -> Value:
@@ -147,6 +158,16 @@ def product_gradients(
     return [InputGradient(spec, gradient, weight, None).result(input.shape, input.dtype), for_weight]
 
 
+def tiling_window(spec: PoolSpec, shape: Shape) -> Shape:
+    """The size of a max pool's windows, if each element is in exactly one."""
+    if spec.kind != "max" or spec.adaptive or spec.padding not in (0, (0,) * spec.rank):
+        return ()
+    kernel = tuple(per_axis(spec.kernel_size, "kernel_size", spec.rank))
+    stride = tuple(per_axis(pool_stride(spec.stride, kernel), "stride", spec.rank))
+    is_plain = stride == kernel and spec.dilation in (1, (1,) * spec.rank)
+    return kernel if is_plain and not any(map(int.__mod__, shape[2:], kernel)) else ()
+
+
 class PoolGradient(Step):
     """Its inputs are the output's gradient and, for a max pool, the input."""
 
@@ -154,6 +175,8 @@ class PoolGradient(Step):
         super().__init__(gradient, input)
         self.pooled = pooled  #: the pool's output, which it does not read
         self.spec, self.operation = spec, f"{spec.kind} pool gradient"
+        # A window is read before it is written, and tasks take whole ones if they do not overlap.
+        self.in_place = input is not None and bool(tiling_window(spec, input.shape))
 
     def bind(self, out: np.ndarray, *inputs: Any) -> list[Call]:
         gradient, input, out = (_moved(out if array is None else array) for array in (*inputs, out))

@@ -2,6 +2,7 @@
 
 from fastconv.nn._batches import InputFormat
 from fastconv.nn._context import manual_seed
+from fastconv.nn._running import detach
 from fastconv.nn.activations import (
     GELU,
     Hardsigmoid,
@@ -139,6 +140,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "detach",
     "dice_loss",
     "evaluate",
     "fit",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastconv._core.arrays import as_array, check_real, working_dtype
+from fastconv._core.arrays import FLOAT32, as_array, check_real, working_dtype
 from fastconv.graph import operators
 from fastconv.graph.differentiation import PassCache
 from fastconv.graph.symbols import Symbol, current
@@ -79,8 +79,17 @@ def checked_gradient(gradient: object, shapes: object) -> Any:
 
 def floats(x: Any, like: Any = None) -> Any:
     """An activation in the dtype of a layer's array or, without one, in floats that hold it."""
+    if like is None and x.dtype is FLOAT32:
+        return x
     dtype = working_dtype(input=x.dtype) if like is None else like.dtype
     return x if x.dtype == dtype else operators.cast(x, dtype=dtype)
+
+
+def detach(x: Any) -> Any:
+    """Inside a `forward` or a loss: the same values, through which no gradient goes back."""
+    if isinstance(x, Symbol):
+        return operators.detach(x) if x._recording is current.recording else x._computed()
+    return x
 
 
 def blamed(layer: Layer, function: Callable[..., Any], *arguments: object, **options: object) -> Any:
@@ -125,8 +134,10 @@ def apply_built_in(layer: Layer, x: Any) -> Any:
     """What `Layer.forward` does while a model is traced."""
     if isinstance(x, tuple) and any(isinstance(part, Symbol) for part in x):
         raise ValueError("nothing can follow a layer with several outputs, such as Heads")
-    x = current.recording.operand(x)  # type: ignore[union-attr]
-    _check_not_empty(x, "input")
+    if type(x) is not Symbol or x._recording is not current.recording:
+        x = current.recording.operand(x)  # type: ignore[union-attr]
+    if not x.shape or 0 in x.shape:
+        _check_not_empty(x, "input")
     return blamed(layer, layer._apply, x)
 
 
@@ -135,34 +146,35 @@ def call(layer: Layer, *inputs: Any, **options: Any) -> Any:
     if layer._is_built_in:
         output = apply_built_in(layer, *inputs, **options)
     else:
-        layer._remember_buffers()
-        output, operand = blamed(layer, _call_users, layer, inputs, options), current.recording.operand  # type: ignore[union-attr]
-        output = tuple(map(operand, output)) if isinstance(output, tuple) else blamed(layer, operand, output)
+        output = blamed(layer, _call_users, layer, inputs, options)
     return context.observer(layer, output) if context.observer else output
 
 
 def _call_users(layer: Layer, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     recording: Any = current.recording
-    if not recording.has_values:
-        return layer.forward(*inputs, **options)
-    if layer._has_backward:
-        return _call_opaque(layer, inputs, options)
+    layer._remember_buffers()
+    if layer._has_backward and recording.has_values:
+        return _call_opaque(layer, layer.forward, inputs, options)
     try:
-        return layer.forward(*inputs, **options)
+        output = layer.forward(*inputs, **options)
     except Exception:
-        if not context.predicting:
+        is_needed = any(isinstance(each, Symbol) and each._is_followed for each in inputs)
+        if is_needed or any(map(learns, layer.parameters())) or not recording.has_values:
             raise
-    # Compiled code may refuse anything but a real array, and a prediction needs no more than that.
-    return _call_opaque(layer, inputs, options)
+    else:
+        return tuple(map(recording.operand, output)) if isinstance(output, tuple) else recording.operand(output)
+    # Compiled code may refuse anything but a real array, and where no gradient is needed it can have one.
+    forward = getattr(type(layer).forward, "as_written", type(layer).forward)
+    return _call_opaque(layer, functools.partial(forward, layer), inputs, options)
 
 
-def _call_opaque(layer: Layer, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+def _call_opaque(layer: Layer, forward: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """Run a layer's own `forward` on real arrays, and note its `backward` for the way back."""
     recording: Any = current.recording
     symbols = [recording.operand(each) for each in inputs if isinstance(each, Symbol | np.ndarray)]
     arrays, before = [each._computed() if isinstance(each, Symbol) else each for each in inputs], dict(vars(layer))
     with untraced():
-        output = layer.forward(*arrays, **options)
+        output = forward(*arrays, **options)
     kept = [name for name, value in dict(vars(layer)).items() if isinstance(value, np.ndarray | tuple | list)]
     if not context.predicting or any(getattr(layer, name) is not before.get(name) for name in kept):
         layer._latest_call = object()
@@ -196,8 +208,13 @@ def deriving(forward: Callable[..., Any]) -> Callable[..., Any]:
     def traced(layer: Layer, *inputs: Any, **options: Any) -> Any:
         recording: Any = current.recording
         # Data is a plain array until it meets a layer, so a first layer may do anything to it.
-        inputs = tuple(each._computed() if isinstance(each, Symbol) and each._is_data else each for each in inputs)
-        return recording.scope(f"{type(layer).__name__}.forward", forward, layer, *inputs, **options)
+        if recording.has_values:
+            inputs = tuple(each._lend(None) if isinstance(each, Symbol) and each._is_data else each for each in inputs)
+        output = recording.scope(f"{type(layer).__name__}.forward", forward, layer, *inputs, **options)
+        for name in layer.buffer_names:
+            if isinstance(value := getattr(layer, name), Symbol):
+                recording.when_computed(value, functools.partial(setattr, layer, name))
+        return output
 
     @functools.wraps(forward)
     def wrapper(layer: Layer, *inputs: Any, **options: Any) -> Any:
@@ -207,7 +224,7 @@ def deriving(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(layer, *inputs, **options)
         return start(layer, functools.partial(blamed, layer, traced, layer, **options), inputs)
 
-    wrapper.derives_backward = True  # type: ignore[attr-defined]
+    wrapper.as_written = forward  # type: ignore[attr-defined]
     return wrapper
 
 

@@ -79,7 +79,7 @@ class Layer:
             cls._takes_several = (
                 kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD) > 2 or inspect.Parameter.VAR_POSITIONAL in kinds
             )
-            if not (cls._has_backward or hasattr(cls.forward, "derives_backward")):
+            if not (cls._has_backward or hasattr(cls.forward, "as_written")):
                 cls.forward = _running.deriving(cls.forward)  # type: ignore[method-assign]
         if _attributes.is_built_in(cls):
             arguments = inspect.signature(cls).parameters.keys() - {"layers", "named"}

@@ -192,7 +192,9 @@ class Optimizer:
         """A parameter's values, gradient and two moments, of which `count` exist."""
         parameter, moments = self.params[index], self._moments[index]
         values = parameter.data.reshape(-1)
-        gradient = np.require(checked_gradient(parameter.grad, parameter.shape), values.dtype, ["C", "A"])
+        gradient = checked_gradient(parameter.grad, parameter.shape)
+        if gradient.dtype != values.dtype or not gradient.flags.carray:
+            gradient = gradient.astype(values.dtype, "C")
         while len(moments) < count:
             moments.append(empty(values.shape, values.dtype))
             moments[-1].fill(0)

@@ -116,8 +116,8 @@ def test_a_fast_case_runs_against_bfloat16(workers):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_peak_memory_of_training(tmp_path):
     with contextlib.closing(PeerProcess("fastconv", 1, str(tmp_path), METHOD.environment(1, False))) as worker:
-        size = worker.ask("training_bytes", Case.parse("train 64x1x28x28 network=digits"))
-    assert 64 * 32 * 28 * 28 * 4 < size < 100 << 20
+        peak, imports = worker.ask("training_bytes", Case.parse("train 64x1x28x28 network=digits"))
+    assert 64 * 32 * 28 * 28 * 4 < peak - imports < 100 << 20
 
 
 def test_a_worker_reports_errors_and_survives_a_crash(workers):

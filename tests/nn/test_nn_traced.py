@@ -249,7 +249,30 @@ def test_forward_runs_at_every_call():
     assert not np.array_equal(network(x), network(x))
 
 
-def test_a_prediction_may_need_real_arrays():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_running_statistics_of_ones_own(in_place):
+    class Centre(nn.Layer):
+        buffer_names = ("mean",)
+
+        def __init__(self):
+            self.mean = np.zeros(8)
+
+        def forward(self, x):
+            mean = x.mean((0, 1, 2)) if self.training else self.mean
+            if self.training and in_place:
+                self.mean += 0.25 * (nn.detach(mean) - self.mean)
+            elif self.training:
+                self.mean = 0.75 * self.mean + 0.25 * mean
+            return 2 * (x - mean)
+
+    model, x = nn.Sequential(nn.Tanh(), Centre()), data()
+    check_gradients(copy.deepcopy(model), x)
+    model(x)
+    assert type(model[1].mean) is np.ndarray
+    assert_close(model.freeze()(x), 2 * (np.tanh(x) - np.tanh(x).mean((0, 1, 2)) / 4), 1e-6)
+
+
+def test_a_layer_that_needs_no_gradient_may_need_real_arrays():
     def strict(x, w, g):
         assert isinstance(x, np.ndarray)
         x = x.copy()
@@ -257,6 +280,9 @@ def test_a_prediction_may_need_real_arrays():
         return x
 
     model = nn.Sequential(nn.Tanh(), Function(strict)).astype(np.float64)
+    model.requires_grad = False
+    trained = nn.Sequential(model, nn.Linear(8, 1)).astype(np.float64)
+    assert nn.train_step(trained, nn.SGD(trained.parameters()), data(), data((3, 4, 6)), nn.l1_loss) > 0
     for run in (model.predict, model.freeze()):
         assert_close(run(data()), np.tanh(data()) * (np.arange(4) > 0)[:, None, None], 1e-14)
 
@@ -305,6 +331,18 @@ def test_a_layer_with_its_own_backward_among_traced_ones():
             return self.conv(self.gain(np.tanh(hidden)) * hidden + x) * self.gain.gain, hidden
 
     check_gradients(Around().astype(np.float64), data())
+
+
+def test_a_first_layer_may_change_the_data_in_place():
+    def cleared(x, w, g):
+        x[:, 0] = 0
+        return x
+
+    x = data()
+    expected = np.tanh(x)
+    before, after = nn.Heads(nn.Tanh(), Function(cleared)).predict(x)
+    assert_close(before, expected, 1e-14)
+    assert not after[:, 0].any()
 
 
 def test_several_inputs_in_training():

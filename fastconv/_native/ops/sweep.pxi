@@ -332,8 +332,7 @@ cdef void row_norm_gradient(Sweep job, Lines lines, Size start, Size stop) noexc
 
 
 cdef inline Size sweep_scratch(const Sweep* job) noexcept nogil:
-    # A window's last vector of channels may reach past the last line.
-    return whole_vectors(job.width) * (SUMS * sizeof(double) + (SUMS + LINES + 1) * sizeof(real))
+    return whole_vectors(job.width) * (SUMS * sizeof(double) + (SUMS + LINES) * sizeof(real))
 
 
 cdef void fill_line(const Sweep* job, Lines lines, int which, const real* source, real default) noexcept nogil:
