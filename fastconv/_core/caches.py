@@ -1,7 +1,6 @@
 """Caches that are capped in bytes, and locks that a forked child does not wait on for ever."""
 
 import functools
-import os
 import sys
 import threading
 import weakref
@@ -9,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+
+from fastconv._core import system
 
 _Result = TypeVar("_Result")
 
@@ -46,7 +47,7 @@ def _free_locks_of_lost_threads() -> None:
             lock._lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_free_locks_of_lost_threads)
+system.at_fork(after_in_child=_free_locks_of_lost_threads)
 
 
 class cached_property(Generic[_Result]):

@@ -1,11 +1,10 @@
 """What the planners know of the CPU: one record for each target."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fastconv._core import parallel, runtime
+from fastconv._core import parallel, runtime, system
 from fastconv._core.geometry import divide_up
 
 #: The second-level cache that the costs were fitted on. What fixes the order of a sum assumes it on every CPU.
@@ -77,7 +76,7 @@ MACHINES = {
     "sse2": Machine(vector_bytes=16, registers=16, tile_vectors=2, multiply_adds=1.0),
     "neon": Machine(vector_bytes=16, registers=32, tile_vectors=4, pair_cost=6.0),
 }
-MACHINES["baseline"] = MACHINES["neon" if os.uname().machine in ("aarch64", "arm64") else "sse2"]
+MACHINES["baseline"] = MACHINES["neon" if system.IS_ARM else "sse2"]
 
 
 def current_machine() -> Machine:

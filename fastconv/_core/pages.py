@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 
+from fastconv._core import system
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
 from fastconv._core.shared import CACHE_LINE, HUGE_PAGE_BYTES
@@ -50,7 +51,7 @@ def small_pages(size: int) -> np.ndarray:
 
 def _mapping(size: int) -> mmap.mmap:
     try:
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        return system.private_mapping(size)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size / 2**20:.0f} MiB") from None
 

@@ -2,12 +2,8 @@
 
 from cpython.object cimport Py_TYPE
 from cython.parallel cimport prange
-from libc.stdlib cimport free
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.stdlib cimport posix_memalign
-from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
-from posix.unistd cimport usleep
 
 from fastconv._core.shared cimport CACHE_LINE, HUGE_PAGE_BYTES, MOST_THREADS
 
@@ -20,6 +16,7 @@ cdef extern from "platform.h" nogil:
     bint has_avx_vnni()
     Py_ssize_t load_acquire(Py_ssize_t* counter)
     void add_release(Py_ssize_t* counter, Py_ssize_t amount)
+    Py_ssize_t exchange(Py_ssize_t* counter, Py_ssize_t new)
     bint replace_if_equal(Py_ssize_t* counter, Py_ssize_t old, Py_ssize_t new)
     void spin_once()
     long second_level_bytes()
@@ -27,28 +24,31 @@ cdef extern from "platform.h" nogil:
     int omp_get_num_procs()
     int release_openmp_threads()
     int prefer_huge_pages(void* memory, size_t size)
+    int allocate_aligned(void** block, size_t alignment, size_t size)
+    void free_aligned(void* block)
+    double seconds()
+    double busy_seconds()
+    ctypedef unsigned ThreadKey
+    int create_key(ThreadKey* key, void (*destructor)(void*) noexcept nogil)
+    void* thread_value(ThreadKey key)
+    int set_thread_value(ThreadKey key, void* value)
+    ctypedef void* Thread
+    size_t default_stack_bytes()
+    void* map_stacks(size_t size)
+    void unmap_stacks(void* stacks, size_t size)
+    int start_thread(Thread* thread, void* (*body)(void*) noexcept nogil, void* value, void* stack, size_t size)
+    void join_thread(Thread thread)
+    void yield_core()
+    ctypedef struct Bell:
+        pass
+    int create_bell(Bell* bell)
+    void ring_bell(Bell* bell)
+    void wait_for_bell(Bell* bell)
+    void destroy_bell(Bell* bell)
 
 cdef extern from "Python.h":
     # Declared without `except`, so that an error waits until the threads have stopped.
     int PyErr_CheckSignals()
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned pthread_key_t
-    int pthread_key_create(pthread_key_t* key, void (*destructor)(void*) noexcept nogil)
-    void* pthread_getspecific(pthread_key_t key)
-    int pthread_setspecific(pthread_key_t key, const void* value)
-    ctypedef unsigned long pthread_t
-    ctypedef struct pthread_attr_t:
-        pass
-    int pthread_attr_init(pthread_attr_t* attributes)
-    int pthread_attr_destroy(pthread_attr_t* attributes)
-    int pthread_attr_getstacksize(pthread_attr_t* attributes, size_t* size)
-    int pthread_attr_setstack(pthread_attr_t* attributes, void* stack, size_t size)
-    int pthread_create(pthread_t* thread, pthread_attr_t* attributes, void* (*body)(void*) noexcept nogil, void* value)
-    int pthread_join(pthread_t thread, void** result)
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef enum:
     MOST_KEPT_BYTES = 48 << 20
@@ -101,25 +101,16 @@ ctypedef struct Host:
     Pause pause
 
 cdef Host host
-cdef pthread_key_t private_key, shared_key
-cdef pthread_key_t workers_key  # how many workers OpenMP keeps for this thread
+cdef ThreadKey private_key, shared_key
+cdef ThreadKey workers_key  # how many workers OpenMP keeps for this thread
 cdef bint poisoning = False
-if (
-    pthread_key_create(&private_key, free)
-    or pthread_key_create(&shared_key, free)
-    or pthread_key_create(&workers_key, NULL)
-):
+if create_key(&private_key, free_aligned) or create_key(&shared_key, free_aligned) or create_key(&workers_key, NULL):
     raise MemoryError("no thread-local storage is left for fastconv")
 
 
 cdef size_t worker_stack_bytes() except 0:
     """At least what OpenMP gives each worker, in whole megabytes."""
-    cdef pthread_attr_t attributes
-    cdef size_t default = 0
-    pthread_attr_init(&attributes)
-    pthread_attr_getstacksize(&attributes, &default)
-    pthread_attr_destroy(&attributes)
-    size = default
+    size = default_stack_bytes()
     for name in ("OMP_STACKSIZE", "GOMP_STACKSIZE", "KMP_STACKSIZE"):
         found = _re.fullmatch(r"\s*(\d+)\s*([bkmg]?)\s*", _os.environ.get(name, "").lower())
         if found:
@@ -130,19 +121,19 @@ cdef size_t worker_stack_bytes() except 0:
 cdef size_t stack_bytes = worker_stack_bytes()
 
 
-cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
+cdef char* borrow(ThreadKey key, size_t size) noexcept nogil:
     """Take the block that this thread kept, or a larger one. Its size stands in the cache line before it."""
-    cdef void* block = pthread_getspecific(key)
-    pthread_setspecific(key, NULL)
+    cdef void* block = thread_value(key)
+    set_thread_value(key, NULL)
     if block == NULL or (<size_t*>block)[0] < size or poisoning:
-        free(block)
+        free_aligned(block)
         if size >= HUGE_PAGE_BYTES // 8 and not poisoning:
             # Kernels walk many distant planes at once, which on small pages miss the TLB and clash in the cache.
             size += -(size + CACHE_LINE) % HUGE_PAGE_BYTES
-            if posix_memalign(&block, HUGE_PAGE_BYTES, size + CACHE_LINE):
+            if allocate_aligned(&block, HUGE_PAGE_BYTES, size + CACHE_LINE):
                 return NULL
             prefer_huge_pages(block, size + CACHE_LINE)
-        elif posix_memalign(&block, CACHE_LINE, size + CACHE_LINE):
+        elif allocate_aligned(&block, CACHE_LINE, size + CACHE_LINE):
             return NULL
         (<size_t*>block)[0] = size
     if poisoning:
@@ -150,10 +141,10 @@ cdef char* borrow(pthread_key_t key, size_t size) noexcept nogil:
     return <char*>block + CACHE_LINE
 
 
-cdef void give_back(pthread_key_t key, char* memory) noexcept nogil:
+cdef void give_back(ThreadKey key, char* memory) noexcept nogil:
     cdef void* block = memory - CACHE_LINE
-    if (<size_t*>block)[0] > MOST_KEPT_BYTES or pthread_getspecific(key) or pthread_setspecific(key, block):
-        free(block)
+    if (<size_t*>block)[0] > MOST_KEPT_BYTES or thread_value(key) or set_thread_value(key, block):
+        free_aligned(block)
 
 
 cdef char* borrow_shared(size_t size) except NULL nogil:
@@ -167,12 +158,6 @@ cdef char* borrow_shared(size_t size) except NULL nogil:
 
 cdef void return_shared(char* memory) noexcept nogil:
     give_back(shared_key, memory)
-
-
-cdef double seconds(int clock=CLOCK_MONOTONIC) noexcept nogil:
-    cdef timespec now
-    clock_gettime(clock, &now)
-    return now.tv_sec + 1e-9 * now.tv_nsec
 
 
 cdef bint is_interrupted() noexcept with gil:
@@ -218,7 +203,7 @@ cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
     while load_acquire(&loop.ended.value) < count and loop.outcome == RUNNING:
         spins += 1
         if spins > MOST_SPINS:
-            sched_yield()
+            yield_core()
         spin_once()
     return loop.outcome == RUNNING
 
@@ -227,7 +212,7 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     """In each round, run one share of the tasks in order, so that neighbours meet in one cache. Then help others."""
     cdef Worker worker
     cdef double checked = seconds() if is_caller else 0
-    cdef double busy_since = seconds(CLOCK_THREAD_CPUTIME_ID) if loop.watched_since else 0
+    cdef double busy_since = busy_seconds() if loop.watched_since else 0
     cdef const Round* round
     cdef Py_ssize_t number, index, first, last, ended, earlier = 0
     cdef int turn, share, threads = loop.threads
@@ -261,7 +246,10 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
             break
     give_back(private_key, worker.scratch)
     if loop.watched_since:
-        loop.lost = max(loop.lost, seconds() - loop.watched_since - (seconds(CLOCK_THREAD_CPUTIME_ID) - busy_since))
+        loop.lost = max(loop.lost, seconds() - loop.watched_since - (busy_seconds() - busy_since))
+
+
+include "team.pxi"
 
 
 cdef void work_on_host(void* loop) noexcept nogil:
@@ -269,43 +257,41 @@ cdef void work_on_host(void* loop) noexcept nogil:
     work(<Loop*>loop, number, number == 0)
 
 
-cdef void* wait_until_set(void* flag) noexcept nogil:
-    while not load_acquire(<Py_ssize_t*>flag):
-        usleep(50)
+cdef void* wait_and_ring(void* bell) noexcept nogil:
+    wait_for_bell(<Bell*>bell)
+    ring_bell(<Bell*>bell)
     return NULL
 
 
 cdef bint can_start_threads(int count) noexcept nogil:
     """Try it, with one thread and its stack to spare for whatever else OpenMP allocates."""
-    cdef pthread_t threads[MOST_THREADS]
-    cdef pthread_attr_t attributes
-    cdef Py_ssize_t may_end = 0
+    cdef Thread threads[MOST_THREADS]
+    cdef Bell may_end
     cdef int index, started = 0
     # The stacks are our own, because the C library would keep its stacks mapped afterwards.
     cdef size_t size = (count + 1) * stack_bytes
-    cdef void* stacks = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-    if stacks == MAP_FAILED:
+    cdef char* stacks = <char*>map_stacks(size)
+    if stacks == NULL:
         return False
-    pthread_attr_init(&attributes)
+    create_bell(&may_end)
     while started <= count:
-        pthread_attr_setstack(&attributes, <char*>stacks + started * stack_bytes, stack_bytes)
-        if pthread_create(&threads[started], &attributes, wait_until_set, &may_end):
+        if start_thread(&threads[started], wait_and_ring, &may_end, stacks + started * stack_bytes, stack_bytes):
             break
         started += 1
-    add_release(&may_end, 1)
+    ring_bell(&may_end)
     for index in range(started):
-        pthread_join(threads[index], NULL)
-    pthread_attr_destroy(&attributes)
-    munmap(stacks, size)
+        join_thread(threads[index])
+    destroy_bell(&may_end)
+    unmap_stacks(stacks, size)
     return started > count
 
 
 cdef int possible_team(int team) noexcept nogil:
     """OpenMP ends the process if it cannot start a thread, so a team grows only where the limits have room."""
-    cdef int workers = <size_t>pthread_getspecific(workers_key)
+    cdef int workers = <size_t>thread_value(workers_key)
     if team - 1 == workers or (team - 1 > workers and not can_start_threads(team - 1 - workers)):
         return workers + 1
-    pthread_setspecific(workers_key, <void*><size_t>(team - 1))
+    set_thread_value(workers_key, <void*><size_t>(team - 1))
     return team
 
 
@@ -314,12 +300,15 @@ cdef void work_together(Loop* loop, int team) noexcept nogil:
     cdef int member
     cdef double now = seconds()
     team = uncrowded_team(team, now)
-    team = possible_team(team) if team > 1 else 1
+    if HAS_OPENMP and team > 1:
+        team = possible_team(team)
     if team == 1:
         work(loop, 0, True)
         return
     loop.watched_since = now if now > crowding.next_watch else 0
-    if host.parallel:
+    if not HAS_OPENMP:
+        work_in_own_team(loop, team)
+    elif host.parallel:
         host.parallel(work_on_host, loop, team, 0)
     else:
         for member in prange(team, num_threads=team, schedule="static", chunksize=1):
@@ -389,9 +378,10 @@ def allowed_processors():
 
 
 def release_threads():
-    """End this thread's OpenMP workers. The next parallel loop starts new ones."""
+    """End this thread's workers. The next parallel loop starts new ones."""
     with nogil:
-        pthread_setspecific(workers_key, NULL)
+        set_thread_value(workers_key, NULL)
+        end_team(thread_value(team_key))
         release_openmp_threads()
         if host.pause:
             host.pause(SOFT_PAUSE)
@@ -401,7 +391,7 @@ def use_host(size_t parallel, size_t thread_number, size_t pause):
     """Run on the runtime whose GOMP_parallel, omp_get_thread_num and omp_pause_resource_all have these addresses."""
     host.thread_number, host.pause = <ThreadNumber>thread_number, <Pause>pause
     host.parallel = <Parallel>parallel
-    pthread_setspecific(workers_key, NULL)
+    set_thread_value(workers_key, NULL)
 
 
 def poison_scratch(bint enabled):

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from fastconv._core import parallel
+from fastconv._core import limits, parallel, system
 from fastconv._core.binding import unpinned
 from fastconv._core.forking import before_fork
 from fastconv._core.geometry import hashable
@@ -24,7 +24,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 FEWEST_SHARED_CYCLES = 50_000  # waking threads and waiting for them costs a good part of this
-_OPENMP_LIMIT_AT_IMPORT = parallel.openmp_limit()
+_LIMIT_AT_IMPORT = limits.thread_limit()
 _forget_callbacks: list[Callable[[], None]] = []
 _chosen_threads = 0
 
@@ -35,7 +35,7 @@ class _ThisThread(threading.local):
 
 _this_thread = _ThisThread()
 
-os.register_at_fork(before=before_fork)
+system.at_fork(before=before_fork)
 
 
 def instruction_sets() -> list[str]:
@@ -117,7 +117,7 @@ def kernels(dtype: np.dtype, module: str) -> Any:
 def _default_threads(processors: int) -> int:
     """For a thread that may run on so many processors. Another may be allowed more, now or later."""
     if os.environ.get("OMP_NUM_THREADS"):
-        return min(_OPENMP_LIMIT_AT_IMPORT, processors, MOST_THREADS)
+        return min(_LIMIT_AT_IMPORT, processors, MOST_THREADS)
     with unpinned():
         return min(_imported("loky").cpu_count(only_physical_cores=True), processors, MOST_THREADS)
 
@@ -149,8 +149,8 @@ def get_num_threads() -> int:
     count = _this_thread.threads or _chosen_threads
     if not count:
         count = _default_threads(parallel.allowed_processors())
-    limit = parallel.openmp_limit()
-    if limit != _OPENMP_LIMIT_AT_IMPORT or not parallel.has_openmp():
+    limit = limits.thread_limit()
+    if limit != _LIMIT_AT_IMPORT:
         return min(count, limit)
     return count
 
@@ -198,7 +198,7 @@ def config() -> dict[str, object]:
         "version": importlib.metadata.version("fastconv"),
         "instruction set": _instruction_set,
         "available instruction sets": ", ".join(instruction_sets()),
-        "OpenMP": "yes" if parallel.has_openmp() else "no: this build runs on one thread",
+        "OpenMP": "yes" if parallel.has_openmp() else "no: this build has its own threads",
         "threads": get_num_threads(),
         "NumPy": np.__version__,
         "Python": sys.version.split()[0],

@@ -1,7 +1,6 @@
 """The process that runs one library, and the handle through which the benchmark talks to it."""
 
 import contextlib
-import ctypes
 import importlib
 import os
 import pickle
@@ -17,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv import conv_kernels
+from fastconv._core import system
 from fastconv._core.geometry import Shape
 from fastconv.bench import engines, libraries, model_files
 from fastconv.bench.cases import Case, Ways
 
-PR_SET_PDEATHSIG = 1
 # Well past any cache.
 COPIED_BYTES = 256 << 20
 #: Seconds, and the outputs of a call.
@@ -97,10 +96,7 @@ class Server:
         return total / len(sizes), as_arrays(outputs)
 
     def resident_bytes(self) -> int:
-        """Zero where it is not known."""
-        if sys.platform != "linux":
-            return 0
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return system.resident_bytes()
 
     def training_bytes(self, case: Case) -> tuple[int, int]:
         """In a process that is new: the peak of resident memory over a few steps, and what the imports took of it."""
@@ -135,9 +131,8 @@ class Server:
 def serve(library: str, threads: int, folder: str) -> None:
     """Answer requests on the standard input until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # A stopped worker could not notice that the benchmark was killed.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A stopped worker could not notice that the benchmark was killed.
+    system.end_with_parent()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     server = Server(library, threads, folder)
@@ -175,7 +170,7 @@ class PeerProcess:
         if self.process is None:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, env=self.environment)
-        self.process.send_signal(signal.SIGCONT)
+        system.set_paused(self.process, False)
         try:
             pickle.dump((request, arguments), self.process.stdin)
             self.process.stdin.flush()
@@ -184,7 +179,7 @@ class PeerProcess:
             status = self.process.wait()
             self.close()
             raise WorkerError("crash", f"the process ended with status {status}") from None
-        self.process.send_signal(signal.SIGSTOP)
+        system.set_paused(self.process, True)
         if isinstance(answer, WorkerError):
             raise answer
         return answer

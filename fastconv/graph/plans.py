@@ -1,13 +1,13 @@
 """A graph as planned for one shape of input, and the memory in which one caller runs it."""
 
 import itertools
-import os
 import time
 import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
+from fastconv._core import system
 from fastconv._core.arrays import empty
 from fastconv._core.pages import Arena
 from fastconv._core.program import joined
@@ -20,7 +20,7 @@ from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.templates import fused_stage
 from fastconv.graph.tensors import Tensor, release
 
-MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY_BYTES = system.memory_bytes()
 _BYTES_PER_STEP = 16384
 _MOST_SPARE_BYTES = 32 << 20  # in a mapping for prepared weights
 _THREADED_FROM_BYTES = 1 << 18

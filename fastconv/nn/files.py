@@ -130,7 +130,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
-        with draft.open("rb") as file:
+        with draft.open("r+b") as file:  # Windows syncs only what is open for writing
             os.fsync(file.fileno())
         draft.chmod(mode)
         draft.replace(target)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _is_tracing, _to_dlpack
 from torch.autograd import forward_ad
 
-from fastconv._core import parallel
+from fastconv._core import parallel, system
 from fastconv._core.arrays import FLOAT32, FLOAT64, empty
 from fastconv._core.runtime import get_num_threads, threads
 from fastconv._core.shared import MOST_THREADS
@@ -81,7 +81,7 @@ def share_pytorch_threads() -> None:
     # PyTorch loads its runtime into the process's global scope.
     theirs, ours = (
         [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
-        for library in (ctypes.CDLL(None), ctypes.CDLL(parallel.__file__))
+        for library in (system.c_library(), ctypes.CDLL(parallel.__file__))
     )
     if parallel.has_openmp() and all(theirs) and theirs != ours:
         parallel.use_host(*theirs)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +33,8 @@ def status(field):
 @contextlib.contextmanager
 def memory_cap(spare_bytes):
     """Let the address space grow by this much only."""
+    import resource  # Windows lacks it
+
     previous = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + spare_bytes, previous[1]))
     try:

@@ -20,7 +20,6 @@ from fastconv._core import parallel, runtime
 
 LAYER = Layer(2, 24, 24, (40, 41), 3, padding=1)
 POOL = pool("max", LAYER.input_shape, 3, stride=1, padding=1)
-needs_openmp = pytest.mark.skipif(not parallel.has_openmp(), reason="this build runs on one thread")
 
 
 def float32_arrays(layer=LAYER, seed=0):
@@ -48,7 +47,6 @@ def nest_thread_counts():
     assert fc.get_num_threads() == default
 
 
-@needs_openmp
 def test_threads_is_local_to_a_python_thread_and_restores_itself():
     in_thread(nest_thread_counts)
 
@@ -68,7 +66,6 @@ def test_show_config_names_the_instruction_set(instruction_set, capsys):
     assert f"instruction set: {instruction_set}\n" in capsys.readouterr().out
 
 
-@needs_openmp
 @pytest.mark.parametrize(
     "layer",
     [
@@ -100,7 +97,7 @@ def test_the_environment_chooses_the_instruction_set():
 
 
 def assert_runs_on(count):
-    """OpenMP's workers outlive a call, so the process's own thread count shows how many ran."""
+    """The workers outlive a call, so the process's own thread count shows how many ran."""
     before = status("Threads")
     assert fc.get_num_threads() == count
     for algorithm in ("direct", "im2col", "winograd"):
@@ -156,7 +153,6 @@ def obey_quota():
 
 
 @linux_only
-@needs_openmp
 @pytest.mark.parametrize("body", [obey_setter, obey_threadpoolctl, obey_affinity, obey_quota])
 def test_limits_on_threads_are_obeyed(body):
     run_isolated(body)

@@ -22,7 +22,8 @@ from isolation import MEGABYTE, linux_only, memory_cap, run_isolated, status
 import fastconv as fc
 from fastconv._core import parallel
 
-pytestmark = [linux_only, pytest.mark.skipif(not parallel.has_openmp(), reason="this build runs on one thread")]
+pytestmark = linux_only
+needs_openmp = pytest.mark.skipif(not parallel.has_openmp(), reason="only OpenMP binds threads")
 
 
 def convolve_ones(algorithm="auto"):
@@ -62,6 +63,7 @@ def cores():
     return count
 
 
+@needs_openmp
 @pytest.mark.parametrize("first", ["fastconv", "the same runtime", "another runtime", "torch"])
 @pytest.mark.parametrize("variable", ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"])
 def test_bound_threads_use_every_core(variable, first, cores, tmp_path):
@@ -84,6 +86,7 @@ def test_bound_threads_use_every_core(variable, first, cores, tmp_path):
     assert all(len(worker) < len(processors) and worker != processors[:1] for worker in workers), "they are not bound"
 
 
+@needs_openmp
 def test_threads_bound_to_one_processor_are_one(cores):
     assert threads_in_a_fresh_process(OMP_PLACES=f"{{{min(os.sched_getaffinity(0))}}}") == [1, []]
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import _data_address, _is_cow_tensor, _storage_Use_Count  # type: ignore[attr-defined]
 
+from fastconv._core import system
 from fastconv._core.arrays import empty
 from fastconv._core.caches import ForkSafeLock
 from fastconv.torch._bridge import DTYPES
@@ -24,7 +25,7 @@ _FEWEST_LARGE_BYTES = 16384
 _OWN_USES = 2  # of a storage: by one tensor, and by the storage's Python object
 _BYTE = np.dtype(np.uint8)
 
-_compare_bytes = ctypes.CDLL(None).memcmp
+_compare_bytes = system.c_library().memcmp
 _compare_bytes.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
