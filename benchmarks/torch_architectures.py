@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+from fastconv.bench import networks, pytorch
+
 _STAND_INS = "datasets models models.densenet models.feature_extraction models.resnet models.vgg ops ops.misc utils"
 _STAND_INS += " transforms transforms.functional"
 
@@ -48,6 +50,11 @@ def segmenter(kind, encoder, **options):
 
 def monai(kind, *arguments, **options):
     return getattr(importlib.import_module("monai.networks.nets"), kind)(*arguments, **options)
+
+
+def modern(name):
+    """From the suite of that name in ``fastconv bench``."""
+    return pytorch.translated(networks.build(name))
 
 
 @torch.no_grad()

@@ -28,6 +28,9 @@ MODELS = {
     "unet_r34": ("segmenter", ["Unet", "resnet34"], {"classes": 21}, (1, 3, 256, 256), (4, 3, 256, 256)),
     "style": ("style_transfer", [], {}, (1, 3, 224, 224), (2, 3, 224, 224)),
     "monai_unet3d": ("monai", MONAI_UNET, {"num_res_units": 2}, (1, 1, 96, 96, 96), (2, 1, 64, 64, 64)),
+    "small_efficientnet": ("modern", ["efficientnet"], {}, None, (64, 3, 32, 32)),
+    "small_convnext": ("modern", ["convnext"], {}, None, (64, 3, 32, 32)),
+    "small_unet": ("modern", ["unet"], {}, None, (8, 3, 96, 96)),
 }
 WARM_UP_CALLS, FEWEST_CALLS = 3, 5
 
@@ -111,9 +114,10 @@ def main():
     if not options.default_malloc:
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 36))
     for task in options.tasks:
-        speedups, starts = zip(*(compare(name, task, options) for name in options.models), strict=True)
+        rows = [compare(name, task, options) for name in options.models if task == "train" or MODELS[name][3]]
+        speedups, starts = ([row[column] for row in rows] for column in (0, 1))
         for title, ratios in ((task, speedups), (f"{task}, first result", starts)):
-            if all(ratios):
+            if ratios and all(ratios):
                 print(f"{title}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
 
 

@@ -198,6 +198,8 @@ CHANGES = {
     "one element of data": lambda model: model.body[1].weight.data[5, 5, 1, 1:2].add_(9),
     "new data": lambda model: setattr(model.body[1].weight, "data", model.body[1].weight * 2),
     "new parameter": lambda model: setattr(model.body[1], "weight", nn.Parameter(model.body[1].weight * 2)),
+    "transposed data": lambda model: setattr(model.body[1].weight, "data", model.body[1].weight.data.mT),
+    "another order": lambda model: model.to(memory_format=torch.channels_last).head[2].bias.add_(1),
     "a new NumPy view": lambda model: model.body[1].weight.detach().numpy().fill(0.01),
     "a bias": lambda model: model.head[2].bias.data.add_(1),
     "a buffer": lambda model: model.body[2].running_var.data.mul_(4),
@@ -243,6 +245,15 @@ def test_large_weights_are_not_read_at_every_call(images):
     del state
     assert explained(fast, images)[1].compared_bytes < large
     assert model.body[1].weight.data_ptr() == address
+
+
+def test_a_weight_of_another_dtype_is_an_error_as_in_eager_mode(images):
+    model = made(ResNet).eval()
+    fast = compiled(model)
+    fast(images)
+    model.body[1].half()
+    with pytest.raises(RuntimeError, match=r"[Hh]alf|float16"):
+        fast(images)
 
 
 def test_two_graphs_both_see_a_change(images):

@@ -89,6 +89,18 @@ def test_sizes_change_between_forward_and_backward():
     assert_as_eager(ResNet, use, dynamic=True)
 
 
+def test_layers_are_unfrozen_one_after_another():
+    def use(call, model):
+        model.requires_grad_(False)
+        outputs = [call(images()), call(images())]
+        for layer in (model.mlp, model.stem):
+            layer.requires_grad_()
+            call(images()).square().sum().backward()
+        return outputs
+
+    assert_as_eager(ConvNeXt, use)
+
+
 class Noisy(nn.Module):
     """With dropout, stochastic depth, a layer that runs twice, and one that is frozen."""
 

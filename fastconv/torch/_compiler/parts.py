@@ -22,9 +22,9 @@ from fastconv.torch._compiler.calls import (
     is_number,
     is_weight,
     memory_order,
-    needs_gradient,
 )
 from fastconv.torch._compiler.freezing import Freezer
+from fastconv.torch._compiler.registry import OPERATORS
 
 
 class Part:
@@ -119,9 +119,12 @@ class Part:
     @cached_property
     def reaches(self) -> list[set[int]]:
         """For each output, the places of the inputs that its gradient goes to."""
+        # Dynamo does not always trace again when a parameter is unfrozen, so its examples cannot tell.
         found = {call: {place} for place, call in enumerate(self._inputs)}
-        for call in self._members:
-            found[call] = set().union(*(found[source] for source in call.all_input_nodes if needs_gradient(call)))
+        for call, (node, _) in self._members.items():
+            # A view takes no values from its other arguments.
+            count = 0 if node.kind == "detach" else 1 if OPERATORS[node.kind].views else None
+            found[call] = set().union(*(found[source] for source in call.all_input_nodes[:count]))
         return [found[call] for call in self.outputs]
 
     def their_backward(self, inputs: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Tensor | None]) -> Any:
@@ -162,7 +165,8 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, part: Part, *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.part, ctx.done = part, on_pytorch_threads(part.forward, inputs, ctx.needs_input_grad[1:])
+        needs = ctx.needs_input_grad[1:]
+        ctx.part, ctx.done = part, on_pytorch_threads(part.forward, inputs, needs)
         outputs, ctx.done.outputs = on_pytorch_threads(part.deliver, inputs, ctx.done.outputs), []
         # The pass has copies of all but the parameters. The tensors are saved only in case it must be made again.
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
@@ -170,7 +174,8 @@ class _Differentiated(torch.autograd.Function):
         ctx.parameters = [value for value in inputs if type(value) is torch.nn.Parameter]
         ctx.versions = _versions(ctx.parameters)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(output for output, ends in zip(outputs, part.reaches, strict=True) if not ends))
+        are_constant = [not any(map(needs.__getitem__, places)) for places in part.reaches]
+        ctx.mark_non_differentiable(*itertools.compress(outputs, are_constant))
         return tuple(outputs)
 
     @staticmethod

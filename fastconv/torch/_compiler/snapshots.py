@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import _data_address, _is_cow_tensor, _storage_Use_Count  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 
 from fastconv._core import system
 from fastconv._core.arrays import empty
@@ -52,6 +53,8 @@ _marking = ForkSafeLock()
 def _marked(tensor: Tensor) -> _Mark | None:
     """The tensor's mark, which is a new one if the values may have changed. None if it cannot have one."""
     storage = tensor.untyped_storage()
+    if _is_cow_tensor(tensor) and (mark := _marks.get(storage)):
+        return mark
     with _marking:
         if _is_cow_tensor(tensor):
             return _marks.get(storage)
@@ -116,10 +119,20 @@ class _LargeCopy:
         return True
 
 
+def _layouts(tensors: Sequence[Tensor]) -> list[object]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _guard(tensors: Sequence[Tensor]) -> TensorGuards:
+    """A quick test for the same layouts. It also fails for reasons that do not matter here, such as another mode."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 class Snapshot:
-    """`arrays` are copies of tensors that are not empty. Those that it is compared with must have the same layouts."""
+    """`arrays` are copies of tensors that are not empty."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._layouts, self._guard = _layouts(tensors), _guard(tensors)
         self._is_large = [_span(tensor) >= _FEWEST_LARGE_BYTES for tensor in tensors]
         self._is_small = [not is_large for is_large in self._is_large]
         self._large = [_LargeCopy(tensor) for tensor in itertools.compress(tensors, self._is_large)]
@@ -137,6 +150,11 @@ class Snapshot:
         self.compared_bytes = len(self._small_bytes) + sum([copy.bytes.size for copy in self._large if not copy.mark])
 
     def equals(self, tensors: Sequence[Tensor]) -> bool:
+        # Dynamo's own guards miss a parameter whose `data` has been given another shape, order or dtype.
+        if not self._guard.check(*tensors):
+            if _layouts(tensors) != self._layouts:
+                return False
+            self._guard = _guard(tensors)
         small, (known, memory) = list(itertools.compress(tensors, self._is_small)), self._places
         places = [*map(_data_address, small), *map(Tensor.storage_offset, small)]
         if places != known:
