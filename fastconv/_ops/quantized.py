@@ -69,6 +69,7 @@ class IntegerWeights:
     """
 
     def __init__(self, weight: np.ndarray, groups: int, arena: Arena) -> None:
+        self.source = weight  # its address names these panels for as long as they live
         self.is_depthwise, self.is_for_vnni = _is_depthwise(weight, groups), current_machine().vnni
         (outputs, inputs), itemsize = weight.shape[:2], operand_dtype(weight, groups).itemsize
         per_word, per_group = _WORD_BYTES // itemsize, outputs // groups

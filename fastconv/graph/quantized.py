@@ -67,6 +67,8 @@ def look_up(input: Value, *, table: np.ndarray) -> Value:
 
 def convert(input: Value, scale: Value, zero_point: Value) -> Value:
     """Quantise float32 to uint8, or dequantise that, by one float32 scale and one uint8 zero point."""
+    if input.dtype not in (FLOAT32, UINT8):
+        raise TypeError(f"it needs float32 or bytes, got {input.dtype}")
     operation, dtype = ("quantize", UINT8) if input.dtype == FLOAT32 else ("dequantize", FLOAT32)
     step = BytePass(operation, lambda kernels, *rest: kernels.conversion_pass(*rest), [input], scale, zero_point)
     return step.result(dtype)
@@ -75,7 +77,7 @@ def convert(input: Value, scale: Value, zero_point: Value) -> Value:
 def convert_by(input: Value, *, levels: Levels) -> Value:
     """See `convert`."""
     result = convert(input, np.array(levels.scale, FLOAT32), np.array(levels.zero_point, UINT8))
-    if input.dtype != FLOAT32:
+    if input.dtype != FLOAT32 or (levels.lowest, levels.highest) == (0, 255):
         return result
     return look_up(result, table=np.arange(256).clip(levels.lowest, levels.highest).astype(UINT8))
 

@@ -76,6 +76,26 @@ PRIMITIVE void store_steps(uint8_t *target, vec steps, unsigned zero_point, int 
     store_low_bytes(target, (unsigned_vec)(steps + ROUNDER) + zero_point, count);
 }
 
+/* The same for TILE_VECTORS whole vectors, which it clamps between two counts of steps. */
+PRIMITIVE void store_clamped_steps(uint8_t *target, const vec *steps, real lowest, real highest, unsigned zero_point) {
+#if VECTOR_BYTES > 16
+    /* Packing saturates, and works on each 16 bytes apart. What is too large to convert would count as negative. */
+    typedef long long bits __attribute__((vector_size(VECTOR_BYTES)));
+#define WHOLE(vector) WIDE(cvtps_epi32)(minimum(splat(highest), steps[vector]))
+#define PACKED(first) WIDE(adds_epi16)(WIDE(packs_epi32)(WHOLE(first), WHOLE(first + 1)), WIDE(set1_epi16)(zero_point))
+    bits bytes = WIDE(packus_epi16)(PACKED(0), PACKED(TILE_VECTORS - 2));
+    bytes = WIDE(max_epu8)(bytes, WIDE(set1_epi8)((int)lowest + zero_point));
+#if VECTOR_BYTES == 64
+    _mm512_storeu_si512(target, _mm512_permutexvar_epi32((bits)(LANE_NUMBERS % 4 * 4 + LANE_NUMBERS / 4), bytes));
+#else
+    _mm_storeu_si128((__m128i *)target, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+#endif
+#else
+    for (int vector = 0; vector < TILE_VECTORS; vector++)
+        store_steps(target + vector * LANES, minimum(maximum(steps[vector], splat(lowest)), splat(highest)), zero_point, LANES);
+#endif
+}
+
 /* On lanes whose bits are 32-bit integers. */
 PRIMITIVE vec less_multiple(vec sums, vec terms, unsigned factor) {
     return (vec)((unsigned_vec)sums - (unsigned_vec)terms * factor);

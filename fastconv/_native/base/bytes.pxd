@@ -17,5 +17,6 @@ cdef extern from "bytes.h" nogil:
     vec widen_bytes(const uint8_t* source, int count)
     vec load_byte_lanes(const uint8_t* source, int count)
     void store_steps(uint8_t* target, vec steps, unsigned zero_point, int count)
+    void store_clamped_steps(uint8_t* target, const vec* steps, real lowest, real highest, unsigned zero_point)
     vec less_multiple(vec sums, vec terms, unsigned factor)
     vec integer_sum(vec left, vec right)

@@ -5,8 +5,9 @@
 from libc.stdint cimport uint8_t
 
 from fastconv._core.parallel cimport Worker
-from fastconv._native.base.bytes cimport integer_sum, less_multiple, load_byte_lanes, widen_bytes
+from fastconv._native.base.bytes cimport integer_sum, less_multiple, load_byte_lanes, store_clamped_steps, widen_bytes
 from fastconv._native.base.dot cimport MAY_HAVE_VNNI, from_integers
+from fastconv._native.base.functions cimport interleaved_void
 from fastconv._native.base.simd cimport (
     LANES, TILE_ROWS, TILE_VECTORS, divide_up, load, opaque, prefetch, real, splat, store, store_part, vec,
 )
@@ -83,7 +84,9 @@ cdef inline void finish_vectors(
     cdef vec offsets[TILE_VECTORS]
     cdef vec scales[TILE_VECTORS]
     cdef vec biases[TILE_VECTORS]
+    cdef vec values[TILE_VECTORS]
     cdef Requantization rounding = job.rounding
+    cdef Levels levels = rounding.levels
     cdef Size width = job.width, row, column
     cdef const uint8_t* residual
     cdef uint8_t* output
@@ -103,10 +106,13 @@ cdef inline void finish_vectors(
             if result == BYTES_WITH_RESIDUAL:
                 value = saturate(value, rounding.first_levels) + splat(rounding.rounder) - splat(rounding.rounder)
                 value = added(value, load_byte_lanes(residual + column, lanes), rounding.addition)
-            if result >= BYTES:
-                store_rounded(output + column, value, rounding.levels, lanes)
-            else:
+            if result < BYTES:
                 store_part(<real*>output + column, value, lanes)
+            elif vectors < TILE_VECTORS:
+                store_rounded(output + column, value, levels, lanes)
+            values[vector] = value
+        if result >= BYTES and vectors == TILE_VECTORS:
+            store_clamped_steps(output + channel, values, levels.lowest, levels.highest, levels.zero_point)
         sums += width
 
 
@@ -125,7 +131,7 @@ cdef inline void finish_as(
         finish_vectors(job, result, sums + column, rows, first, stop, channel + column, 1, columns - column)
 
 
-cdef void finish_rows(
+cdef interleaved_void finish_rows(
     const IntegerConvolution* job, const real* sums, const Rows* rows, Size first, Size stop, Size channel,
     Size columns,
 ) noexcept nogil:
