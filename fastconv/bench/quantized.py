@@ -13,6 +13,11 @@ import numpy as np
 from fastconv.bench import engines, model_files
 
 _QUANTIZED_KINDS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger")
+#: The places of the weights and of their zero point among a node's inputs.
+_WEIGHT_PLACES = {
+    **dict.fromkeys(["QGemm", "QLinearConv", "QLinearMatMul"], (3, 5)),
+    **dict.fromkeys(["ConvInteger", "MatMulInteger"], (1, 3)),
+}
 
 
 def is_quantized(path: Path) -> bool:
@@ -45,8 +50,25 @@ def compared_layers(model: Any, inputs: Sequence[np.ndarray]) -> dict[str, tuple
     for name, array in steps.items():
         cut.graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
     feeds = {input.name: array for input, array in zip(network.inputs, inputs, strict=True)}
+    _make_weights_unsigned(cut.graph, {name for name, array in (feeds | steps).items() if array.dtype == np.uint8})
     expected = _run_as_written(cut, feeds | steps)
     return {name: (ours, theirs) for (name, ours), theirs in zip(results.items(), expected, strict=True)}
+
+
+def _make_weights_unsigned(graph: Any, unsigned: set[str]) -> None:
+    """On a CPU without VNNI, ONNX Runtime's products of unsigned inputs with signed weights saturate."""
+    from onnx import numpy_helper
+
+    signed = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == tensor.INT8}
+    shifted: dict[str, np.ndarray] = {}
+    for node in graph.node:
+        places = _WEIGHT_PLACES.get(node.op_type, ())
+        names = [node.input[place] for place in places if place < len(node.input)]
+        if len(names) == 2 and node.input[0] in unsigned and all(name in signed for name in names):
+            for place, name in zip(places, names, strict=True):
+                node.input[place] = f"{name}: unsigned"
+                shifted[node.input[place]] = numpy_helper.to_array(signed[name]).view(np.uint8) ^ np.uint8(128)
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in shifted.items())
 
 
 def _run_as_written(model: Any, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -214,9 +214,8 @@ class _Rewriter:
         """Move the bytes behind the inputs, if they stand for the same values."""
         count = _moved(node)
         tables = [self.tables.get(name) for name in node.inputs[:count]]
-        if not (first := tables[0]) or not all(
-            table and np.array_equal(table.values, first.values) for table in tables
-        ):
+        first = tables[0]
+        if not first or not all(table and np.array_equal(table.values, first.values) for table in tables):
             return
         if node.kind == "MaxPool" and not (first.values[1:] >= first.values[:-1]).all():
             return
@@ -265,9 +264,8 @@ class _Rewriter:
         if key not in self._lookups:
             # Before it is enlarged, a tensor has fewer elements to look up.
             resizing = writer if writer and writer.kind in ("Resize", "Upsample") and _moved(writer) else None
-            found = self.emit(
-                _calling(owner, quantized.look_up, [(resizing.inputs[0] if resizing else source)], table=table)
-            )
+            smaller = resizing.inputs[0] if resizing else source
+            found = self.emit(_calling(owner, quantized.look_up, [smaller], table=table))
             self._lookups[key] = self.emit(resizing, inputs=[found, *resizing.inputs[1:]]) if resizing else found
         return self._lookups[key]
 

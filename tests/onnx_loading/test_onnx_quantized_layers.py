@@ -212,7 +212,8 @@ def test_a_layer_reads_a_part_of_a_concatenation():
     b, x, weights = Builder(), integers(U8, 1, 8, 6, 5), [integers(I8, n, 8, 1, 1, seed=n) for n in (3, 8, 5)]
 
     def layer(input, weight):
-        return b.QLinearConv(input, 0.1, U8(128), weight, 0.003, I8(0), 0.1, U8(128))
+        # Larger weights would saturate in the reference, on a CPU without VNNI.
+        return b.QLinearConv(input, 0.1, U8(128), weight // 2, 0.006, I8(0), 0.1, U8(128))
 
     first, second = layer("x", weights[0]), layer("x", weights[1])
     model = b.model(b.Concat(first, second, layer(second, weights[2]), axis=1), element=2)
