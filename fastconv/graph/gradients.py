@@ -186,7 +186,8 @@ def pad(
 
 def _scatter(gradient: np.ndarray, *indices: np.ndarray, axis: int, out: np.ndarray) -> None:
     totals = np.zeros(out.shape)
-    np.add.at(totals, (*[slice(None)] * axis, *indices), gradient)
+    index: Any = (*[slice(None)] * axis, *indices)
+    np.add.at(totals, index, gradient)
     out[...] = totals
 
 

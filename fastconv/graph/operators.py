@@ -72,13 +72,14 @@ def _are_constant(*values: Value | None) -> bool:
     return not any(isinstance(value, Tensor) for value in values)
 
 
-def _added(first: Value, second: Value) -> Value:
+def _added(first: Any, second: Any) -> Value:
     """A product that was transposed for a sum, as a layer scale is, joins the sum's pass."""
     for view, other in ((first, second), (second, first)):
         step = step_of(view.parent) if isinstance(view, Tensor) and view.transposition else None
         if isinstance(step, Map) and step.is_linear and step.inputs[1] is not None and step.inputs[2] is None:
-            full = (movement.reshape(each, (1,) * (view.ndim - each.ndim) + each.shape) for each in step.inputs[:2])  # type: ignore[union-attr]
-            factors = [tensors.transpose(each, view.transposition) for each in full]  # type: ignore[union-attr, arg-type]
+            factors: list[Any] = step.inputs[:2]
+            factors = [movement.reshape(each, (1,) * (view.ndim - each.ndim) + each.shape) for each in factors]
+            factors = [tensors.transpose(each, view.transposition) for each in factors]
             return elementwise.add(other, elementwise.multiply(*factors))
     return elementwise.add(first, second)
 
@@ -168,7 +169,8 @@ def pad(input: Value, *, pairs: Sequence[tuple[int, int]], border: str, fill: fl
 
 
 def _gather(array: np.ndarray, *indices: np.ndarray, axis: int, out: np.ndarray) -> None:
-    out[...] = array[(*[slice(None)] * axis, *indices)]
+    index: Any = (*[slice(None)] * axis, *indices)
+    out[...] = array[index]
 
 
 @_operator(gradients.gather)

@@ -119,7 +119,7 @@ class WeightGradient(WeightedStep):
         plan = self._plan(inputs[0], out)
         kernels, views, taps = plan.route("gradient").kernels, self._views(plan, *inputs), self._taps(out)
         if not kernels:
-            return [functools.partial(write_weight_gradient, plan, *views, taps)]
+            return [functools.partial(write_weight_gradient, plan, views[0], views[1], taps)]
         input, gradient = views[:: -1 if plan.kind == "transposed" else 1]
         return [kernels[0].compiled.bind_gradient(input, gradient, taps[plan.weight_index], None, kernels[0].threads)]
 
@@ -186,7 +186,8 @@ class PoolGradient(Step):
             plan.check_indexable()
         if plan.widens_gradient:
             return [lambda: np.copyto(out, pool_backward(spec, gradient, input))]
-        return [plan.kernel(True, True).bind_gradient(*map(plan.frame.view, (gradient, input, out))).as_work()]
+        bound: Any = plan.kernel(True, True).bind_gradient(*map(plan.frame.view, (gradient, input, out)))
+        return [bound.as_work()]
 
 
 def pool_gradient(gradient: Value, input: Value, spec: PoolSpec, pooled: Value) -> Value:

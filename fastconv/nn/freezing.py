@@ -71,7 +71,7 @@ class _OpenEnded(Network):
 class _Translation:
     """Each layer's output is a value of the layer's name. The `last` layer, a user's, has `count` of them."""
 
-    def __init__(self, model: Layer, precision: str, last: Layer | None = None, count: int = 0) -> None:
+    def __init__(self, model: Layer, precision: str, last: Any = None, count: int = 0) -> None:
         self.last, self.count, taken = last, count, dict(model.named_layers())
         # A layer's own name has no dot at its end.
         self.output, *inputs = (f"{name}." if name in taken else name for name in ("output", *_input_names(model)))
@@ -100,7 +100,7 @@ class _Translation:
         return self.node(layer, name, layer._join, parts) if layer._wiring == "joined" else parts
 
     def count_outputs(self, *inputs: Value) -> Value:
-        outputs = _lower_users(self.last, "", *inputs)  # type: ignore[arg-type]
+        outputs = _lower_users(self.last, "", *inputs)
         self.count = len(outputs)
         return outputs[0]
 

@@ -102,6 +102,10 @@ def activation_gradient(model: Layer, x: object, name: str, gradient: Any) -> tu
     name_of, found = namer(model), list[np.ndarray]()
     model[name]
 
+    def keep(gradients: list[np.ndarray]) -> list[np.ndarray]:
+        found[1][...] = gradients[0]
+        return []
+
     def observer(layer: Layer, output: Any) -> Any:
         if name_of(layer) != name or found:
             return output
@@ -110,7 +114,7 @@ def activation_gradient(model: Layer, x: object, name: str, gradient: Any) -> tu
         recording: Any = current.recording
         values = recording.operand(output)._computed()
         found.extend([np.array(values), np.zeros_like(values)])
-        return recording.opaque([], [values], lambda gradients: np.copyto(found[1], gradients[0]) or [])[0]
+        return recording.opaque([], [values], keep)[0]
 
     with tracing(None, probing=True, observer=observer):
         output, backward = run(model, checked_inputs(model, x), False)
