@@ -127,9 +127,7 @@ def _intermediate(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray
     """A filter's result in the input's dtype, as in SciPy, or in a wider one if it does not fit."""
     note(None)
     input = without_mask(input)
-    is_flat = isinstance(filter.first if isinstance(filter, Chain) else filter, Rank)
-    own = np.dtype(input.dtype.name) if is_flat or input.dtype != bool else _INT64
-    for dtype in (own, _INT64):
+    for dtype in (input.dtype.newbyteorder("="), _INT64):
         try:
             filter.write(input, result := empty(input.shape, dtype), rules)
         except DoesNotFitError:

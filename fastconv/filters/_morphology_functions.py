@@ -41,7 +41,9 @@ def _grey(
     if size is None and footprint is None and structure is None:
         raise ValueError("size, footprint, or structure must be specified")
     input = as_real_input(input, nan_policy)
-    if input.dtype == bool and type(input) is np.ndarray and np.any(structure):
+    if input.dtype == bool and np.any(structure):
+        if type(input) is not np.ndarray:
+            raise TypeError("heights cannot be added to booleans in a Dask or masked array; pass a shape as footprint")
         # Such sums have no meaning but the one that SciPy's wrapping bytes give them.
         arguments = input, size, footprint, structure, output, mode, cval, origin
         return hand_over(f"ndimage.{name}", "a structure of heights on booleans", *arguments, axes=axes)

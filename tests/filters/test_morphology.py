@@ -18,7 +18,7 @@ def theirs():
 
 
 def window_within(random):
-    """SciPy reflects wrongly far beyond an array, and adds axes to a structure wrongly."""
+    """SciPy reflects wrongly far beyond an array."""
     shape, window = random_window(random, 1500)
     shape[window["axes"]] = np.maximum(shape[window["axes"]], window["footprint"].shape)
     return shape, window
@@ -31,7 +31,7 @@ def test_grey_morphology_has_scipys_answers(theirs, name, dtype):
     for _ in range(20):
         shape, window = window_within(random)
         array = random.normal(0, 300, shape).astype(dtype)
-        if len(window["axes"]) == len(shape) and random.random() < 0.6:
+        if random.random() < 0.6:
             window["structure"] = random.normal(0, 30, window["footprint"].shape) * (random.random() < 0.8)
         expected = getattr(theirs, name)(array, **window)
         assert_array_equal(
@@ -58,6 +58,18 @@ def test_results_that_do_not_fit_are_refused():
     assert_array_equal(ndimage.morphological_gradient(extremes, 3, output=np.int16), [200, 200, 100])
     with pytest.raises(OverflowError, match="uint8"):
         ndimage.black_tophat(np.uint8([5, 5, 5]), 3, mode="constant")
+
+
+def test_heights_on_booleans_are_left_to_scipy(theirs):
+    array, keywords = np.random.default_rng(5).random((9, 9)) < 0.7, {"structure": np.ones((3, 3))}
+    assert_array_equal(ndimage.white_tophat(array, **keywords), theirs.white_tophat(array, **keywords), strict=True)
+    with pytest.raises(TypeError, match="footprint"):
+        ndimage.white_tophat(np.ma.masked_equal(array, False), **keywords, nan_policy="omit")
+
+
+def test_the_gradient_of_a_mask_is_its_outline():
+    outline = ndimage.morphological_gradient(np.array([0, 0, 1, 1, 1, 0], bool), 3)
+    assert_array_equal(outline, np.array([0, 1, 1, 0, 1, 1], bool), strict=True)
 
 
 def test_only_the_result_has_to_fit():
@@ -92,7 +104,6 @@ def test_binary_morphology_has_scipys_answers(theirs, name):
         keywords["mask"] = random.random(shape) < 0.8 if random.random() < 0.5 else None
         settles = structure is None or structure[tuple(np.array(structure.shape) // 2 + origin)]
         iterations = random.choice([1, 1, 2, 3, 40, 0 if settles else 41])
-        # SciPy's other way can write outside its arrays.
         expected = getattr(theirs, name)(array, structure, iterations, brute_force=True, **keywords)
         assert_array_equal(getattr(ndimage, name)(array, structure, iterations, **keywords), expected, strict=True)
 
