@@ -42,7 +42,7 @@ class Costs(NamedTuple):
     round_column: float = 6.0  # of weights
     balance: float = 12.0  # of weights, to find the input channels' factors; it runs on one thread
     share: float = 8.0  # of rounded weights that one thread makes and all read
-    rescale: float = 1.3  # of integer sums that become real numbers
+    rescale: float = 2.0  # of integer sums that become real numbers
     scatter: float = 2.5  # of products that are added where they land
     # Products, relative to those of channel vectors:
     pixel_product: float = 1.1

@@ -1,5 +1,5 @@
 # Bound convolutions on prepared weights as `Work` for a program: one layer, or a chain of them by bands.
-# Builds on winograd/forward.pxi and _kernels.pyx.
+# Builds on winograd/guard.pxi and _kernels.pyx.
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free

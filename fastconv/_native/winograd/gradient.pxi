@@ -1,6 +1,6 @@
 # The Winograd weight gradient: the output's gradient plays the kernel, products are summed over tiles, and one last
 # transform gives the taps.
-# Builds on conv/direct_gradient.pxi, conv/exact.pxi, conv/prefetch.pxi, conv/tile.pxi, conv/weights.pxi, forward.pxi,
+# Builds on conv/direct_gradient.pxi, conv/exact.pxi, conv/prefetch.pxi, conv/tile.pxi, conv/weights.pxi, job.pxi,
 # tiling.pxi and transforms.pxi.
 
 from libc.math cimport INFINITY
