@@ -103,7 +103,7 @@ class Convolve(Step):
         self._router  # noqa: B018 (made once, and shared by all copies)
         step = super().copy(inputs)
         step._formats, step._precedent = {}, None
-        vars(step).pop("route", None)
+        step.__dict__.pop("route", None)
         return step
 
     def use_precision(self, precision: str) -> None:
@@ -156,13 +156,13 @@ class Convolve(Step):
             bound = self.bind_route(route, five_axes(input, rank), five_axes(out, rank), residual)
             self._precedent = self._router.remember(route, bound, self.packed.pack(route)[0])
             threads = max([planned.threads for planned in route.kernels])
-        parts = [bound]
         if maps:
             factors, terms = (array.reshape(len(array), -1) for array in maps)
-            if not parts[0].map_input(factors, terms, self.input_clamp):
+            if not bound.map_input(factors, terms, self.input_clamp):
                 return []
         if addend is not None:
-            parts[0].add_last(five_axes(addend, rank))
+            bound.add_last(five_axes(addend, rank))
+        parts = [bound]
         while parts[0].earlier is not None:
             parts.insert(0, parts[0].earlier)
         work = conv_kernels(out.dtype).ConvolutionWork

@@ -262,9 +262,9 @@ def take(value: Value, indices: Value, axis: int) -> Value:
 
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
-    index = indices.item() if isinstance(indices, np.ndarray) and not indices.ndim else length
-    if isinstance(value, np.ndarray) and -length <= index < length:
-        return np.array(value[(*[slice(None)] * axis, index, ...)], order="C")
+    index = indices.item() if isinstance(indices, np.ndarray) and indices.size == 1 else length
+    if isinstance(value, np.ndarray) and value.ndim == 1 and -length <= index < length:
+        return np.array(value[index], ndmin=indices.ndim)
     shape = (*value.shape[:axis], *indices.shape, *value.shape[axis + 1 :])
     if isinstance(value, Tensor) and isinstance(indices, np.ndarray) and is_float(value.dtype):
         result = resample(value, {axis: SparseRows.picking(checked(indices).ravel() % max(length, 1), value.dtype)})

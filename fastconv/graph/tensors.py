@@ -74,7 +74,8 @@ class Step:
     def copy(self, inputs: list[Value | None]) -> Self:
         """A step like this one, which still needs an `output`."""
         step = object.__new__(type(self))
-        step.__dict__ = {**self.__dict__, "inputs": inputs, "number": next(_numbers)}
+        step.__dict__ = self.__dict__.copy()
+        step.inputs, step.number = inputs, next(_numbers)
         return step
 
     def emit(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Value:

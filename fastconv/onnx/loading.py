@@ -10,6 +10,7 @@ import numpy as np
 from fastconv.graph import Network, elementwise
 from fastconv.graph.structure import Graph, Input, Node
 from fastconv.onnx import shapes
+from fastconv.onnx.channels import fold_channels
 from fastconv.onnx.data import declared_shape, messages
 from fastconv.onnx.integers import in_eight_bits
 from fastconv.onnx.nodes import check_order, without_input_rounding
@@ -134,6 +135,7 @@ def _translated(
         if dtype == np.float16:
             nodes.append(Node(name, "Cast", elementwise.cast, [name], [name], {"dtype": dtype}))
     graph = Graph(nodes, dict(constants), inputs, outputs, optional, _free_axes(free_axes, inputs, optional), precision)
+    fold_channels(graph)
     recognize(graph)
     for node in graph.nodes:
         if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):

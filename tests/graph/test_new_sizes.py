@@ -78,6 +78,22 @@ def test_arithmetic_on_shapes_is_shared_only_where_it_is_the_same():
         np.testing.assert_equal(list(network(input)), list(reference(model, input)))
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_chunk_of_channels_is_worked_out_once(axis, monkeypatch):
+    b = Builder()
+    x = b.Relu(b.conv("x", 3, 10))
+    length = b.Gather(b.Shape(x), [axis])
+    half = b.Div(b.Add(length, [1]), [2])
+    first, second = b.Slice(x, [0], half, [axis]), b.Slice(x, half, length, [axis])
+    model = b.model(b.Concat(first, second, b.Tanh(second), axis=axis), b.Reshape(x, b.Concat([-1], length, axis=0)))
+    network, traced, trace = load(model), [], structure.trace
+    monkeypatch.setattr(structure, "trace", lambda nodes, values: trace((traced.append(n) or n for n in nodes), values))
+    for size in [(6, 8), (9, 7), (12, 5), (7, 11)]:
+        input = random(1, 3, *size)
+        assert_close(network(input), reference(model, input))
+    assert ("Gather" in {node.kind for node in traced}) == (axis != 1)
+
+
 def test_the_block_of_activations_grows_in_place():
     b = Builder()
     model = b.model(b.Relu(b.conv("x", 4, 4)), shape=[1, 4, "height", "width"])

@@ -182,7 +182,7 @@ def test_a_signal_ends_a_long_program(value):
     with fc.threads(2):
         pipeline = Pipeline(network._graph, network.outputs)
         plan = Plan(pipeline, pipeline.stages[0], [input])
-        workspace = Workspace(plan, Activations(plan.layout.nbytes))
+        workspace = Workspace(plan, Activations(plan.layout.nbytes, 0))
     (program,), (result,) = workspace.calls, workspace.results
     result[...] = -1
     workspace.fill([input])

@@ -53,7 +53,7 @@ cdef void describe(layer, setting, Problem* problem):
     problem.columns, problem.is_pointwise = problem.outputs, True
     for axis in range(AXES):
         window = &problem.axes[axis]
-        window.input, window.output, window.kernel, window.stride, window.dilation, window.before = axes[axis]
+        window.input, window.output, window.kernel, window.stride, window.dilation, window.before = <tuple>axes[axis]
         problem.size[axis] = window.output
         problem.positions *= window.output
         problem.input_positions *= window.input
@@ -76,11 +76,12 @@ cdef tuple as_tuple(const Size* values):
 
 
 cdef as_choice(const Problem* problem, Candidate found, fallback=None):
-    return _model.Choice(
+    # The named tuple's own constructor would take longer than most searches.
+    return tuple.__new__(_model.Choice, (
         found.cycles, found.method, found.stage, as_tuple(found.box), found.panel, found.chunk, found.unfold,
         as_tuple(found.tile_outputs), as_tuple(found.tile_taps), found.block, found.partitions, found.keeps,
         found.joins_rows, found.skips_zeros, (1, 1, 1, 1), found.spacing, fallback, found.rounds, problem.machine.vnni,
-    )
+    ))
 
 
 cdef Problem of_typical_size(Problem problem):
