@@ -133,7 +133,7 @@ def accelerate(model: _Model, *, verbose: bool = False) -> _Model:
             module.__class__ = _LAYERS[type(module)]
         if isinstance(module, _Conv | _ConvTranspose | _Pool):
             switched += 1
-        elif isinstance(module, tuple(_LAYERS)):
+        elif issubclass(type(module), tuple(_LAYERS)):
             skipped.append(f"  {name or 'the model'} ({type(module).__name__}): {_reason_to_skip(module)}")
     if verbose:
         print(f"layers switched to fastconv: {switched}, skipped: {len(skipped)}", *skipped, sep="\n")

@@ -18,7 +18,7 @@ from fastconv._core.shared import MOST_THREADS
 from fastconv._ops.elementwise import bind_copy
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-DTYPES = {torch.float32: FLOAT32, torch.float64: FLOAT64}
+DTYPES: dict[torch.dtype, np.dtype] = {torch.float32: FLOAT32, torch.float64: FLOAT64}
 
 
 def has_strides(tensor: Tensor) -> bool:

@@ -66,6 +66,7 @@ OURS = {
 }
 THEIRS = """
     x.double().float(); x.long(); x.clamp(x.mean()); x.clamp(1, -1); 2**x; x.norm(1)
+    F.elu_(x * 1, 1.0, 2.0)
     torch.div(x, 2, rounding_mode="floor")
     x.sum(dtype=torch.complex64).real; x[[1, 0]]; x[True]; x.roll(3); F.interpolate(x, 3, mode="area")
     F.interpolate(x, 3, mode="bilinear", antialias=True); F.max_pool2d(x, 2, return_indices=True)[1]; x.max(1)[0]
@@ -139,12 +140,14 @@ def test_what_fastconv_lacks_is_still_right():
     assert_all_close(THEIRS, compiled(function, fullgraph=True)(*inputs), function(*inputs))
 
 
-def test_nearest_pixels_are_those_of_pytorch():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_nearest_pixels_are_those_of_pytorch(dtype):
     def function(x, length):
         return F.interpolate(x, (length, 3))
 
     fast = compiled(function, dynamic=True)
     for before, after in [(14, 46), (26, 22), (26, 44), (28, 46), (39, 33), (6, 74), (30, 58), (10, 94)]:
-        x = torch.randn(2, 2, before, 5)
+        x = torch.randn(2, 2, before, 5, dtype=dtype)
         actual, report = explained(fast, x, after)
-        assert report.left == () and torch.equal(actual, function(x, after))
+        assert torch.equal(actual, function(x, after))
+        assert report.left == () or dtype == torch.float64

@@ -46,6 +46,18 @@ def test_a_model_trains_as_one_part(kind):
     assert assert_as_eager(kind, train).parts == 3
 
 
+def test_a_whole_step_is_compiled():
+    def step(model, batch):
+        loss = nn.functional.cross_entropy(model(batch), torch.arange(4))
+        loss.backward()
+        return loss
+
+    ours, theirs = made(ResNet).double(), made(ResNet).double()
+    loss, report = explained(compiled(step), ours, images())
+    assert (report.parts, report.graphs) == (1, 1)
+    assert_close([loss, gradients(ours)], [step(theirs, images()), gradients(theirs)])
+
+
 def test_float32_in_channels_last():
     model, batch = made(ConvNeXt).to(memory_format=torch.channels_last), images().float().requires_grad_()
     output, report = explained(compiled(model), batch)

@@ -69,6 +69,8 @@ def clamp(input: Value, min: float | None = None, max: float | None = None) -> V
 
 @operator("elu")
 def elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    if not isinstance(inplace, bool):
+        raise TypeError("`elu_` takes a scale in that place")
     return add(_activation("relu", input), apply(np.expm1, clamp(input, None, 0)), alpha=alpha)
 
 
@@ -140,7 +142,7 @@ def variance(
     input: Value, dim: Axes = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Value:
     if isinstance(dim, bool):
-        dim, unbiased = None, dim
+        return variance(input, None, dim)
     count = math.prod(input.shape[axis] for axis in axes_of(input, dim))
     freedom = count - (unbiased if correction is None else correction)
     if freedom <= 0:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _layer = functools.partial(operator, is_heavy=True)
 _layer_in_ranks = functools.partial(operator_in_ranks, is_heavy=True)
 
 
-def _per_axis(sizes: Sizes) -> Sizes:
+def _per_axis(sizes: Sizes | str | None) -> Any:
     """PyTorch repeats a sequence of one number."""
     return sizes[0] if isinstance(sizes, tuple | list) and len(sizes) == 1 else sizes
 
@@ -54,8 +55,8 @@ def max_pool(
     rank: int, input: Value, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Value:
-    window = map(_per_axis, (kernel_size, stride, padding, dilation))
-    return _pool(input, PoolSpec(rank, "max", "channels_first", *window, ceil_mode))
+    kernel_size, stride, padding, dilation = map(_per_axis, (kernel_size, stride, padding, dilation))
+    return _pool(input, PoolSpec(rank, "max", "channels_first", kernel_size, stride, padding, dilation, ceil_mode))
 
 
 @_layer_in_ranks("avg_pool")
@@ -63,9 +64,9 @@ def average_pool(
     rank: int, input: Value, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Value:
-    window = map(_per_axis, (kernel_size, stride, padding))
-    spec = PoolSpec(rank, "average", "channels_first", *window, 1, ceil_mode, count_include_pad, divisor_override)
-    return _pool(input, spec)
+    kernel_size, stride, padding = map(_per_axis, (kernel_size, stride, padding))
+    spec = PoolSpec(rank, "average", "channels_first", kernel_size, stride, padding, ceil_mode=ceil_mode)
+    return _pool(input, spec._replace(count_include_pad=count_include_pad, divisor_override=divisor_override))
 
 
 @_layer_in_ranks("adaptive_avg_pool")

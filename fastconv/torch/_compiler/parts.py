@@ -124,7 +124,8 @@ class Part:
         for call, (node, _) in self._members.items():
             # A view takes no values from its other arguments.
             count = 0 if node.kind == "detach" else 1 if OPERATORS[node.kind].views else None
-            found[call] = set().union(*(found[source] for source in call.all_input_nodes[:count]))
+            sources = [source for source in call.all_input_nodes if not is_number(source)]
+            found[call] = set().union(*(found[source] for source in sources[:count]))
         return [found[call] for call in self.outputs]
 
     def their_backward(self, inputs: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Tensor | None]) -> Any:
@@ -179,6 +180,7 @@ class _Differentiated(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch._disable_dynamo  # A compiled training step would otherwise be traced into this.
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         part, needs, done, ctx.done = ctx.part, ctx.needs_input_grad[1:], ctx.done, None
         given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}

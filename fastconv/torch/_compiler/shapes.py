@@ -208,6 +208,13 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float |
     return op.pad(input, pairs=tuple(pairs), border="zeros" if mode == "constant" else mode, fill=value or 0)
 
 
+def _has_unclear_pixels(count: int, step: float) -> bool:
+    """Whether it matters in which precision the positions are multiplied."""
+    rows = np.arange(count, dtype=np.float32)
+    single, double = rows * np.float32(step), (rows * np.float64(step)).astype(np.float32)
+    return not np.array_equal(np.floor(single), np.floor(double))
+
+
 @operator("interpolate", is_heavy=True, any_size=False)
 def interpolate(
     input: Value,
@@ -238,5 +245,7 @@ def interpolate(
     for axis, (length, count, scale) in enumerate(zip(lengths, counts, scales, strict=True), 2):
         if count != length:
             step = (length - 1) / max(count - 1, 1) if align_corners else 1 / scale
+            if method == "nearest" and input.dtype == np.float64 and _has_unclear_pixels(count, step):
+                raise ValueError("PyTorch's own kernels differ on which pixel is nearest")
             axes.append(op.Resized(axis, count, step, method))
     return op.resample(input, axes=tuple(axes))

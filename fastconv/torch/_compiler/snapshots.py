@@ -61,7 +61,7 @@ def _marked(tensor: Tensor) -> _Mark | None:
         _marks.pop(storage, None)
         # Memory that NumPy or a file shares cannot be resized. A DLPack capsule holds this tensor, or a view of it.
         is_private = storage.resizable() and not storage.is_shared()
-        is_alone = _storage_Use_Count(storage._cdata) == _OWN_USES and tensor._use_count() == 1
+        is_alone = _storage_Use_Count(storage._cdata) == _OWN_USES and tensor._use_count() == 1  # type: ignore[attr-defined]
         if not (is_private and is_alone and type(tensor) is torch.nn.Parameter):
             return None
         try:
@@ -142,7 +142,7 @@ class Snapshot:
         self.arrays = [_array_like(tensor, next(copies[is_large])) for tensor, is_large in pairs]
         self._small_bytes = b"".join(copy.data for copy in small)
         #: Where the small tensors lay at the latest call, and that memory.
-        self._places: tuple[list[int], list[memoryview]] = [], []
+        self._places: tuple[Sequence[object], list[memoryview]] = [], []
         self._count()
 
     def _count(self) -> None:
