@@ -88,7 +88,7 @@ def dynamic_quantize_linear(input: Value) -> tuple[Value, Value, Value]:
 
 
 def _dynamic_scale(least: np.ndarray, most: np.ndarray, out: np.ndarray) -> None:
-    out[()] = (max(most[()], 0) - min(least[()], 0)) / 255 or 1
+    out[()] = (np.maximum(most, 0) - np.minimum(least, 0)) / 255 or 1
 
 
 def _dynamic_zero_point(least: np.ndarray, scale: np.ndarray, out: np.ndarray) -> None:
