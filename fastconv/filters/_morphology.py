@@ -123,29 +123,45 @@ def _differences_fit(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> bo
     return lowest <= int(left.min()) - int(right.max()) and int(left.max()) - int(right.min()) <= highest
 
 
+def new_result(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray:
+    """A filter's result in the dtype of `input`, which has elements and no mask. Its ranks can be replayed."""
+    note(None)
+    dtype = input.dtype.newbyteorder("=")
+    if isinstance(filter, Chain):
+        filter, input = filter.second, _intermediate(filter.first, input, rules)
+    if isinstance(filter, Repeated) and filter.is_one_rank and input.dtype == bool:
+        filter = filter.step
+    if isinstance(filter, Rank) and input.dtype == dtype:
+        return filter.result(input, rules.fill)
+    filter.write(input, result := empty(input.shape, dtype), rules)
+    return result
+
+
 def _intermediate(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray:
     """A filter's result in the input's dtype, as in SciPy, or in a wider one if it does not fit."""
-    note(None)
     input = without_mask(input)
-    for dtype in (input.dtype.newbyteorder("="), _INT64):
-        try:
-            filter.write(input, result := empty(input.shape, dtype), rules)
-        except DoesNotFitError:
-            continue
-        return result
-    filter.write(input, result := empty(input.shape, FLOAT64), rules)
+    try:
+        return new_result(filter, input, rules)
+    except DoesNotFitError:
+        pass
+    try:
+        filter.write(input, result := empty(input.shape, _INT64), rules)
+    except DoesNotFitError:
+        filter.write(input, result := empty(input.shape, FLOAT64), rules)
     return result
 
 
 class Repeated(Filter):
     """A binary erosion or dilation, so many times, or for 0 until nothing changes. It changes only within `mask`."""
 
-    __slots__ = ("is_highest", "iterations", "mask", "neighbourhood")
+    __slots__ = ("is_highest", "is_one_rank", "iterations", "mask", "neighbourhood", "step")
 
     def __init__(
         self, neighbourhood: Neighbourhood, is_highest: bool, iterations: int, mask: np.ndarray | None = None
     ) -> None:
         self.neighbourhood, self.is_highest, self.iterations, self.mask = neighbourhood, is_highest, iterations, mask
+        self.step = Rank(neighbourhood, -is_highest)
+        self.is_one_rank = iterations == 1 and mask is None and neighbourhood.size > 0
 
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
         return self.neighbourhood.extents()
@@ -173,7 +189,7 @@ class Repeated(Filter):
 
     def _step(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
         if self.neighbourhood.size:
-            Rank(self.neighbourhood, -self.is_highest).write(input, out, rules)
+            self.step.write(input, out, rules)
         else:
             note(None)
             out[...] = not self.is_highest

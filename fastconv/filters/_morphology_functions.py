@@ -1,6 +1,7 @@
 """The grey and binary morphology of `fastconv.ndimage`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,11 @@ def _grey(
         arguments = input, size, footprint, structure, output, mode, cval, origin
         return hand_over(f"ndimage.{name}", "a structure of heights on booleans", *arguments, axes=axes)
     _arguments.warn_of_unused_size(size, footprint)
-    window = input.ndim, size, footprint, structure, mode, origin, axes, nan_policy
-    erosion, dilation = (_arguments.extreme(*window, is_highest=each, is_mirrored=each) for each in (False, True))
+    build: Callable[..., Filter] = (
+        _arguments.extreme if structure is None else partial(_arguments.with_structure, structure)
+    )
+    window = footprint, input.ndim, size, mode, origin, axes, nan_policy
+    erosion, dilation = build(*window, False, False), build(*window, True, True)
     return run(_FROM_EROSION_AND_DILATION[name](erosion, dilation), input, output, cval, nan_policy)
 
 
@@ -236,7 +240,7 @@ def binary_erosion(
     array([0, 0, 1, 0, 0, 0])
     """
     input = as_real_input(input)
-    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, False)]
+    steps = [_arguments.binary_step(structure, input.ndim, iterations, origin, axes, False)]
     return run_binary(steps, input, mask, output, border_value)
 
 
@@ -254,7 +258,7 @@ def binary_dilation(
 ) -> np.ndarray:
     """Put the structure on each true element. The parameters are those of `binary_erosion`."""
     input = as_real_input(input)
-    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, True)]
+    steps = [_arguments.binary_step(structure, input.ndim, iterations, origin, axes, True)]
     return run_binary(steps, input, mask, output, border_value)
 
 
@@ -272,7 +276,7 @@ def binary_opening(
 ) -> np.ndarray:
     """Erode `iterations` times and then dilate as often. See `binary_erosion` for the parameters."""
     input = as_real_input(input)
-    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, each) for each in (False, True)]
+    steps = [_arguments.binary_step(structure, input.ndim, iterations, origin, axes, each) for each in (False, True)]
     return run_binary(steps, input, mask, output, border_value)
 
 
@@ -290,5 +294,5 @@ def binary_closing(
 ) -> np.ndarray:
     """Dilate `iterations` times and then erode as often. See `binary_erosion` for the parameters."""
     input = as_real_input(input)
-    steps = [_arguments.binary_step(input.ndim, structure, iterations, origin, axes, each) for each in (True, False)]
+    steps = [_arguments.binary_step(structure, input.ndim, iterations, origin, axes, each) for each in (True, False)]
     return run_binary(steps, input, mask, output, border_value)

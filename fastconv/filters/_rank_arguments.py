@@ -6,14 +6,16 @@ Where SciPy matches sizes and origins to `axes` in one order for a box and in an
 import functools
 import operator
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fastconv._core.arrays import as_array, is_dask_array
 from fastconv._core.replay import note
+from fastconv._core.runtime import planned
 from fastconv.filters._linear import Filter, as_input, omits_nan
-from fastconv.filters._morphology import Chain, Repeated, Structured
+from fastconv.filters._morphology import Chain, Repeated, Structured, new_result
 from fastconv.filters._ndimage_arguments import (
     as_fill,
     as_output,
@@ -27,6 +29,33 @@ from fastconv.filters._ndimage_arguments import (
 from fastconv.filters._numbers import DoesNotFitError
 from fastconv.filters._ranks import Neighbourhood, Rank, Span
 from fastconv.filters._window import Rules
+
+_Filter = TypeVar("_Filter", bound=Filter)
+_LARGEST_KEPT_FOOTPRINT = 4096  # in bytes; among the plans, of which only the number is capped
+
+
+def _kept(build: Callable[..., _Filter]) -> Callable[..., _Filter]:
+    """Cache a function whose first argument is a footprint, by that array's values."""
+
+    @planned
+    def from_bytes(shape: tuple[int, ...] | None, dtype: str, elements: bytes, *arguments: Any) -> _Filter:
+        filter = build(None if shape is None else np.frombuffer(elements, dtype).reshape(shape), *arguments)
+        if isinstance(filter, Rank):
+            filter.is_from_array = shape is not None
+        return filter
+
+    def lookup(footprint: Any, *arguments: Any) -> _Filter:
+        if footprint is None:
+            return from_bytes(None, "", b"", *arguments)
+        if (
+            type(footprint) is np.ndarray
+            and footprint.dtype.kind in "biuf"
+            and footprint.nbytes <= _LARGEST_KEPT_FOOTPRINT
+        ):
+            return from_bytes(footprint.shape, footprint.dtype.str, footprint.tobytes(), *arguments)
+        return build(footprint, *arguments)
+
+    return lookup
 
 
 def as_real_input(input: Any, nan_policy: str = "propagate") -> np.ndarray:
@@ -43,6 +72,12 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, nan_policy: s
     if type(input) is not np.ndarray and is_dask_array(input):
         in_memory = functools.partial(_run_block, filter, output=output, cval=cval, nan_policy=nan_policy)
         return filter.map_chunks(in_memory, input, output)
+    is_replayed_whole = isinstance(filter, Rank) and not filter.is_from_array
+    if output is None and type(input) is np.ndarray and input.size and input.ndim and not is_replayed_whole:
+        try:
+            return new_result(filter, input, Rules(as_fill(cval, input.dtype)))
+        except DoesNotFitError:
+            raise _overflow(input.dtype) from None
     is_fresh = output is None or isinstance(output, type | np.dtype | str)
     out = as_output(input.dtype.newbyteorder("=") if output is None else output, input.shape, False, is_fresh)
     if out.dtype.kind not in "biuf":
@@ -53,8 +88,12 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, nan_policy: s
         if out.size:
             filter.write(np.atleast_1d(input), np.atleast_1d(out), Rules(as_fill(cval, input.dtype)))
     except DoesNotFitError:
-        raise OverflowError(f"the result does not fit {out.dtype}; ask for output=np.float64") from None
+        raise _overflow(out.dtype) from None
     return output if isinstance(output, np.ndarray) else out
+
+
+def _overflow(dtype: np.dtype) -> OverflowError:
+    return OverflowError(f"the result does not fit {dtype}; ask for output=np.float64")
 
 
 def _run_block(filter: Filter, block: Any, output: Any, cval: Any, nan_policy: str) -> np.ndarray:
@@ -101,11 +140,11 @@ def warn_of_unused_size(size: Any, footprint: Any) -> None:
         warnings.warn("ignoring size because footprint is set", stacklevel=callers_level())
 
 
-def extreme(
+def with_structure(
+    structure: Any,
+    footprint: Any,
     rank: int,
     size: Any,
-    footprint: Any,
-    structure: Any,
     mode: Any,
     origin: Any,
     axes: Any,
@@ -142,6 +181,10 @@ def extreme(
     return Structured(neighbourhood, heights if is_highest else -heights, is_highest, omits)
 
 
+#: The same without its first argument.
+extreme = _kept(functools.partial(with_structure, None))
+
+
 def _mirrored(origins: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) != len(origins):
         raise RuntimeError(f"footprint.ndim ({len(shape)}) must match len(axes) ({len(origins)})")
@@ -156,11 +199,11 @@ def line(rank: int, size: int, axis: int, mode: Any, origin: int, nan_policy: st
     return Rank(box, -is_highest, omits_nan(nan_policy))
 
 
+@_kept
 def ranked(
-    rank: int, place: float, size: Any, footprint: Any, mode: Any, origin: Any, axes: Any, nan_policy: str
+    footprint: Any, rank: int, place: float, size: Any, mode: Any, origin: Any, axes: Any, nan_policy: str
 ) -> Rank:
     """`place` is an int for a rank and a float for a percentile."""
-    warn_of_unused_size(size, footprint)
     axes, mode = checked_axes(frozen(axes), rank), frozen(mode)
     if footprint is not None:
         footprint = _as_footprint(footprint)
@@ -181,7 +224,8 @@ def ranked(
     return filter
 
 
-def binary_step(rank: int, structure: Any, iterations: Any, origin: Any, axes: Any, is_dilation: bool) -> Repeated:
+@_kept
+def binary_step(structure: Any, rank: int, iterations: Any, origin: Any, axes: Any, is_dilation: bool) -> Repeated:
     if not hasattr(iterations, "__index__"):
         raise TypeError(f"iterations parameter should be an integer, got {iterations!r}")
     axes = checked_axes(frozen(axes), rank)
@@ -225,6 +269,7 @@ def _run_masked(steps: list[Repeated], input: np.ndarray, mask: np.ndarray | Non
         is_usable = mask.dtype == bool and (output is bool or not np.may_share_memory(mask, output))
         mask = np.atleast_1d(mask if is_usable else mask != 0)
     for step in steps:
-        masked = Repeated(step.neighbourhood, step.is_highest, step.iterations, mask)
-        input = run(masked, input, output if step is steps[-1] else bool, fill)
+        masked = step if mask is None else Repeated(step.neighbourhood, step.is_highest, step.iterations, mask)
+        target = output if step is steps[-1] else bool
+        input = run(masked, input, None if target is bool and input.dtype == bool else target, fill)
     return input

@@ -46,7 +46,7 @@ def minimum_filter(
     """
     input = as_real_input(input, nan_policy)
     _arguments.warn_of_unused_size(size, footprint)
-    filter = _arguments.extreme(input.ndim, size, footprint, None, mode, origin, axes, nan_policy, False)
+    filter = _arguments.extreme(footprint, input.ndim, size, mode, origin, axes, nan_policy, False)
     return run(filter, input, output, cval, nan_policy)
 
 
@@ -66,7 +66,7 @@ def maximum_filter(
     """Take the highest element of each window. The parameters are those of `minimum_filter`."""
     input = as_real_input(input, nan_policy)
     _arguments.warn_of_unused_size(size, footprint)
-    filter = _arguments.extreme(input.ndim, size, footprint, None, mode, origin, axes, nan_policy, True)
+    filter = _arguments.extreme(footprint, input.ndim, size, mode, origin, axes, nan_policy, True)
     return run(filter, input, output, cval, nan_policy)
 
 
@@ -137,7 +137,8 @@ def median_filter(
     array([3, 3, 5, 9, 5, 2])
     """
     input = as_real_input(input, nan_policy)
-    filter = _arguments.ranked(input.ndim, 50.0, size, footprint, mode, origin, axes, nan_policy)
+    _arguments.warn_of_unused_size(size, footprint)
+    filter = _arguments.ranked(footprint, input.ndim, 50.0, size, mode, origin, axes, nan_policy)
     return run(filter, input, output, cval, nan_policy)
 
 
@@ -161,7 +162,8 @@ def rank_filter(
     stops at the last of them.
     """
     input = as_real_input(input, nan_policy)
-    filter = _arguments.ranked(input.ndim, operator.index(rank), size, footprint, mode, origin, axes, nan_policy)
+    _arguments.warn_of_unused_size(size, footprint)
+    filter = _arguments.ranked(footprint, input.ndim, operator.index(rank), size, mode, origin, axes, nan_policy)
     return run(filter, input, output, cval, nan_policy)
 
 
@@ -184,7 +186,8 @@ def percentile_filter(
     A negative `percentile` counts from 100. The other parameters are those of `median_filter`.
     """
     input = as_real_input(input, nan_policy)
-    filter = _arguments.ranked(input.ndim, float(percentile), size, footprint, mode, origin, axes, nan_policy)
+    _arguments.warn_of_unused_size(size, footprint)
+    filter = _arguments.ranked(footprint, input.ndim, float(percentile), size, mode, origin, axes, nan_policy)
     return run(filter, input, output, cval, nan_policy)
 
 
@@ -227,5 +230,5 @@ def _median_with_zeros(array: np.ndarray, kernel_size: Ints | None, warns_of_pad
     if warns_of_padding and any(size > length for size, length in zip(sizes, array.shape, strict=True)):
         note(None)
         warnings.warn("kernel_size exceeds volume extent: the volume will be zero-padded.", stacklevel=callers_level())
-    filter = _arguments.ranked(array.ndim, 50.0, tuple(map(int, sizes)), None, "constant", 0, None, "propagate")
+    filter = _arguments.ranked(None, array.ndim, 50.0, tuple(map(int, sizes)), "constant", 0, None, "propagate")
     return run(filter, array, None, 0)

@@ -24,6 +24,7 @@ _BUILDS: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4
 _MOST_PLAIN_BOX_ROWS = 8  # above which folding them is quicker
 _MOST_BOX_PLANES = 5  # above which they get a pass of their own
 _LONGEST_SHORT_AXIS = 12
+_WORD_BYTES = 7  # a replay takes ints of up to 59 bits
 _LARGEST_NETWORK = 512  # in elements of the footprint
 _PLANNING_CYCLES = 3000  # of an exchange: a tenth of the real cost, since a plan is kept
 
@@ -80,13 +81,28 @@ class Neighbourhood(NamedTuple):
 class Rank(Filter):
     """Picks one element of each window. An int counts from the lowest, or the highest; a float is a percentile."""
 
-    __slots__ = ("neighbourhood", "omits", "place", "rank")
+    __slots__ = ("is_from_array", "neighbourhood", "omits", "place", "rank", "spelling")
 
     def __init__(self, neighbourhood: Neighbourhood, place: float, omits: bool = False) -> None:
         self.neighbourhood, self.place, self.omits = neighbourhood, place, omits
         count = neighbourhood.size
         rank = int(self._rank_among(count)) if place not in (0, -1) else int(place)
         self.rank = -1 if rank == count - 1 else rank
+        self.is_from_array = False  # so the public function's call cannot be replayed, and `result` should be
+        self.spelling: tuple[Any, ...] = ()
+
+    def result(self, input: np.ndarray, fill: Any) -> np.ndarray:
+        """Filter into a new array of the input's dtype, by a call that can be replayed."""
+        spans, footprint = self.neighbourhood
+        if not self.spelling:
+            words = None
+            if footprint is not None:
+                packed = np.packbits(footprint).tobytes()
+                words = tuple(
+                    int.from_bytes(packed[at : at + _WORD_BYTES], "little") for at in range(0, len(packed), _WORD_BYTES)
+                )
+            self.spelling = tuple(map(tuple, spans)), words, self.place, self.omits
+        return _spelt_rank(input, *self.spelling, fill)
 
     def _rank_among(self, count: Any) -> np.ndarray:
         if isinstance(self.place, float):
@@ -243,6 +259,20 @@ class Rank(Filter):
             spans = tuple(Span(axis, length, 0, CONSTANT) for axis, length in enumerate(spaced.shape))
             self._pick(planes, results[: len(results) - last], Neighbourhood(spans, spaced), fill)
             target[...] = result[tuple(map(slice, target.shape))]
+
+
+@runtime.replayed
+def _spelt_rank(
+    input: np.ndarray, spans: tuple[Any, ...], words: tuple[int, ...] | None, place: float, omits: bool, fill: Any
+) -> np.ndarray:
+    """A replay compares plain numbers and not the values in arrays, so the footprint comes as words of bits."""
+    footprint, shape = None, [length for _, length, *_ in spans]
+    if words is not None:
+        packed = np.frombuffer(b"".join(word.to_bytes(_WORD_BYTES, "little") for word in words), np.uint8)
+        footprint = np.unpackbits(packed, count=math.prod(shape)).view(bool).reshape(shape)
+    out = empty(input.shape, input.dtype.newbyteorder("="))
+    Rank(Neighbourhood(tuple(Span(*span) for span in spans), footprint), place, omits).write(input, out, Rules(fill))
+    return out
 
 
 class _MetNanError(Exception):

@@ -48,6 +48,16 @@ def test_pictures_and_masks(theirs, name, dtype):
         assert_array_equal(getattr(ndimage, name)(array, **window), getattr(theirs, name)(array, **window), strict=True)
 
 
+@pytest.mark.parametrize("name", ["grey_erosion", "white_tophat", "binary_opening"])
+def test_repeated_calls_follow_the_footprint_and_the_values(theirs, name):
+    random, footprint = np.random.default_rng(6), disc(9)
+    keywords = {"structure" if "binary" in name else "footprint": footprint}
+    for call in range(12):
+        footprint[8, 8 - call // 3] ^= call % 3 == 0
+        array = random.random((30, 30)) < 0.97 if "binary" in name else random.random((30, 30))
+        assert_array_equal(getattr(ndimage, name)(array, **keywords), getattr(theirs, name)(array, **keywords))
+
+
 def test_results_that_do_not_fit_are_refused():
     extremes, output = np.int8([-100, 100, 0]), np.int8([1, 2, 3])
     with pytest.raises(OverflowError, match="int8"):
