@@ -15,6 +15,7 @@ import numpy as np
 
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.activation import Activation
+from fastconv._core.arrays import working_dtype
 from fastconv._core.borders import PADDING_MODES
 from fastconv._core.geometry import Shape
 from fastconv._core.shared import border_indices
@@ -134,7 +135,7 @@ def leak(gradient: Value, output: Value, input: Value, slopes: Value) -> Gradien
 
 
 def cast(gradient: Value, output: Value, input: Value, *, dtype: np.dtype) -> Gradients:
-    return [elementwise.cast(gradient, input.dtype) if elementwise.is_float(input.dtype) else gradient]
+    return [elementwise.cast(gradient, working_dtype(input=input.dtype))]
 
 
 def reshape(gradient: Value, output: Value, input: Value, *, shape: Shape) -> Gradients:

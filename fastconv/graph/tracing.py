@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.arrays import as_array, check_real
+from fastconv._core.arrays import FLOAT32, as_array, check_real
 from fastconv._core.geometry import Shape
 from fastconv._ops.elementwise import Instruction, bind_pass
 from fastconv.graph import operators
@@ -90,6 +90,8 @@ class Recording:
         #: Why no gradient can be given, and what the running `scope` was then.
         self.fault: tuple[str, str] | None = None
         self._scope = ""
+        #: An input that is not of floats was used as it is, so its gradient would be incomplete.
+        self.used_integers = False
         #: Sees each operator with its inputs, its outputs and its attributes.
         self.observer: Callable[[Operator, Sequence[Any], Sequence[Symbol], dict[str, Any]], None] | None = None
 
@@ -138,6 +140,8 @@ class Recording:
             if value is not None:
                 value = value if type(value) is Symbol else self.input(np.array(value))
                 follows |= value._is_followed
+                if value._is_followed and value.dtype is not FLOAT32 and not is_float(value.dtype):
+                    self.used_integers |= not (operator is operators.cast and is_float(attributes["dtype"]))
             inputs.append(value)
             forms.append(None if value is None else (value.shape, value.dtype))
             numbers.append(None if value is None else self._number_to_read(value))
@@ -216,7 +220,9 @@ class Recording:
         ):
             self.flush(reason)
         owner._is_lent = True
-        if symbol._is_followed:
+        if symbol._is_followed and not is_float(symbol.dtype):
+            self.used_integers = True
+        elif symbol._is_followed:
             self._untraced = self._untraced or operation
             if writes:
                 self._refuse(reason)

@@ -13,6 +13,7 @@ import numpy as np
 from fastconv._core.arrays import FLOAT32, as_array, check_real, working_dtype
 from fastconv.graph import operators
 from fastconv.graph.differentiation import PassCache
+from fastconv.graph.elementwise import is_float
 from fastconv.graph.symbols import Symbol, current
 from fastconv.graph.tracing import Recording, summed
 from fastconv.nn._context import context, setting
@@ -279,10 +280,12 @@ def recorded(
                 parameter.accumulate(gradients.pop(number))
         if not needed:
             return None
-        found = [
-            gradients[number] if number in gradients else np.zeros(shape, working_dtype(input=dtype))
-            for number, shape, dtype in sources
-        ]
+        found: list[np.ndarray | None] = []
+        for number, shape, dtype in sources:
+            if recording.used_integers and not is_float(dtype):
+                found.append(None)
+            else:
+                found.append(gradients[number] if number in gradients else np.zeros(shape, working_dtype(input=dtype)))
         return tuple(found) if len(found) > 1 else found[0]
 
     has_backward = needed or recording.fault or any(result._is_followed for result in results)

@@ -43,7 +43,7 @@ class Flatten(Layer):
 
 
 def _reshaped(x: Any, sample: Shape) -> Any:
-    result = operators.reshape(x, shape=(-1 if x.size else x.shape[0], *sample))
+    result = operators.reshape(floats(x), shape=(-1 if x.size else x.shape[0], *sample))
     if logits := getattr(x, "_logits", None):
         result._logits = logits
     return result
@@ -66,7 +66,7 @@ class Unflatten(Layer):
         if math.prod(lengths) != x.shape[axis]:
             raise ValueError(f"axis {axis} of an input of shape {x.shape} cannot be split into {self.unflattened_size}")
         shape = (*x.shape[:axis], *lengths, *x.shape[axis + 1 :])
-        return _reshaped(x, shape[1:]) if axis else operators.reshape(x, shape=shape)
+        return _reshaped(x, shape[1:]) if axis else operators.reshape(floats(x), shape=shape)
 
 
 class PixelShuffle(Layer):

@@ -73,12 +73,9 @@ def _call_loss(function: Loss, output: np.ndarray, target: object) -> tuple[Term
 def _loss_term(function: Loss, output: np.ndarray, target: object, squashed: list[Any]) -> tuple[Term, np.ndarray]:
     """A loss that would squash the output of a `Softmax` or a `Sigmoid` again gets that layer's input instead."""
     term, gradient = _call_loss(function, output, target)
-    for each in squashed if term.scored and term.scored.gradient is gradient else ():
-        if (
-            each.output is output
-            and each.function == term.scored.function
-            and output.shape[:2] == each.logits.shape[:2]
-        ):  # type: ignore[union-attr]
+    name = term.scored.function if term.scored and term.scored.gradient is gradient else None
+    for each in squashed:
+        if each.output is output and each.function == name and output.shape[:2] == each.logits.shape[:2]:
             term, gradient = _call_loss(function, each.logits.reshape(output.shape), target)
             gradient = gradient.reshape(each.logits.shape)
             each.gradient = gradient if each.gradient is None else each.gradient + gradient

@@ -345,6 +345,19 @@ def test_a_first_layer_may_change_the_data_in_place():
     assert not after[:, 0].any()
 
 
+def test_inputs_of_integers():
+    nn.manual_seed(0)
+    pixels = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
+    for model in (nn.Sequential(nn.Flatten(), nn.Linear(8, 2)), Function(lambda x, w, g: x / 255 + x * g[:4])):
+        gradient = random_like(model(pixels.astype(np.float32)))
+        expected = model.backward(gradient)
+        model(pixels)
+        assert_close(model.backward(gradient), expected, 1e-6)
+    embedding = Function(lambda x, w, g: g[x % 8])
+    assert embedding.backward(np.ones_like(embedding(pixels))) is None
+    assert embedding.gains.grad.tolist() == [3] * 8
+
+
 def test_several_inputs_in_training():
     class Siamese(nn.Layer):
         def __init__(self):
