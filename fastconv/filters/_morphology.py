@@ -128,7 +128,7 @@ def new_result(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray:
     note(None)
     dtype = input.dtype.newbyteorder("=")
     if isinstance(filter, Chain):
-        filter, input = filter.second, _intermediate(filter.first, input, rules)
+        input, filter = _intermediate(filter.first, input, rules), filter.second
     if isinstance(filter, Repeated) and filter.is_one_rank and input.dtype == bool:
         filter = filter.step
     if isinstance(filter, Rank) and input.dtype == dtype:

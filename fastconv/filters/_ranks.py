@@ -89,12 +89,12 @@ class Rank(Filter):
         rank = int(self._rank_among(count)) if place not in (0, -1) else int(place)
         self.rank = -1 if rank == count - 1 else rank
         self.is_from_array = False  # so the public function's call cannot be replayed, and `result` should be
-        self.spelling: tuple[Any, ...] = ()
+        self.spelling: tuple[tuple[Any, ...], tuple[int, ...] | None, float, bool] | None = None
 
     def result(self, input: np.ndarray, fill: Any) -> np.ndarray:
         """Filter into a new array of the input's dtype, by a call that can be replayed."""
         spans, footprint = self.neighbourhood
-        if not self.spelling:
+        if self.spelling is None:
             words = None
             if footprint is not None:
                 packed = np.packbits(footprint).tobytes()

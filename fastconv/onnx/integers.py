@@ -6,7 +6,7 @@ So the nodes on floats or signed integers between them run only if something els
 
 import collections
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +50,8 @@ class _Table(NamedTuple):
 
 
 def in_eight_bits(
-    nodes: list[Node], constants: dict[str, np.ndarray], dtypes: Mapping[str, np.dtype], outputs: Sequence[str],
-    overridable: Collection[str],
+    nodes: list[Node], constants: MutableMapping[str, np.ndarray], dtypes: Mapping[str, np.dtype],
+    outputs: Sequence[str], overridable: Collection[str],
 ) -> list[Node]:  # fmt: skip
     """The new nodes. Those that they read are added to `constants`."""
     if not any(node.kind in ("DequantizeLinear", *_INTEGER_KINDS) for node in nodes):

@@ -97,7 +97,7 @@ def _is_barrier(call: fx.Node) -> bool:
 def _is_idle_dropout(call: fx.Node) -> bool:
     if not (name_of(call) or "").startswith("dropout"):
         return False
-    arguments: dict[str, object] = dict(zip(("input", "p", "training"), call.args, strict=False)) | call.kwargs
+    arguments: dict[str, object] = dict(zip(("input", "p", "training"), call.args, strict=False), **call.kwargs)
     return arguments.get("training") is False or arguments.get("p") == 0
 
 
