@@ -5,12 +5,16 @@ Switches for developers, as environment variables:
 FASTCONV_TARGETS   builds only these, such as ``avx512_float32`` or ``avx2,baseline``
 FASTCONV_MODULES   builds only these sources, such as ``_kernels``
 FASTCONV_CHECKED   ``1`` adds bounds checks; ``address`` adds AddressSanitizer to them
-FASTCONV_OPENMP    ``0`` builds without OpenMP
+FASTCONV_OPTIMIZE  ``1`` compiles sooner, to slower code; the default is ``3``
+FASTCONV_OPENMP    ``0`` builds with threads of our own in place of OpenMP's
 """
 
 import copy
 import os
+import platform
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -23,7 +27,10 @@ X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "base
 PRECISIONS = {"float32": "4", "float64": "8"}
 EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}, "_rank_kernels": {"uint8": "1", "uint16": "2"}}
 FLOAT32_ONLY = {"_quantized_kernels"}
-OPENMP_SPELLINGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
+OPENMP_FLAGS = ["-fopenmp"]
+PLATFORM = sysconfig.get_platform()
+IS_WINDOWS = PLATFORM.startswith("win")
+ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
 CHECKED = os.environ.get("FASTCONV_CHECKED", "")
 
 
@@ -42,39 +49,57 @@ class BuildTargets(build_ext):
         ]
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
+        if IS_WINDOWS:
+            self.compiler = "mingw32"
 
     def build_extensions(self) -> None:
-        compile_flags, link_flags = self.openmp_flags()
+        if IS_WINDOWS:
+            self.compiler.dll_libraries = []  # setuptools would add Microsoft's compiler's own runtime
+        flags = self.openmp_flags()
         for extension in self.extensions:
             if extension.name == "fastconv._core.parallel":
-                extension.extra_compile_args += compile_flags
-                extension.extra_link_args += link_flags
+                extension.extra_compile_args += flags
+                extension.extra_link_args += flags
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
         # Variants share a C file, so each needs an object folder of its own.
         builder = copy.copy(self)
         builder.build_temp = os.path.join(self.build_temp, extension.name)
+        if IS_WINDOWS:
+            # The import library would otherwise land in the wheel.
+            extension.extra_link_args += [f"-Wl,--out-implib,{os.path.join(builder.build_temp, 'unused.lib')}"]
         build_ext.build_extension(builder, extension)
 
-    def openmp_flags(self) -> tuple[list[str], list[str]]:
-        if os.environ.get("FASTCONV_OPENMP") == "0":
-            return [], []
+    def openmp_flags(self) -> list[str]:
+        # On macOS and Windows, a second OpenMP runtime beside PyTorch's ends the process.
+        if os.environ.get("FASTCONV_OPENMP") == "0" or IS_WINDOWS or sys.platform == "darwin":
+            return []
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
             source.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
-            for compile_flags, link_flags in OPENMP_SPELLINGS:
-                try:
-                    objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
-                    self.compiler.link_executable(objects, "probe", folder, extra_postargs=link_flags)
-                except (CompileError, LinkError):
-                    continue
-                return compile_flags, link_flags
-        self.warn("this compiler has no OpenMP: fastconv will run on one thread")
-        return [], []
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=OPENMP_FLAGS)
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=OPENMP_FLAGS)
+            except (CompileError, LinkError):
+                return []
+        return OPENMP_FLAGS
+
+
+def zig_compiler() -> str:
+    """The Clang that pip installs for the build. Microsoft's compiler has no vector types, and GCC misaligns them."""
+    if PLATFORM not in ZIG_TARGETS:
+        raise SystemExit(f"fastconv needs a 64-bit Python, and this one is for {PLATFORM}")
+    import ziglang
+
+    zig = Path(ziglang.__file__).with_name("zig.exe" if sys.platform == "win32" else "zig")
+    # Older Pythons define MS_WIN64 for Microsoft's compiler only.
+    return f'"{zig.as_posix()}" cc -target {ZIG_TARGETS[PLATFORM]} -DMS_WIN64= -DNDEBUG'
 
 
 def instruction_sets() -> dict[str, list[str]]:
+    if PLATFORM == "win-amd64":
+        return {name: [flag.replace("x86-64-", "x86_64_") for flag in flags] for name, flags in X86_FLAGS.items()}
     compiler = os.environ.get("CC", "cc")
     machine = subprocess.run(f"{compiler} -dumpmachine", shell=True, capture_output=True, text=True).stdout
     return X86_FLAGS if machine.startswith(("x86_64", "amd64")) else {"baseline": []}
@@ -108,7 +133,7 @@ def variants(extension: Extension) -> list[Extension]:
 def extensions() -> list[Extension]:
     sanitizers = "undefined,address" if CHECKED == "address" else "undefined"
     checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if CHECKED else []
-    flags = ["-O1", "-g1", *checks] if CHECKED else ["-O3", "-g0"]
+    flags = ["-O1", "-g1", *checks] if CHECKED else [f"-O{os.environ.get('FASTCONV_OPTIMIZE', 3)}", "-g0"]
     sources = [
         source for source in sorted(Path("fastconv").rglob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)
     ]
@@ -140,6 +165,12 @@ def extensions() -> list[Extension]:
         },
     )
 
+
+if IS_WINDOWS:
+    os.environ["CC"] = zig_compiler()
+if sys.platform == "darwin":
+    # The Python of python.org would ask for both architectures at once, with the flags of one.
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 setup(
     ext_modules=extensions(),
