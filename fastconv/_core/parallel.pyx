@@ -38,6 +38,7 @@ cdef extern from "platform.h" nogil:
     void unmap_stacks(void* stacks, size_t size)
     int start_thread(Thread* thread, void* (*body)(void*) noexcept nogil, void* value, void* stack, size_t size)
     void join_thread(Thread thread)
+    void detach_thread(Thread thread)
     void yield_core()
     ctypedef struct Bell:
         pass
@@ -381,7 +382,7 @@ def release_threads():
     """End this thread's workers. The next parallel loop starts new ones."""
     with nogil:
         set_thread_value(workers_key, NULL)
-        end_team(thread_value(team_key))
+        end_team()
         release_openmp_threads()
         if host.pause:
             host.pause(SOFT_PAUSE)

@@ -34,6 +34,8 @@ cdef void* serve(void* argument) noexcept nogil:
         state = load_acquire(&member.state)
         if state == DISMISSED:
             set_thread_value(team_key, NULL)
+            destroy_bell(&member.bell)
+            free_aligned(member)
             return NULL
         if state == INVITED and replace_if_equal(&member.state, INVITED, WORKING):
             work(member.loop, member.number, False)
@@ -71,19 +73,31 @@ cdef bint add_member(Team* team) noexcept nogil:
     return False
 
 
-cdef void end_team(void* argument) noexcept nogil:
-    cdef Team* team = <Team*>argument
+cdef void dismiss(Team* team, bint waits) noexcept nogil:
+    """Each member frees itself."""
     cdef Member* member
-    if team == NULL or team.is_busy:
-        return
-    set_thread_value(team_key, NULL)
+    cdef Thread thread
     for member in team.members[:team.size]:
+        thread = member.thread
         tell(member, DISMISSED)
-    for member in team.members[:team.size]:
-        join_thread(member.thread)
-        destroy_bell(&member.bell)
-        free_aligned(member)
+        if waits:
+            join_thread(thread)
+        else:
+            detach_thread(thread)
     free(team)
+
+
+cdef void abandon_team(void* team) noexcept nogil:
+    """When its caller ends. On Windows that thread then holds a lock, which the members need in order to end."""
+    if team != NULL and not (<Team*>team).is_busy:
+        dismiss(<Team*>team, False)
+
+
+cdef void end_team() noexcept nogil:
+    cdef Team* team = <Team*>thread_value(team_key)
+    if team != NULL and not team.is_busy:
+        set_thread_value(team_key, NULL)
+        dismiss(team, True)
 
 
 cdef void work_in_own_team(Loop* loop, int size) noexcept nogil:
@@ -116,5 +130,5 @@ cdef void work_in_own_team(Loop* loop, int size) noexcept nogil:
     team.is_busy = False
 
 
-if create_key(&team_key, end_team):
+if create_key(&team_key, abandon_team):
     raise MemoryError("no thread-local storage is left for fastconv")

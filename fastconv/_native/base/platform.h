@@ -55,6 +55,7 @@ static inline int start_thread(Thread *thread, void *(*body)(void *), void *valu
     return !*thread;
 }
 #define join_thread(thread) (WaitForSingleObject(thread, INFINITE), CloseHandle(thread))
+#define detach_thread CloseHandle
 #define yield_core SwitchToThread
 
 typedef HANDLE Bell;
@@ -114,6 +115,7 @@ static inline int start_thread(Thread *thread, void *(*body)(void *), void *valu
     return error;
 }
 #define join_thread(thread) pthread_join(thread, NULL)
+#define detach_thread pthread_detach
 #define yield_core sched_yield
 
 /* macOS has no unnamed semaphores. */
@@ -126,8 +128,8 @@ typedef struct {
 static inline void ring_bell(Bell *bell) {
     pthread_mutex_lock(&bell->mutex);
     bell->is_rung = 1;
-    pthread_mutex_unlock(&bell->mutex);
     pthread_cond_signal(&bell->condition);
+    pthread_mutex_unlock(&bell->mutex);
 }
 static inline void wait_for_bell(Bell *bell) {
     pthread_mutex_lock(&bell->mutex);
