@@ -21,6 +21,7 @@ cdef double FEW_RESULTS = 4096, FEW_RESULTS_SHARE = 0.6
 
 # On int16 the error is about growth * sqrt(channels under one scale) * 1e-5 of the largest result.
 cdef double ROUNDED_ERRORS = 105
+cdef double TILED_ROUNDING_MARGIN = 0.16  # a layer of few channels then waits for memory, which the cycles leave out
 
 cdef enum:
     FORMS = 12, MOST_AXIS_TILES = 4
@@ -222,7 +223,7 @@ cdef Candidate plan_precision(const Problem* problem, const Tiling* tiling, cons
     if like or tiling.has_8 or not problem.may_round:
         return found
     rounded = plan_tiling(problem, tiling, NULL, True)
-    return rounded if rounded.cycles < (1 - ROUNDING_MARGIN) * found.cycles else found
+    return rounded if rounded.cycles < (1 - TILED_ROUNDING_MARGIN) * found.cycles else found
 
 
 cdef void cut_into_blocks(const Problem* problem, const Tiling* tiling, Candidate* found):
