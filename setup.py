@@ -27,8 +27,11 @@ X86_FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"], "base
 PRECISIONS = {"float32": "4", "float64": "8"}
 EXTRA_PRECISIONS = {"_filter_kernels": {"uint16": "2"}, "_rank_kernels": {"uint8": "1", "uint16": "2"}}
 FLOAT32_ONLY = {"_quantized_kernels"}
+# These spend their time in calls of Python, so they are compiled for size.
+GLUE = ("fastconv._memoryviews", "fastconv._core.shared", "fastconv._ops.operations", "fastconv.graph.")
 OPENMP_FLAGS = ["-fopenmp"]
 PLATFORM = sysconfig.get_platform()
+IS_LINUX = PLATFORM.startswith("linux")
 IS_WINDOWS = PLATFORM.startswith("win")
 ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
 CHECKED = os.environ.get("FASTCONV_CHECKED", "")
@@ -48,6 +51,10 @@ class BuildTargets(build_ext):
             variant for extension in self.distribution.ext_modules for variant in variants(extension)
         ]
         super().finalize_options()
+        if IS_LINUX and not (self.inplace or CHECKED):
+            # A build in place keeps its symbols, for profilers.
+            for extension in self.extensions:
+                extension.extra_link_args.append("-s")
         self.parallel = self.parallel or os.cpu_count()
         if IS_WINDOWS:
             self.compiler = "mingw32"
@@ -109,6 +116,9 @@ def variants(extension: Extension) -> list[Extension]:
     leaf = extension.name.rpartition(".")[2]
     if not is_kernel_source(leaf) or "._targets." in extension.name:
         return [extension]
+    if leaf == "_kernels":
+        # GCC would make a second copy of Winograd's largest transform.
+        extension.extra_compile_args.append("--param=ipa-cp-eval-threshold=1000000")
     precisions = {"float32": "4"} if leaf in FLOAT32_ONLY else PRECISIONS | EXTRA_PRECISIONS.get(leaf, {})
     found = []
     for instruction_set, flags in instruction_sets().items():
@@ -134,6 +144,7 @@ def extensions() -> list[Extension]:
     sanitizers = "undefined,address" if CHECKED == "address" else "undefined"
     checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"] if CHECKED else []
     flags = ["-O1", "-g1", *checks] if CHECKED else [f"-O{os.environ.get('FASTCONV_OPTIMIZE', 3)}", "-g0"]
+    flags += ["-fno-asynchronous-unwind-tables"] * (IS_LINUX and not CHECKED)
     sources = [
         source for source in sorted(Path("fastconv").rglob("*.pyx")) if is_wanted("FASTCONV_MODULES", source.stem)
     ]
@@ -144,7 +155,14 @@ def extensions() -> list[Extension]:
                 [path],
                 include_dirs=["fastconv/_native/base"],
                 depends=sorted(map(str, Path("fastconv/_native").rglob("*.h"))),
-                extra_compile_args=[*flags, "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-w"],
+                extra_compile_args=[
+                    *flags,
+                    *["-Os"] * name.startswith(GLUE),
+                    "-fno-wrapv",
+                    "-ffp-contract=fast",
+                    "-fno-math-errno",
+                    "-w",
+                ],
                 extra_link_args=list(checks),
             )
             for name, path in [

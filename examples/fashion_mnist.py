@@ -55,14 +55,15 @@ def layers(nn, x, y):
     ]
 
 
-def train(folder, epochs, checkpoint=None):
+def train(folder, epochs, checkpoint=None, precision="full"):
     """Return the accuracy on the test set."""
     (x, y), test = read(folder, "train"), read(folder, "test")
     nn.manual_seed(0)
     model = nn.Sequential(nn.Standardize(std=255), *layers(nn, x, y))
     schedule = nn.CosineDecay(LEARNING_RATE, steps=epochs * math.ceil(len(x) / BATCH_SIZE))
     optimizer = nn.AdamW(model.parameters(), schedule)
-    nn.fit(model, x, y, epochs=epochs, batch_size=BATCH_SIZE, optimizer=optimizer, seed=0, checkpoint=checkpoint)
+    options = {"optimizer": optimizer, "checkpoint": checkpoint, "precision": precision}
+    nn.fit(model, x, y, epochs=epochs, batch_size=BATCH_SIZE, seed=0, **options)
     return nn.evaluate(model, *test).accuracy
 
 
@@ -70,9 +71,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="holds the four IDX files")
     parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--precision", choices=["full", "fast"], default="full")
     parser.add_argument("--save", metavar="FILE", help="keep the model here, after each epoch and on Ctrl-C")
     arguments = parser.parse_args()
-    print(f"test accuracy: {train(arguments.folder, arguments.epochs, arguments.save):.2%}")
+    print(f"test accuracy: {train(arguments.folder, arguments.epochs, arguments.save, arguments.precision):.2%}")
 
 
 if __name__ == "__main__":
