@@ -111,6 +111,11 @@ class Graph:
                 self.nodes.append(node)
         values = dict(constants)
         trace(fixed, values)
+        # A step with several outputs, such as a norm of the weights, cannot run before it has a plan.
+        unfolded = {name for name, value in values.items() if isinstance(value, Tensor)}
+        if unfolded:
+            self.nodes[:0] = [node for node in fixed if not unfolded.isdisjoint(node.outputs)]
+            values = {name: value for name, value in values.items() if name not in unfolded}
         used = {*outputs, *(name for node in self.nodes for name in node.inputs)}
         self.constants = {name: value for name, value in values.items() if name in used and name}
 

@@ -305,3 +305,17 @@ def test_other_dtypes_and_empty_batches_stay_with_pytorch(images):
         actual, report = explained(fast, images)
         assert torch.equal(actual, model(images)) and "bfloat16" in str(report)
     assert fast(images[:0]).shape == (0, 4, 14, 18)
+
+
+@torch.no_grad()
+def test_weights_that_are_standardised_by_a_batch_norm():
+    class Standardised(torch.nn.Conv2d):
+        def forward(self, images):
+            rows = torch.nn.functional.batch_norm(self.weight.reshape(1, 8, -1), None, None, self.bias, training=True)
+            return torch.nn.functional.conv2d(images, rows.reshape_as(self.weight))
+
+    model = Standardised(3, 8, 3)
+    fast = torch.compile(model, backend="fastconv", dynamic=True)
+    for side in (9, 12, 7, 10):
+        images = torch.randn(2, 3, side, side)
+        torch.testing.assert_close(fast(images), model(images), atol=1e-4, rtol=1e-4)
