@@ -165,7 +165,7 @@ def test_zeros_stay_zeros(algorithm, rounding):
 def test_the_bits_do_not_depend_on_the_threads(layer, instruction_set):
     arrays = [arrange(array, "channels_last", np.float32) for array in layer.draw()]
     results = []
-    with pretending(pair_cost=1):
+    with pretending(pair_cost=1, round_row=0, round_column=0, balance=0):
         for threads in (1, 2, 3, 7):
             with runtime.threads(threads):
                 results.append(layer.results(*arrays, precision="fast"))
