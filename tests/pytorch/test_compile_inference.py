@@ -256,6 +256,27 @@ def test_a_weight_of_another_dtype_is_an_error_as_in_eager_mode(images):
         fast(images)
 
 
+def test_weights_are_frozen_and_buffers_updated_when_the_default_compiler_is_set_to_freeze(images):
+    class Counting(ResNet):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(5))
+
+        def forward(self, x):
+            return super().forward(x) + self.total.add_(1)
+
+    model = made(Counting).eval()
+    eager = copy.deepcopy(model)
+    with torch._inductor.config.patch(freezing=True):
+        fast = compiled(model)
+        for _ in range(3):
+            output, report = explained(fast, images)
+            assert_close([output, model.total], [eager(images), eager.total])
+            assert report.compared_bytes > 0
+            for each in (model, eager):
+                each.body[1].weight.data.mul_(2)
+
+
 def test_two_graphs_both_see_a_change(images):
     model = made(ResNet).eval()
     whole, body = compiled(model), torch.compile(lambda x: model.body(model.stem(x)), backend="fastconv")

@@ -39,12 +39,18 @@ def is_number(call: fx.Node) -> bool:
     return isinstance(example(call), _NUMBERS)
 
 
+def is_input(call: fx.Node) -> bool:
+    """Dynamo makes attributes of a module's tensors if the default compiler is set to freeze them."""
+    return call.op in ("placeholder", "get_attr")
+
+
 def is_weight(call: fx.Node) -> bool:
     """Whether it is a parameter, a buffer or another tensor of a module, with one layout for all calls of the graph."""
     found = example(call)
-    if call.op != "placeholder" or not isinstance(found, torch.Tensor) or not has_strides(found):
+    if not is_input(call) or not isinstance(found, torch.Tensor) or not has_strides(found):
         return False
-    is_kept = isinstance(found, torch.nn.Parameter) or "_dynamo_static_input_type" in call.meta.get("tensor_dict", ())
+    is_static = call.op == "get_attr" or "_dynamo_static_input_type" in call.meta.get("tensor_dict", ())
+    is_kept = is_static or isinstance(found, torch.nn.Parameter)
     return is_kept and all(type(length) is int for length in (*found.shape, *found.stride()))
 
 
@@ -144,7 +150,7 @@ def translated(call: fx.Node, constants: set[fx.Node], learns: bool) -> Translat
     if [(value.shape, value.dtype) for value in results] != [(value.shape, value.dtype) for value in expected]:
         raise ValueError("fastconv does not take these arguments")
     updated = {source: f"{call.name} {source.name}" for old, _ in updates for source, value in inputs if value is old}
-    if len(updated) < len(updates) or any(source.op != "placeholder" for source in updated):
+    if len(updated) < len(updates) or not all(map(is_input, updated)):
         raise ValueError("it updates a tensor that is computed")
     outputs = [*_names(call), *updated.values()]
     names = [name for source in sources for name in _names(source)]

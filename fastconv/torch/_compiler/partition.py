@@ -17,6 +17,7 @@ from fastconv.torch._compiler.calls import (
     Translation,
     example,
     example_tensors,
+    is_input,
     is_number,
     is_plain_example,
     is_weight,
@@ -77,7 +78,7 @@ class _Memory:
 
     def is_given(self, call: fx.Node) -> bool:
         """Whether its result lies in an input of the graph."""
-        return any(self._sharers[storage][0].op == "placeholder" for storage in self.storages[call])
+        return any(is_input(self._sharers[storage][0]) for storage in self.storages[call])
 
     def make_functional(self, call: fx.Node) -> None:
         """Let all that follows an in-place call read its result, or raise `ValueError` if a reader would miss it."""
@@ -129,7 +130,7 @@ class Partition:
         self._memory = _Memory(graph)
         self._refusal = next((title(call) for call in graph.nodes if title(call) in _RESHAPE_IN_PLACE), None)
         self._weights = set(filter(is_weight, graph.nodes))
-        computed = [tensor for call in graph.nodes if call.op != "placeholder" for tensor in example_tensors(call)]
+        computed = [tensor for call in graph.nodes if not is_input(call) for tensor in example_tensors(call)]
         self._learns = any(tensor.grad_fn is not None for tensor in computed)
         self._begin()
         for call in graph.nodes:
@@ -196,7 +197,7 @@ class Partition:
         if (
             call.op == "output"
             or _is_barrier(call)
-            or (call.op != "placeholder" and may_change_input)
+            or (may_change_input and not is_input(call))
             or not self._late.isdisjoint(call.all_input_nodes)
             or not self._read.isdisjoint(memory.read_by(call))
         ):
