@@ -138,14 +138,18 @@ def var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) ->
     return mean * (count / (count - ddof) if count > ddof else math.inf) if ddof else mean
 
 
+def _root(squares: Any) -> Any:
+    """Its gradient at zero is zero, as in PyTorch's norms and deviations."""
+    return np.sqrt(np.where(squares == 0, 0, squares))
+
+
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     is_vector = len(_axes(x, axis)) == 1
     if not (is_float(x.dtype) and (ord is None or (is_vector and ord in (1, 2)))):
         return NotImplemented
     if ord == 1:
         return abs(x).sum(axis, keepdims=keepdims)
-    squares = np.square(x).sum(axis, keepdims=keepdims)
-    return np.sqrt(np.where(squares == 0, 0, squares))  # whose gradient is zero there, as in PyTorch
+    return _root(np.square(x).sum(axis, keepdims=keepdims))
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -301,7 +305,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{getattr(np, name): functools.partial(_reduce, name) for name in ("sum", "mean", "max", "min")},
     np.amax: functools.partial(_reduce, "max"),
     np.amin: functools.partial(_reduce, "min"),
-    np.std: lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims)),
+    np.std: lambda a, axis=None, *, ddof=0, keepdims=False: _root(var(a, axis, ddof=ddof, keepdims=keepdims)),
     np.linalg.norm: norm,
     **{each: functools.partial(_permuted, each) for each in (np.moveaxis, np.swapaxes)},
     **{each: functools.partial(_reshaped, each) for each in (np.squeeze, np.expand_dims)},

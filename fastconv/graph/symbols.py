@@ -118,6 +118,7 @@ class Symbol(NDArrayOperatorsMixin):
     _base: tuple[Symbol, Callable[[np.ndarray], np.ndarray]] | None = None  # if NumPy would have given a view
     _views: tuple[weakref.ref[Symbol], ...] = ()
     _is_lent = False
+    _is_forked = False  # several branches of a container read it
     _is_data = False  # it is an input that needs no gradient
     #: For a loss that takes logits: the function of which this is the result, and its input.
     _logits: tuple[str, Symbol] | None = None
@@ -161,6 +162,8 @@ class Symbol(NDArrayOperatorsMixin):
                 return self._recording.replace(self, result.astype(self.dtype, copy=False))
         if method == "at" and isinstance(operands[0], Symbol):
             operands[0]._lend(f"{name} in place", writes=True)
+        if any(isinstance(each, np.ndarray) for each in options.get("out", ())):
+            name += " in place on a plain array"
         traced = _traced_ufunc(ufunc) if is_plain and not options else None
         result = _call(name, traced, getattr(ufunc, method), operands, options)
         return options["out"][0] if len(options.get("out", ())) == 1 else result

@@ -264,10 +264,13 @@ class Recording:
                     if gradient is not None:
                         gradients[number] = summed(gradients[number], gradient) if number in gradients else gradient
 
-    def graph(self, inputs: dict[str, Symbol], outputs: Sequence[Symbol], names: dict[int, str] | None = None) -> Graph:
-        """All that was recorded, with the arrays that it has met as constants. `names` are those of nodes."""
+    def graph(self, inputs: Sequence[Input], outputs: Sequence[Symbol], names: dict[int, str] | None = None) -> Graph:
+        """All that was recorded, with the arrays that it has met as constants. `names` are those of nodes.
+
+        The `inputs` are the first placeholders. Their symbols may since have been replaced.
+        """
         numbers = [self._number_to_read(output) for output in outputs]
-        renamed = {str(symbol._number): name for name, symbol in inputs.items()}
+        renamed = {str(number): input.name for number, input in enumerate(inputs)}
 
         def rename(values: Sequence[str]) -> list[str]:
             return [renamed.get(value, value) for value in values]
@@ -275,8 +278,7 @@ class Recording:
         nodes = [record.node((names or {}).get(record.outputs[0], "")) for record in self._records]
         nodes = [node._replace(inputs=rename(node.inputs)) for node in nodes]
         constants = {str(number): source.values for number, source in self._sources.items()}
-        declared = [Input(name, symbol.dtype, symbol.shape) for name, symbol in inputs.items()]
-        return Graph(nodes, constants, declared, rename([str(number) for number in numbers]))
+        return Graph(nodes, constants, list(inputs), rename([str(number) for number in numbers]))
 
 
 def _problem(
@@ -297,11 +299,11 @@ def _problem(
 def traced_graph(function: Callable[..., Any], inputs: Sequence[Input]) -> Graph:
     """The graph of a function that returns one symbol or several, for inputs of these very shapes."""
     recording = Recording(None)
-    symbols = {input.name: recording.placeholder(input.shape, input.dtype) for input in inputs}  # type: ignore[arg-type]
+    symbols = [recording.placeholder(input.shape, input.dtype) for input in inputs]  # type: ignore[arg-type]
     outer, current.recording = current.recording, recording
     try:
-        result = function(*symbols.values())
+        result = function(*symbols)
     finally:
         current.recording = outer
     outputs = [recording.operand(part) for part in (result if isinstance(result, tuple | list) else [result])]
-    return recording.graph(symbols, outputs)
+    return recording.graph(inputs, outputs)

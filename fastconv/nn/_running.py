@@ -251,6 +251,8 @@ def recorded(
     """Trace a function and run it. Of the `inputs`, it gets the arrays as symbols."""
     recording = Recording(cache, context.precision)
     inputs = [recording.input(each, needed) if isinstance(each, np.ndarray) else each for each in inputs]
+    # Noted now, because `+=` gives a symbol another number.
+    sources = [(each._number, each.shape, each.dtype) for each in inputs if isinstance(each, Symbol)]
     with tracing(recording):
         output = named(model, function, *inputs)
         results = [recording.operand(part) for part in parts_of(output)]
@@ -262,7 +264,6 @@ def recorded(
     if context.squashed is not None:
         context.squashed += squashed
     numbers = [symbol._number for symbol in (*results, *(logits for *_, logits in ends))]
-    sources = [(each._number, each.shape, each.dtype) for each in inputs if isinstance(each, Symbol)]
 
     def backward(gradient: Any) -> Any:
         if recording.fault:

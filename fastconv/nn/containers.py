@@ -128,6 +128,7 @@ class Container(Layer):
         return [{name: layer} for name, layer in self.layers.items()]
 
     def _apply(self, x: Any) -> Any:
+        x._is_forked |= self._wiring != "chained"
         ends = [_chain(path.values(), x) for path in self._paths()]
         if self._wiring == "chained":
             return ends[0]
@@ -148,7 +149,9 @@ def _one_array(output: Any) -> Any:
 
 def _chain(layers: Iterable[Layer], x: Any) -> Any:
     for layer in layers:
-        x = call(layer, _one_array(x))
+        # What a user's layer does to its input in place must not reach another branch.
+        is_copied = not layer._is_built_in and getattr(x, "_is_forked", False)
+        x = call(layer, x.copy() if is_copied else _one_array(x))
     return x
 
 

@@ -199,7 +199,7 @@ def _traced(model: Layer, inputs: Sequence[Input], name: str = "") -> Graph:
 
 def _traced_once(model: Layer, inputs: Sequence[Input], name: str) -> Graph:
     recording, name_of = Recording(None), namer(model, name)
-    symbols = {input.name: recording.placeholder(input.shape, input.dtype) for input in inputs}  # type: ignore[arg-type]
+    symbols = [recording.placeholder(input.shape, input.dtype) for input in inputs]  # type: ignore[arg-type]
     unnamed: list[int] = []
     names: dict[int, str] = {}
 
@@ -210,12 +210,13 @@ def _traced_once(model: Layer, inputs: Sequence[Input], name: str) -> Graph:
 
     recording.observer = lambda operator, inputs, outputs, attributes: unnamed.append(outputs[0]._number)
     with _evaluating(recording, observer):
-        outputs = parts_of(named(model, functools.partial(call, model), *symbols.values()))
-    return recording.graph(symbols, outputs, names)
+        outputs = parts_of(named(model, functools.partial(call, model), *symbols))
+    return recording.graph(inputs, outputs, names)
 
 
 def _predict(layer: Layer, *inputs: np.ndarray, out: np.ndarray) -> None:
-    result = layer.predict(inputs if len(inputs) > 1 else inputs[0], len(inputs[0]))
+    copies = tuple(each.copy("K") for each in inputs)  # Its code may change them, and other steps read them too.
+    result = layer.predict(copies if len(copies) > 1 else copies[0], len(copies[0]))
     if result.shape != out.shape:
         raise ValueError(f"{type(layer).__name__} gave shape {result.shape}, but {out.shape} for zeros of that size")
     out[...] = result

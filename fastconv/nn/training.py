@@ -19,7 +19,7 @@ from fastconv.nn.losses import Loss, Scored, cross_entropy, with_gradient
 from fastconv.nn.optimizers import Optimizer
 
 Losses = Loss | Sequence[Loss]
-_return_numbers: weakref.WeakSet[Loss] = weakref.WeakSet()  # the losses that are known to give no gradient
+_gives_gradient: weakref.WeakKeyDictionary[Loss, bool] = weakref.WeakKeyDictionary()  # of the losses called so far
 
 
 def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any, Any]]:
@@ -48,12 +48,18 @@ class Term(NamedTuple):
 
 def _loss_and_gradient(function: Loss, output: np.ndarray, target: object) -> Sequence[Any]:
     """Only a call shows that a loss returns just a number. From then on it is traced."""
-    if function.__hash__ is None or function not in _return_numbers:
+    known = None
+    with contextlib.suppress(TypeError):  # Not every callable can be a key.
+        known = _gives_gradient.get(function)
+    if known is not False:
+        before = output if known else output.copy("K")  # The trial may change the output in place.
         result = function(output, target)
-        if isinstance(result, tuple | list) and len(result) == 2:
-            return result
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
         with contextlib.suppress(TypeError):
-            _return_numbers.add(function)
+            _gives_gradient[function] = is_pair
+        if is_pair:
+            return result
+        output[...] = before
     return with_gradient(function)(output, target)
 
 

@@ -138,6 +138,14 @@ def test_a_forward_of_ones_own(name, check):
     check(Function(FUNCTIONS[name]), IMAGES, reference=FUNCTIONS[name])
 
 
+def test_a_forward_that_changes_its_input_in_place(check):
+    def scaled(x):
+        x /= 255
+        return np.tanh(x)
+
+    check(Function(scaled), IMAGES, reference=lambda x: np.tanh(x / 255))
+
+
 def test_several_inputs_and_shared_weights(check):
     class Twins(nn.Layer):
         def __init__(self):

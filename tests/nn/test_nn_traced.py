@@ -37,6 +37,12 @@ def added_in_place(x, w, g):
     return y - z / 2
 
 
+def input_changed_in_place(x, w, g):
+    x *= g
+    x += np.tanh(x)
+    return x
+
+
 FUNCTIONS = [
     lambda x, w, g: x * x.mean((2, 3), keepdims=True) + x.sum(0) - x.max(1)[:, None] * np.amin(x, (0, 2))[:, None],
     lambda x, w, g: (x - x.mean()) / np.sqrt(x.var(1, keepdims=True) + 1) * g + np.std(x, -1, ddof=1)[..., None],
@@ -62,6 +68,7 @@ FUNCTIONS = [
     lambda x, w, g: fc.softmax(x * g, 1) + fc.conv1d(x[:, :, 0], w[:, :, 0], padding=1)[:, :, None],
     lambda x, w, g: x * g if x.mean() > 0 else x + g,
     added_in_place,
+    input_changed_in_place,
 ]
 
 
@@ -309,6 +316,7 @@ def written_into_a_constant(x, w, g):
         (lambda x, w, g: x * g[0].item(), r"\.item"),
         (lambda x, w, g: fc.max_pool2d(x, 2, return_indices=True)[0], "plain arrays"),
         (written_through_a_view, "np.multiply in place"),
+        (lambda x, w, g: np.add(x, g, out=np.zeros_like(x)), "np.add in place on a plain array"),
         (written_into_a_constant, "plain arrays"),
     ],
 )
@@ -343,6 +351,48 @@ def test_a_first_layer_may_change_the_data_in_place():
     before, after = nn.Heads(nn.Tanh(), Function(cleared)).predict(x)
     assert_close(before, expected, 1e-14)
     assert not after[:, 0].any()
+
+
+def doubled(x, w, g):
+    x *= 2
+    return x
+
+
+def doubled_by_assignment(x, w, g):
+    x[...] = 2 * x
+    return x
+
+
+@pytest.mark.parametrize("function", [doubled, doubled_by_assignment])
+def test_a_change_in_place_stays_in_its_branch(function):
+    branches, x = nn.Residual(nn.Identity(), nn.Sequential(Function(function))), data()
+    for model, expected in ((branches, 3 * x), (nn.Sequential(nn.Tanh(), branches), 3 * np.tanh(x))):
+        model = model.astype(np.float64)
+        assert_close(model.predict(x), expected, 1e-14)
+        assert_close(model.freeze()(x), expected, 1e-14)
+
+
+def test_the_deviation_of_a_constant_channel_has_no_gradient():
+    model, x = Function(lambda x, w, g: x.std((2, 3))).astype(np.float64), data()
+    x[:, 0] = 1
+    gradient = model.backward(np.ones_like(model(x)))
+    assert not gradient[:, 0].any()
+    assert gradient[:, 1:].all()
+
+
+def test_a_loss_may_change_the_output_in_place():
+    def squared_error(output, target):
+        output -= target
+        output *= output
+        return output.mean()
+
+    nn.manual_seed(0)
+    start, x, y = nn.Linear(8, 3).astype(np.float64), data((20, 8)), data((20, 3))
+    found, expected = (
+        nn.fit(copy.deepcopy(start), x, y, epochs=3, loss=loss, seed=0, progress=False).loss
+        for loss in (squared_error, nn.mse_loss)
+    )
+    assert_close(found, expected, 1e-12)
 
 
 def test_inputs_of_integers():
