@@ -228,7 +228,7 @@ def resize(
         # As in ONNX Runtime, the product is rounded to the scales' precision first.
         factors, counts = scales.ravel().tolist(), [int(n) for n in scales.ravel() * np.array(lengths, scales.dtype)]
     else:
-        factors = [count / length for count, length in zip(counts, lengths, strict=True)]
+        factors = [count / length if length else 1 for count, length in zip(counts, lengths, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             factors = [min(factors) if keep_aspect_ratio_policy == "not_larger" else max(factors)] * len(named)
             counts = [int(factors[0] * length + 0.5) for length in lengths]

@@ -85,6 +85,11 @@ def test_every_dtype_that_the_schema_allows(kind, code):
     np.testing.assert_allclose(result, expected, rtol=2e-3 if code == "f2" else 1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_of_an_empty_batch_to_given_sizes(mode):
+    assert run_node("Resize", random(0, 3, 2, 2), "", "", [0, 3, 4, 5], mode=mode).shape == (0, 3, 4, 5)
+
+
 def test_resize_of_integers():
     assert run_node("Resize", np.uint8([0, 100]), "", [2.0], mode="linear").tolist() == [0, 25, 75, 100]
     overshooting = run_node("Resize", np.uint8([0, 0, 255, 255]), "", [2.0], mode="cubic")
