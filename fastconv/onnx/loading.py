@@ -14,7 +14,7 @@ from fastconv.onnx.channels import fold_channels
 from fastconv.onnx.data import declared_shape, messages
 from fastconv.onnx.integers import in_eight_bits
 from fastconv.onnx.nodes import check_order, without_input_rounding
-from fastconv.onnx.patterns import recognize
+from fastconv.onnx.patterns import nest_concatenations, recognize
 from fastconv.onnx.translation import Scope, Translation, opsets_of
 from fastconv.onnx.wire import DAMAGED, split_model
 
@@ -137,6 +137,7 @@ def _translated(
     graph = Graph(nodes, dict(constants), inputs, outputs, optional, _free_axes(free_axes, inputs, optional), precision)
     fold_channels(graph)
     recognize(graph)
+    nest_concatenations(graph)
     for node in graph.nodes:
         if node.function is shapes.dropout and all(name in graph.constants for name in node.inputs[1:] if name):
             ratio, training = (graph.constants.get(name) for name in [*node.inputs, "", ""][1:3])

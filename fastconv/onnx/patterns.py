@@ -31,6 +31,20 @@ def recognize(graph: Graph) -> None:
         search.writers.update((name, node) for name in node.outputs[:1] if name not in search.writers)
 
 
+def nest_concatenations(graph: Graph) -> None:
+    """Let a Concat that adds one input to an earlier one, as in a DenseNet, read that one's result.
+
+    Each then lies inside the next, so what they share is not copied again.
+    """
+    earlier: dict[tuple[object, ...], str] = {}
+    for index, node in enumerate(graph.nodes):
+        if node.kind == "Concat":
+            key = (node.attributes["axis"], *node.inputs)
+            if key[:-1] in earlier:
+                graph.nodes[index] = node._replace(inputs=[earlier[key[:-1]], node.inputs[-1]])
+            earlier[key] = node.outputs[0]
+
+
 class _Search:
     def __init__(self, graph: Graph) -> None:
         self.constants = graph.constants

@@ -119,6 +119,23 @@ def test_a_split_is_joined_again(order, instruction_set):
     assert all("convolution" in step or step == "concatenate" for step in steps)
 
 
+@pytest.mark.parametrize("has_bottleneck", [False, True])
+def test_a_dense_block_does_not_copy_its_earlier_layers_again(has_bottleneck, instruction_set):
+    b = Builder()
+    parts = [b.conv("x", 24, 32, 1)]
+    for channels in range(32, 96, 16):
+        x = b.Relu(b.norm(b.Concat(*parts, axis=1), channels)) if has_bottleneck else b.Concat(*parts, axis=1)
+        parts.append(b.conv(b.conv(x, channels, 20, 1), 20, 16) if has_bottleneck else b.conv(x, channels, 16))
+    results = b.conv(b.Concat(*parts, axis=1), 96, 8, 1), b.Concat(parts[1], parts[2], axis=2)
+    steps_of(b, *results)
+    network = load(b.model(results[0]))
+    network(random(2, 24, 9, 11))
+    (plan,) = network._plans.values()
+    joins = [step for step in plan.steps if step.operation == "concatenate"]
+    # A convolution cannot write into the buffer that it reads.
+    assert sum(len(step.inputs) - len(step.placed) for step in joins) == (0 if has_bottleneck else 4)
+
+
 @pytest.mark.parametrize("channels", [1, 3, 24])
 def test_upsampling_joins_the_sum_that_reads_it(channels, instruction_set):
     b = Builder()
