@@ -24,10 +24,17 @@ FAMILIES = {
     "window": r"ndimage\.((minimum|maximum|median|rank|percentile)_filter|\w+_tophat|(grey|binary|morphological)_\w+)",
     "filter": r"(signal|ndimage)\.\w+|filter2d",
     "network": r"infer|start|train",
+    "classes": r"softmax|one_hot",
 }
 FILTER_FAMILIES = ("filter", "window", "fir", "skimage")
 DTYPES = ("float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16", "int32", "bool")
 LAYOUTS = ("first", "last", "sliced", "fortran", "bigendian")
+INTERFACES = ("convolution", "torch", "compile", "frozen", "patched")
+# The layer that computes each activation, in `fastconv.nn` and in PyTorch.
+ACTIVATIONS = {
+    **{name.lower(): name for name in ("ReLU", "ReLU6", "SiLU", "GELU", "Mish", "Sigmoid", "Tanh")},
+    **{"leaky_relu": "LeakyReLU", "hard_swish": "Hardswish", "hard_sigmoid": "Hardsigmoid"},
+}
 # The options that name a kind of values. They and the sizes of the weights are not passed on to the function.
 KINDS = {"data": ("noise", *data.INPUTS), "weights": ("noise", "self", *data.WEIGHTS)}
 # With nan_policy=omit, this share of a float input is NaN.
@@ -36,7 +43,7 @@ MISSING_SHARE = 0.01
 WORDS: dict[str, tuple[str, Any]] = {
     **{word: ("dtype", word) for word in DTYPES},
     **{word: ("layout", word) for word in LAYOUTS},
-    **{word: ("through", word) for word in ("convolution", "torch")},
+    **{word: ("through", word) for word in INTERFACES},
     "backward": ("backward", True),
     "fast": ("fast", True),
 }
@@ -108,6 +115,14 @@ class Case:
         for option, kinds in KINDS.items():
             if self.options.get(option, "noise") not in kinds:
                 raise ValueError(f"{self.name}: {option}= must be one of {', '.join(kinds)}")
+        if self.activation and (self.activation not in ACTIVATIONS or self.backward):
+            raise ValueError(f"{self.name}: activation= is for a forward pass, and one of {', '.join(ACTIVATIONS)}")
+        if self.through and not self._runs_through(self.through):
+            raise ValueError(f"{self.name}: the word {self.through!r} does not apply to this call")
+        if self.is_quantized and self.function != "infer":
+            raise ValueError(f"{self.name}: quantized= is for infer")
+        if self.function == "one_hot" and "num_classes" not in self.options:
+            raise ValueError(f"{self.name}: give the number of classes, as in num_classes=10")
         has_kernel = self.is_filter and self.weight_shapes and not self.named_kernel
         if "weights" in self.options and not has_kernel:
             raise ValueError(f"{self.name}: weights= needs a filter and its size, as in kernel=3")
@@ -119,18 +134,27 @@ class Case:
         if self.family == "network" and self.options.get("network") not in networks.NETWORKS:
             raise ValueError(f"{self.name}: network= must be one of {', '.join(networks.NETWORKS)}")
 
+    def _runs_through(self, interface: str) -> bool:
+        is_model = self.function in ("infer", "train") and not self.is_quantized
+        return {
+            "convolution": self.family == "conv" and not self.backward,
+            "torch": is_model or (self.family in ("conv", "pool") and not self.activation),
+            "compile": is_model,
+            "frozen": is_model and self.function == "infer",
+            "patched": self.function.startswith(("signal.", "ndimage.")) and "nan_policy" not in self.options,
+        }.get(interface, True)
+
     def changed(self, **changes: Any) -> "Case":
         """A copy with those of the changes that apply to its kind of function."""
+        changes_interface = "through" in changes and self._runs_through(changes["through"])
+        through = changes["through"] if changes_interface else self.through
         applies = {
             "dtype": self.family != "network",
             "layout": self.family != "network" and (not self.is_filter or changes.get("layout") != "last"),
-            "backward": self.family in ("conv", "pool") and self.through != "convolution",
+            "backward": self.family in ("conv", "pool") and through != "convolution" and not self.activation,
             "fast": self.family == "conv" or self.function in ("infer", "train"),
-            "through": self.family in ("conv", "pool") or self.function == "train",
+            "through": changes_interface,
         }
-        if changes.get("through") == "convolution":
-            applies["through"] = self.family == "conv" and not self.backward
-            applies["backward"] &= not applies["through"]
         return dataclasses.replace(self, **{name: value for name, value in changes.items() if applies[name]})
 
     @property
@@ -151,6 +175,24 @@ class Case:
         return self.family in FILTER_FAMILIES
 
     @property
+    def activation(self) -> str:
+        return self.options.get("activation", "")
+
+    @property
+    def is_in_torch(self) -> bool:
+        """Whether fastconv is called from PyTorch."""
+        return self.through in ("torch", "compile")
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the network is an ONNX file in int8."""
+        return bool(self.options.get("quantized"))
+
+    @property
+    def omits_nan(self) -> bool:
+        return self.options.get("nan_policy") == "omit"
+
+    @property
     def precision_option(self) -> dict[str, Any]:
         return {"precision": "fast"} if self.fast else {}
 
@@ -163,7 +205,7 @@ class Case:
         """The number of axes that the kernel slides along."""
         if self.function.startswith("ndimage") and "axes" in self.options:
             return np.size(self.options["axes"])
-        if self.family == "fir":
+        if self.family in ("fir", "classes"):
             return 1
         if self.is_filter:
             return 1 if self.function.endswith("1d") else 2 if self.function == "filter2d" else len(self.shape)
@@ -227,7 +269,9 @@ class Case:
         """The input, then the arrays of `weight_shapes`. The same in every process."""
         random, kind = np.random.default_rng(1), self.options.get("weights", "noise")
         input = self.activations(self.shape, seed=0)
-        if self.options.get("nan_policy") == "omit" and input.dtype.kind == "f":
+        if self.function == "one_hot":
+            return [input.astype(np.int64) % self.options["num_classes"]]
+        if self.omits_nan and input.dtype.kind == "f":
             input[np.random.default_rng(3).random(self.shape) < MISSING_SHARE] = np.nan
         if kind == "self" or self.named_kernel:
             return [input, input if kind == "self" else KERNELS[self.named_kernel]]

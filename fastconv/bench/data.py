@@ -47,6 +47,11 @@ def _stars(shape: Shape, random: Generator) -> np.ndarray:
     return values
 
 
+def _counts(shape: Shape, random: Generator) -> np.ndarray:
+    """Photons or events: Poisson draws whose mean runs from 0.1 in the shadows to 100 in the highlights."""
+    return random.poisson(0.1 * 1000 ** _photo(shape, random))
+
+
 def _audio(shape: Shape, random: Generator) -> np.ndarray:
     """Loud tones and noise along the last axis, limited to full scale."""
     seconds = np.arange(shape[-1]) / SAMPLE_RATE
@@ -64,12 +69,13 @@ def _normalized(weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-# Full scale is 1. Sounds swing both ways, and the others are never negative.
+# Full scale is 1, but for counts. Sounds swing both ways, and the others are never negative.
 SOUNDS = {"audio": _audio, "drums": _drums}
 INPUTS: dict[str, Callable[[Shape, Generator], np.ndarray]] = {
     "photo": _photo,
     "mask": _mask,
     "stars": _stars,
+    "counts": _counts,
     # A faint signal on a large background, as from a camera's dark level or a barometer.
     "offset": lambda shape, random: 0.8 + random.normal(0, 0.01, shape),
     **SOUNDS,
@@ -91,14 +97,15 @@ WEIGHTS: dict[str, Callable[[Shape, Generator], np.ndarray]] = {
 
 
 def fill(values: np.ndarray, kind: str, random: Generator) -> None:
-    """Fill an array with noise or one of `INPUTS`. An integer type gets its whole range."""
+    """Fill an array with noise or one of `INPUTS`. An integer type gets its whole range, unless it holds counts."""
     dtype = values.dtype.newbyteorder("=")
     if kind != "noise":
         made = INPUTS[kind](values.shape, random)
         if dtype.kind in "ub" and kind in SOUNDS:
             made = (made + 1) / 2
         if dtype.kind in "iub":
-            made = np.rint(made * (1 if dtype.kind == "b" else np.iinfo(dtype).max))
+            most = 1 if dtype.kind == "b" else np.iinfo(dtype).max
+            made = np.minimum(made, most) if kind == "counts" else np.rint(made * most)
         values[...] = made
     elif dtype.kind in "fc":
         parts = 2 if dtype.kind == "c" else 1

@@ -30,10 +30,11 @@ def _border(case: Case) -> str | None:
 
 def _bound(case: Case, filters: dict[str, Filter], image: np.ndarray, kernels: list[np.ndarray]) -> Ways:
     """The calls on the case's input. No peer leaves NaN out, so there it filters the valid pixels and their mask."""
-    if case.options.get("nan_policy") != "omit":
+    if not case.omits_nan:
         return {name: partial(apply, image) for name, apply in filters.items()}
     total = float(kernels[0].sum()) if kernels else 1
 
+    @np.errstate(all="ignore")  # a window may have nothing left
     def omitting(apply: Filter) -> np.ndarray:
         valid = ~np.isnan(image)
         return apply(np.where(valid, image, 0)) / apply(valid.astype(image.dtype)) * total
@@ -94,9 +95,9 @@ def opencv_ways(case: Case, threads: int, folder: Path) -> Ways:
         return {}
     stored = "uint8" if case.dtype == "bool" else case.dtype
     # SciPy's functions truncate or wrap an integer result, where OpenCV rounds and saturates.
-    result = case.options.get("dtype", case.precision)
+    result = case.options.get("dtype", case.options.get("output", case.precision))
     fits = stored in OPENCV_DEPTHS and result in OPENCV_DEPTHS
-    fits &= case.function == "filter2d" or case.dtype == case.precision
+    fits &= case.function == "filter2d" or case.options.get("output", case.dtype) == case.precision
     is_odd = all(size % 2 for shape in case.weight_shapes for size in shape)
     if not (fits and is_odd and (border := _border(case)) in OPENCV_BORDERS):
         return {}

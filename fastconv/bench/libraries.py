@@ -30,16 +30,18 @@ MOST_DIRECT_PRODUCTS = 5e9
 
 def _fastconv(case: Case, threads: int, folder: Path) -> Ways:
     fastconv.set_num_threads(threads)
-    if case.through == "torch":
+    if case.is_in_torch:
         return _torch(case, threads, folder, accelerated=True)
+    if case.through == "frozen":
+        return {"": partial(networks.build(case.options["network"]).freeze(**case.precision_option), *case.arrays())}
     if case.function in ("infer", "start"):
         return _engine(engines.load_fastconv, case, threads, folder)
+    if case.through == "patched" or case.family == "skimage":
+        return scipy_calls.patched(_scipy(case, threads, folder)[""])
     if case.family == "window":
         return windows.ways(case, fastconv.ndimage)
     if case.family == "fir":
         return {"": scipy_calls.fir_call(case, fastconv.signal)}
-    if case.family == "skimage":
-        return {"": partial(scipy_calls.patched, scipy_calls.skimage_call(case))}
     if case.function == "train":
         return {"": training_step(case, threads)}
     input, *weights = case.arrays()
@@ -121,12 +123,12 @@ def _engine(load: engines.Loader, case: Case, threads: int, folder: Path) -> Way
 
 
 def _ncnn(case: Case, threads: int, folder: Path) -> Ways:
-    if not _suits_engines(case) or case.rank != 2:
+    if not _suits_engines(case) or case.rank != 2 or case.activation not in ("", "relu"):
         return {}
     import ncnn
 
     input, weight, bias = case.arrays()
-    settings = {0: len(bias), 5: 1, 6: weight.size, 7: case.groups}
+    settings = {0: len(bias), 5: 1, 6: weight.size, 7: case.groups, 9: int(case.activation == "relu")}
     for key, sizes in enumerate([*map(case.per_axis, ("kernel", "dilation", "stride")), case.padding], start=1):
         settings[key + 10], settings[key] = sizes
     layer = "ConvolutionDepthWise" if case.groups > 1 else "Convolution"
@@ -159,11 +161,14 @@ def _scipy(case: Case, threads: int, folder: Path) -> Ways:
     if case.family == "filter":
         return filters.scipy_ways(case, threads)
     if case.family == "window":
-        return windows.ways(case, importlib.import_module("scipy.ndimage"))
+        return windows.ways(case, importlib.import_module("scipy.ndimage"), is_peer=True)
     if case.family == "fir":
         return {"": scipy_calls.fir_call(case, importlib.import_module("scipy.signal"))}
     if case.family == "skimage":
         return {"": scipy_calls.skimage_call(case)}
+    if case.function == "softmax":
+        softmax = importlib.import_module("scipy.special").softmax
+        return {"": partial(softmax, *case.arrays(), case.options.get("axis", -1))}
     if not _is_long(case):
         return {}
     import scipy.signal
@@ -175,7 +180,7 @@ def _scipy(case: Case, threads: int, folder: Path) -> Ways:
 def _is_long(case: Case) -> bool:
     """Whether this is a convolution that someone might hand to SciPy's FFT."""
     is_dense = case.per_axis("stride") == case.per_axis("dilation") == (1,) * case.rank
-    is_centred = _is_plain_convolution(case) and "padding" not in case.options
+    is_centred = _is_plain_convolution(case) and "padding" not in case.options and not case.activation
     return is_centred and is_dense and math.prod(case.per_axis("kernel")) >= 256
 
 
@@ -203,7 +208,12 @@ def _numpy(case: Case, threads: int, folder: Path) -> Ways:
             return {}
         mode = case.options.get("mode", "full")
         return {"": partial(np.convolve, signal, filters.for_convolution(case, kernel), mode)}
-    if not _is_plain_convolution(case):
+    if case.family == "window":
+        return windows.numpy_ways(case)
+    if case.function == "one_hot":
+        rows, (labels,) = np.eye(case.options["num_classes"], dtype=np.float32), case.arrays()
+        return {"": lambda: np.moveaxis(rows.take(labels, axis=0), -1, case.options.get("axis", -1))}
+    if not _is_plain_convolution(case) or case.activation:
         return {}
     if math.prod(case.shape[1:] + case.per_axis("kernel")) * np.dtype(case.dtype).itemsize > MOST_UNFOLDED_BYTES:
         return {}
@@ -244,6 +254,18 @@ def is_installed(library: str) -> bool:
     return all(importlib.util.find_spec(module) for module in LIBRARIES[library].modules)
 
 
+def missing_packages(case: Case) -> list[str]:
+    """What must be installed before fastconv itself can run the case."""
+    needs = {
+        ("torch", "torch"): case.is_in_torch,
+        ("onnx", "onnx"): case.function in ("infer", "start") and not case.through,
+        ("onnxruntime", "onnxruntime"): case.is_quantized,
+        ("scipy", "scipy"): case.through == "patched",
+        ("skimage", "scikit-image"): case.family == "skimage",
+    }
+    return [package for (module, package), needed in needs.items() if needed and not importlib.util.find_spec(module)]
+
+
 def version(library: str) -> str:
     """The version of a library that has been imported."""
     if library == "fastconv":
@@ -272,8 +294,10 @@ def usual_peers(case: Case) -> list[str]:
         names = ["scipy"]
     elif case.family in ("filter", "window"):
         # On a small input the question is only whether the drop-in costs anything.
-        names = ["scipy"] if math.prod(case.shape) <= 64 * 64 else ["scipy", "opencv", "numpy"]
-    elif case.through == "convolution" or case.function in ("infer", "start"):
+        names = ["scipy"] if math.prod(case.shape) <= 64 * 64 and not case.omits_nan else ["scipy", "opencv", "numpy"]
+    elif case.family == "classes":
+        names = ["torch", "scipy", "numpy"]
+    elif case.through == "convolution" or (case.function in ("infer", "start") and not case.is_in_torch):
         names = ["torch", "onnxruntime", "openvino", "ncnn"]
     elif _is_long(case):
         # PyTorch has no FFT. On the longest kernels it takes seconds where SciPy takes milliseconds.

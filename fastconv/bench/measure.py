@@ -22,6 +22,8 @@ ALGORITHMS = tuple(name for name in planner.ALGORITHMS if name != "auto")
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 # With precision="fast": against float32, and against a peer in bfloat16.
 FAST_TOLERANCE, BFLOAT16_TOLERANCE = 3e-3, 5e-2
+# Roundings add up through a quantised network, so it is also checked layer by layer.
+QUANTIZED_TOLERANCE = 0.1
 # PyTorch adds a million terms of a gradient in float32, one after another.
 GRADIENT_ALLOWANCE = 10
 # Integer results, in steps. OpenCV rounds ties its own way, and filters 8-bit pictures with 8-bit weights. The limit on
@@ -128,17 +130,26 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
 def mismatch(case: Case, expected: list[np.ndarray], actual: list[np.ndarray], is_peer: bool = True) -> str:
     """By how much two lists of outputs differ, or nothing if rounding explains it."""
     ours, theirs = expected[0], actual[0]
+    if case.omits_nan and ours.shape == theirs.shape:
+        is_empty = np.isnan(ours) & ~np.isfinite(theirs)  # windows with nothing left
+        expected, actual = [ours := ours[~is_empty]], [theirs := theirs[~is_empty]]
     if case.family == "window" and ours.shape == theirs.shape:
         return f"the values of {count} elements" if (count := np.count_nonzero(ours != theirs)) else ""
     if ours.dtype.kind in "iu" and ours.shape == theirs.shape:
         steps = np.abs(np.subtract(ours, theirs, dtype=np.float64))
         is_close = steps.max() <= (MOST_STEPS_8_BIT if ours.itemsize == 1 else MOST_STEPS)
+        # In flat areas, each of the passes of SciPy's Gaussian can truncate a whole number to the one below.
+        is_flat = "ndimage.gaussian_filter" in case.function and case.options.get("data") in ("mask", "photo")
+        if is_flat and (ours >= theirs).all() and steps.max() <= case.rank:
+            return ""
         if is_close and steps.mean() <= MOST_MEAN_STEPS:
             return ""
         return f"up to {steps.max():g} steps, and {steps.mean():.2g} on average"
     tolerance = TOLERANCES[case.precision] * (GRADIENT_ALLOWANCE if case.backward and case.family == "conv" else 1)
     if case.fast:
         tolerance = BFLOAT16_TOLERANCE if is_peer else FAST_TOLERANCE
+    if case.is_quantized:
+        tolerance = QUANTIZED_TOLERANCE
     share = difference(expected, actual)
     return "" if share <= tolerance else f"{share:.1e} of the largest output"
 
@@ -159,6 +170,7 @@ def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> lis
         if name == OURS:
             ours = ways[0]
             result.flops, result.bytes = case.work(ours)
+            result.faults += worker.ask("quantized_faults", case, TOLERANCES["float32"]) if case.is_quantized else []
         for outputs in ways:
             if outputs is not ours and (amount := mismatch(case, ours, outputs, name in libraries.PEERS)):
                 result.faults.append(f"{name} differs from fastconv by {amount}")
@@ -169,6 +181,9 @@ def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> lis
 def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[str, PeerProcess]) -> Result:
     """Time one case in workers whose first is fastconv's."""
     result = Result(case.name)
+    if missing := libraries.missing_packages(case):
+        result.notes.append(f"not run; it needs: pip install {' '.join(missing)}")
+        return result
     ready = _prepare(case, workers, result)
     if result.faults:
         return result
@@ -220,6 +235,6 @@ def measure(cases: list[Case], method: Method) -> tuple[Hardware, list[Result]]:
         machine = Hardware(config, peaks, worker(OURS).ask("bandwidth"))
         results = []
         for case in tqdm(cases, unit="case", leave=False, disable=None):
-            entrants = {name: worker(name, case.through == "torch") for name in method.contestants(case)}
+            entrants = {name: worker(name, case.is_in_torch) for name in method.contestants(case)}
             results.append(measure_case(case, method, machine, entrants))
     return machine, results

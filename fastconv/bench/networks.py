@@ -151,7 +151,7 @@ def build(network: str) -> nn.Sequential:
     model = _with_zero_weights(network)
     blocks = [layer for _, layer in model.named_layers() if isinstance(layer, nn.Residual)]
     on_branches = {parameter for block in blocks for layer in block for parameter in layer.parameters()}
-    state = {}
+    state = {key: np.ones_like(array) for key, array in model.state_dict().items() if key.endswith("running_var")}
     for key, parameter in model.named_parameters().items():
         values = np.random.default_rng(zlib.crc32(key.encode())).random(parameter.shape, np.float32)
         values -= 0.5

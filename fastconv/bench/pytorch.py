@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn import functional
 import fastconv
 from fastconv import nn
 from fastconv.bench import engines, networks
-from fastconv.bench.cases import MOST_UNFOLDED_BYTES, Case, Ways
+from fastconv.bench.cases import ACTIVATIONS, MOST_UNFOLDED_BYTES, Case, Ways
 
 MEMORY_ORDERS = {"channels first": torch.contiguous_format, "channels last": torch.channels_last}
 
@@ -62,18 +63,36 @@ def translated(layer: nn.Layer) -> torch.nn.Module:
 def ways(case: Case, threads: int, folder: Path, accelerated: bool = False) -> Ways:
     torch.set_num_threads(threads)
     if case.family == "network":
-        return _network(case, threads, folder, accelerated)
+        return {} if case.is_quantized else _network(case, threads, folder, accelerated)
     if case.is_filter:
         return {}
     input, *weights = (_tensor(case, array) for array in case.arrays())
+    if case.family == "classes":
+        return _classes(case, input)
     function = getattr(fastconv.torch if accelerated else functional, case.function)
     if case.family == "conv":
-        return _convolution(case, function, input, *weights, accelerated=accelerated)
+        calls = _convolution(case, function, input, *weights, accelerated=accelerated)
+        if not case.activation:
+            return calls
+        layer = getattr(torch.nn, ACTIVATIONS[case.activation])()
+        layer.inplace = True
+        activate = {"sigmoid": torch.sigmoid_, "tanh": torch.tanh_}.get(case.activation, layer.forward)
+        return {name: partial(lambda call: activate(call()), call) for name, call in calls.items()}
     forward = partial(function, input.requires_grad_(case.backward), **case.keywords)
     if not case.backward:
         return {"": forward}
     gradient = _tensor(case, case.activations(forward().shape))
     return {"": lambda: ((output := forward()).detach(), *torch.autograd.grad(output, input, gradient))}
+
+
+def _classes(case: Case, input: torch.Tensor) -> Ways:
+    axis = case.options.get("axis", -1)
+    if case.function == "softmax":
+        return {"": partial(torch.softmax, input, axis)}
+    # `functional.one_hot` gives int64, and converting that takes longer than this.
+    shape = list(input.unsqueeze(axis).shape)
+    shape[axis] = case.options["num_classes"]
+    return {"scatter": lambda: torch.zeros(shape).scatter_(axis, input.unsqueeze(axis), 1)}
 
 
 def _tensor(case: Case, array: np.ndarray) -> torch.Tensor:
@@ -91,7 +110,7 @@ def _convolution(case: Case, function: Callable[..., torch.Tensor], *tensors: to
     if case.layout == "last" and case.rank > 1:
         weight = weight.to(memory_format=torch.channels_last if case.rank == 2 else torch.channels_last_3d)
     leaves = [tensor.requires_grad_(case.backward) for tensor in (input, weight, bias)]
-    keywords = case.keywords
+    keywords = {key: value for key, value in case.keywords.items() if key != "activation"}
     mode = keywords.pop("padding_mode", "zeros")
     forward: Callable[[], torch.Tensor] = partial(function, *leaves, **keywords)
     if mode != "zeros":
@@ -138,20 +157,38 @@ def training_step(case: Case, threads: int) -> Callable[[], float]:
 def _network(case: Case, threads: int, folder: Path, accelerated: bool) -> Ways:
     (input,) = case.arrays()
     calls: Ways = {}
+    if accelerated and case.through == "compile":
+        return {"": _compiled(case)}
     if case.function == "train" and case.options.get("compiled") and not accelerated:
         calls["compiled"] = _training_step(case, *_model_and_batch(case, torch.channels_last), torch.compile)
     for name, order in MEMORY_ORDERS.items():
         model, batch = _model_and_batch(case, order)
+        model = fastconv.torch.accelerate(model) if accelerated else model
         if case.function == "train":
-            calls[name] = _training_step(case, fastconv.torch.accelerate(model) if accelerated else model, batch)
+            calls[name] = _training_step(case, model, batch)
         elif case.function == "infer":
             calls[name] = partial(torch.inference_mode()(model.eval()), batch)
+            if case.fast and not accelerated:
+                calls[f"{name}, bfloat16"] = partial(
+                    torch.inference_mode()(deepcopy(model).bfloat16()), batch.bfloat16()
+                )
         else:
             path = str(folder / "model.pt")
             with warnings.catch_warnings(action="ignore"):
                 torch.jit.trace(model.eval(), batch, check_trace=False).save(path)
             return {"": engines.from_process_start(engines.load_torch, path, threads, input)}
     return calls
+
+
+def _compiled(case: Case) -> Callable[[], Any]:
+    """The model under fastconv's backend, with the channels last."""
+    # After some models of one class, PyTorch would stop compiling and run the next ones eagerly.
+    torch.compiler.reset()
+    model, batch = _model_and_batch(case, torch.channels_last)
+    wrap = partial(torch.compile, backend="fastconv", options=case.precision_option, fullgraph=True)
+    if case.function == "train":
+        return _training_step(case.changed(fast=False), model, batch, wrap)  # without autocast
+    return partial(torch.inference_mode()(wrap(model.eval())), batch)
 
 
 def _dice_loss(logits: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,13 @@
-"""Check a quantised ONNX file layer by layer.
+"""Make a quantised ONNX file, and check one layer by layer.
 
 Engines round a few values differently, and one step's difference grows through a network. So their outputs may lie
 far apart although both are right.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,21 @@ _WEIGHT_PLACES = {
     **dict.fromkeys(["QGemm", "QLinearConv", "QLinearMatMul"], (3, 5)),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], (1, 3)),
 }
+
+
+def quantize(path: str, input: np.ndarray) -> None:
+    """Replace a file by its int8 form, with the settings that ONNX Runtime recommends for x86."""
+    engines.import_engine("onnxruntime")
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    batches = [None, {"input": input}]
+    logging.disable(logging.WARNING)  # its advice to simplify the graph first
+    try:
+        # Weights of 7 bits keep the peers' products from saturating on a CPU without VNNI.
+        settings = {"activation_type": QuantType.QUInt8, "per_channel": True, "reduce_range": True}
+        quantize_static(path, path, SimpleNamespace(get_next=batches.pop), **settings)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def is_quantized(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Cases that fastconv and SciPy run by one and the same call: FIR filters, and scikit-image with the patch or not."""
 
 import importlib
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fastconv
-from fastconv.bench.cases import Case
+from fastconv.bench.cases import Case, Ways
 
 
 def fir_call(case: Case, signal: ModuleType) -> Callable[[], Any]:
@@ -27,6 +28,7 @@ def skimage_call(case: Case) -> Callable[[], Any]:
     return partial(getattr(importlib.import_module(module), name), image, *others, **case.keywords)
 
 
-def patched(call: Callable[[], Any]) -> Any:
-    with fastconv.patch_scipy():
-        return call()
+def patched(call: Callable[[], Any]) -> Ways:
+    """A program patches SciPy once, so that is not timed. The patch lasts as long as the call exists."""
+    weakref.finalize(call, fastconv.patch_scipy().undo)
+    return {"": call}

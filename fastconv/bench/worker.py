@@ -18,7 +18,7 @@ import numpy as np
 from fastconv._conv import conv_kernels
 from fastconv._core import system
 from fastconv._core.geometry import Shape
-from fastconv.bench import engines, libraries, model_files
+from fastconv.bench import engines, libraries, model_files, quantized
 from fastconv.bench.cases import Case, Ways
 
 # Well past any cache.
@@ -62,6 +62,11 @@ class Server:
         self.ways, self.best = {}, {}
         self.ways = libraries.LIBRARIES[self.library].ways(case, self.threads, self.folder)
         return [as_arrays(call()) for call in self.ways.values()]
+
+    def quantized_faults(self, case: Case, tolerance: float) -> list[str]:
+        """Check the file of the case that was prepared, layer by layer."""
+        lengths = tuple(range(size, size + 1) for size in case.shape)
+        return quantized.faults(self.folder / "model.onnx", model_files.Inputs(case.arrays(), [lengths]), tolerance)
 
     def time(self, seconds: float) -> tuple[float, str]:
         """Take one turn, and return the best median so far with the name of its way."""

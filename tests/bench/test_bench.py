@@ -12,7 +12,7 @@ import pytest
 import fastconv as fc
 from fastconv import cli
 from fastconv.bench import data, libraries, measure, networks, report, suites, sweep
-from fastconv.bench.cases import Case
+from fastconv.bench.cases import ACTIVATIONS, DTYPES, FAMILIES, INTERFACES, Case
 from fastconv.bench.worker import PeerProcess, Server, WorkerError
 
 TINY = "conv2d 2x8x9x11 out=16 kernel=3"
@@ -64,6 +64,19 @@ ADAPTED = {
     "signal.decimate 3x200 q=3 ftype=fir": "scipy",
     "skimage.filters.median 20x30 data=photo kernel=5 weights=disc uint16": "scipy",
     "skimage.metrics.structural_similarity 20x30 data=photo uint8": "scipy",
+    "conv2d 2x8x9x11 out=16 kernel=3 activation=relu convolution": f"{ENGINES} ncnn",
+    "conv1d 2x8x30 kernel=3 activation=hard_swish convolution": ENGINES,
+    "ndimage.sobel 40x50 data=counts output=float32 uint16": "scipy opencv",
+    "ndimage.gaussian_filter 9x20x30 data=mask sigma=0.8 uint8": "scipy",
+    "ndimage.median_filter 40x50 kernel=5 weights=disc nan_policy=omit": "numpy",
+    "ndimage.minimum_filter 40x50 size=5 nan_policy=omit": "scipy opencv",
+    "ndimage.median_filter 40x50 size=3 mode=nearest patched": "scipy opencv",
+    "softmax 2x10x5x6 axis=1 last": "torch scipy",
+    "one_hot 2x5x6 num_classes=7 axis=1 int32": "torch numpy",
+    "infer 1x3x16x16 network=efficientnet": ENGINES,
+    "infer 1x1x28x28 network=digits frozen": "torch",
+    "infer 1x1x28x28 network=digits compile": "torch",
+    "train 4x1x28x28 network=digits compile": "torch",
     "infer 1x3x32x32 network=mobilenet_v2": ENGINES,
     "infer 1x3x32x32 network=resnet18": ENGINES,
     "infer 1x17x19x19 network=go": "torch",
@@ -92,10 +105,8 @@ def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
     case = Case.parse(text)
     if not libraries.is_installed(peer):
         pytest.skip(f"{peer} is not installed")
-    if case.function in ("infer", "start"):
-        pytest.importorskip("onnx")
-    if case.family == "skimage":
-        pytest.importorskip("skimage")
+    if missing := libraries.missing_packages(case):
+        pytest.skip(f"it needs {missing}")
     ours, *our_others = workers["fastconv"].ask("prepare", case)
     theirs = workers[peer].ask("prepare", case)
     assert theirs
@@ -104,6 +115,48 @@ def test_every_way_of_a_peer_computes_what_fastconv_does(text, peer, workers):
     for outputs in theirs + our_others:
         assert not measure.mismatch(case, ours, outputs)
         assert ours[0].dtype.kind in "iu" or measure.difference(ours, outputs) <= measure.TOLERANCES[case.precision]
+
+
+def test_a_patched_case_runs_scipy_on_fastconv_only_while_it_is_prepared(tmp_path, monkeypatch):
+    ndimage = pytest.importorskip("scipy.ndimage")
+    monkeypatch.setattr(fc.ndimage, "laplace", lambda input: np.array("ours"))
+    server = Server("fastconv", fc.get_num_threads(), tmp_path)
+    assert server.prepare(Case.parse("ndimage.laplace 9 patched")) == [["ours"]]
+    assert ndimage.laplace([1, 4]) == "ours"
+    server.prepare(Case.parse(TINY))
+    assert ndimage.laplace([1, 4]).tolist() == [3, -3]
+
+
+@pytest.mark.parametrize(
+    ("text", "ours", "theirs", "passes"),
+    [
+        ("ndimage.uniform_filter 2 nan_policy=omit", [1, np.nan], [1, np.inf], True),
+        ("ndimage.uniform_filter 2 nan_policy=omit", [1, np.nan], [1, 1], False),
+        ("ndimage.median_filter 2 nan_policy=omit", [1, 1], [1, np.nan], False),
+        ("ndimage.gaussian_filter 2 sigma=1 data=mask uint8", [255, 255], [254, 254], True),
+        ("ndimage.gaussian_filter 2 sigma=1 data=mask uint8", [254, 254], [255, 255], False),
+        ("ndimage.gaussian_filter 2 sigma=1 data=mask uint8", [255, 255], [253, 253], False),
+    ],
+)
+def test_empty_windows_and_flat_areas_may_differ_only_as_documented(text, ours, theirs, passes):
+    case = Case.parse(text)
+    assert bool(measure.mismatch(case, [np.array(ours, case.dtype)], [np.array(theirs, case.dtype)])) != passes
+
+
+def test_a_quantised_case_is_checked_layer_by_layer(workers, monkeypatch):
+    case = Case.parse("infer 2x1x28x28 network=digits quantized=true")
+    if missing := libraries.missing_packages(case):
+        pytest.skip(f"it needs {missing}")
+    pair = {name: workers[name] for name in ("fastconv", "onnxruntime")}
+    method, machine = measure.Method(1, 1, 0.001), measure.Hardware({}, {"float32": 1e6}, 1e9)
+    assert measure.measure_case(case, method, machine, pair).ratio
+    (quantized,), (plain,) = (
+        pair["fastconv"].ask("prepare", dataclasses.replace(case, options=case.options | {"quantized": flag}))
+        for flag in (True, False)
+    )
+    assert 1e-3 < measure.difference(plain, quantized) < 0.1
+    monkeypatch.setitem(measure.TOLERANCES, "float32", -1)
+    assert "from the same integers" in measure.measure_case(case, method, machine, pair).faults[0]
 
 
 def test_a_fast_case_runs_against_bfloat16(workers):
@@ -251,6 +304,24 @@ def test_a_sweep_is_repeatable_and_reaches_every_function():
     assert {f"{module}.{name}" for module in ("signal", "ndimage") for name in getattr(fc, module).__all__} <= drawn
 
 
+def test_a_sweep_reaches_every_interface_and_kind_of_data():
+    cases = sweep.random_cases(1, 6000)
+    assert {case.through for case in cases} == {"", *INTERFACES}
+    assert {case.dtype for case in cases} == set(DTYPES)
+    assert {case.activation for case in cases} == {"", *ACTIVATIONS}
+    assert {case.options.get("data") for case in cases} == {None, *data.INPUTS}
+    assert any(case.is_quantized for case in cases)
+    assert {case.family for case in cases} == set(FAMILIES)
+    assert {case.family for case in cases if case.omits_nan} == {"filter", "window"}
+    assert {case.function for case in cases if case.fast and case.through == "compile"} == {"infer", "train"}
+
+
+def test_counts_are_small_whole_numbers_in_every_dtype():
+    floats, integers = (Case.parse(f"ndimage.sobel 60x70 data=counts {t}").arrays()[0] for t in ("float32", "uint16"))
+    np.testing.assert_array_equal(floats, integers)
+    assert integers.min() == 0 and 20 < integers.max() < 200
+
+
 def test_memory_orders():
     assert [case.layout for case in suites.suite("dense")] == ["first", "last"] * 10
     assert [case.layout for case in suites.suite("dense", through="convolution")] == ["first"] * 10
@@ -301,7 +372,10 @@ def test_the_command_prints_saves_and_draws(tmp_path, capsys):
         (["--case", "filter2d 8x8 kernel=3 data=cats"], "data= must be one of noise, photo"),
         (["--case", "filter2d 8x8 weights=box"], "weights= needs"),
         (["--case", "filter2d 8x8 kernel=emboss"], "kernel must be"),
-        (["--case", "softmax 8x8"], "cannot time 'softmax'"),
+        (["--case", "argmax 8x8"], "cannot time 'argmax'"),
+        (["--case", "one_hot 8"], "num_classes=10"),
+        (["--case", f"{TINY} activation=swish"], "one of relu"),
+        (["--case", f"{TINY} patched"], "'patched' does not apply"),
         (["--case", f"{TINY} groups=3", "--peers", "numpy"], "1 of 1 cases failed"),
         (["--json", "no/such/folder.json"], "no folder"),
     ],

@@ -51,7 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=count, default=400, help="how many cases a sweep draws (default: %(default)s)")
     add("-k", "--match", action="append", metavar="TEXT", help="keep the cases whose name holds TEXT; repeatable")
     add("--backward", action="store_true", help="all gradients of a convolution; forward then backward of a pool")
-    add("--through", choices=["convolution", "torch"], help="call fastconv.Convolution or fastconv.torch")
+    add(
+        "--through",
+        choices=["convolution", "torch", "compile", "frozen", "patched"],
+        help="where it applies, call fastconv.Convolution, fastconv.torch, torch.compile, freeze or patch_scipy",
+    )
     add(
         "--layout", choices=["first", "last", "sliced", "fortran", "bigendian"], help="default: channels first and last"
     )
