@@ -5,11 +5,13 @@ import mmap
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 _PR_SET_PDEATHSIG = 1
+_seeking = threading.Lock()
 
 #: Of this Python, which may be an emulated one.
 IS_ARM = "(ARM64)" in sys.version if sys.platform == "win32" else os.uname().machine in ("aarch64", "arm64")
@@ -35,6 +37,15 @@ def private_mapping(size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+
+
+def read_at(file: Any, buffer: memoryview, offset: int) -> int:
+    """Fill a buffer from a place in a file, and return how many bytes there were. Several threads may call at once."""
+    if sys.platform != "win32":
+        return os.preadv(file.fileno(), [buffer], offset)
+    with _seeking:
+        file.seek(offset)
+        return file.readinto(buffer)
 
 
 def memory_bytes() -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from fastconv._core.pages import small_pages
 from fastconv._core.parallel import map_on_threads
 from fastconv._core.runtime import get_num_threads
+from fastconv._core.system import read_at
 
 DAMAGED = "it is not an ONNX model, or it is cut short or damaged"
 # The numbers of the fields that lead to the data: ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
@@ -98,7 +99,7 @@ class _Reader:
         array, start = piece
         if isinstance(self._stream, io.BytesIO):
             array[...] = np.frombuffer(self._stream.getvalue(), np.uint8, len(array), start)
-        elif os.preadv(self._stream.fileno(), [array.data], start) != len(array):
+        elif read_at(self._stream, array.data, start) != len(array):
             raise ValueError(DAMAGED)
 
 

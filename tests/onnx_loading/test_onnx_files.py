@@ -1,15 +1,18 @@
 """Unsupported, damaged and oversized models."""
 
 import contextlib
+import os
 import pathlib
 import subprocess
 import sys
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
 from onnx_models import Builder, assert_close, onnx, random, resnet
 
+from fastconv._core import system
 from fastconv.graph import plans, tensors
 from fastconv.onnx import UnsupportedModelError, control, load, qlinear, translation
 from fastconv.onnx.registry import OPERATORS
@@ -196,3 +199,15 @@ def test_large_initializers_are_read_once(tmp_path):
     for length in range(2000, len(content) - 2000, len(content) // 7):
         with pytest.raises(ValueError, match="cut short"):
             load(content[:length])
+
+
+def test_a_file_is_read_as_windows_must(tmp_path, monkeypatch):
+    b = Builder()
+    model, input = b.model(b.conv(b.conv("x", 3, 256), 256, 256)), random(1, 3, 5, 5)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with monkeypatch.context() as patch:
+        patch.setattr(system, "sys", types.SimpleNamespace(platform="win32"))
+        patch.setattr(system, "private_mapping", lambda size: bytearray(size))
+        patch.delattr(os, "preadv", raising=False)
+        network = load(tmp_path / "model.onnx")
+    np.testing.assert_array_equal(network(input), load(model)(input))
