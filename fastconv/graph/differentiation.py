@@ -320,17 +320,3 @@ class PassCache:
             )
         plan.last_use = next(_clock)
         return Pass(plan, arrays, self)
-
-
-class Differentiable:
-    """A graph of `Operator`s that runs forward, and then backward to the gradients of the `wanted` inputs.
-
-    The inputs that are `parameters` are read where they lie, also by the backward pass. The others are copied.
-    """
-
-    def __init__(self, graph: Graph, parameters: Collection[str] = (), wanted: Sequence[str] = ()) -> None:
-        self._problem, self._cache = Problem(graph, frozenset(parameters), tuple(wanted)), PassCache()
-
-    def forward(self, *arrays: np.ndarray) -> Pass:
-        """Takes an array for each of the graph's inputs. Several threads may call it at once."""
-        return self._cache.forward(None, lambda: self._problem, arrays)

@@ -45,8 +45,6 @@ def apply(write: Writer, *values: Named, function: np.ufunc) -> str:
         return write("Sub", write("Exp", *values), 1.0)
     if function is np.log1p:
         return write("Log", write("Add", *values, 1.0))
-    if function is np.not_equal:
-        return write("Not", write("Equal", *values))
     kind = _FUNCTIONS[function]
     if kind in ("And", "Or", "Not") and values[0].dtype != bool:
         return write(kind, *(cast(write, value, dtype=np.dtype(bool)) for value in values))

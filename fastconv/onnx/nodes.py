@@ -14,7 +14,7 @@ from fastconv.onnx.data import DTYPES
 
 _BOOL, _UINT8, _INT64 = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
 _RESULTS = {
-    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"], _BOOL),
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN"], _BOOL),
     **dict.fromkeys(["ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size"], _INT64),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], np.dtype(np.int32)),
 }
