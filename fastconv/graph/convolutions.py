@@ -19,7 +19,7 @@ from fastconv._core.pages import Arena
 from fastconv._ops.elementwise import Instruction, bind_pass
 from fastconv.graph.elementwise import check_float, common_dtype
 from fastconv.graph.routing import Precedent, Router, can_be_bound
-from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, transpose
+from fastconv.graph.tensors import Call, Step, Tensor, Value, broadcast_shape, channels_last, constant_key, transpose
 
 if TYPE_CHECKING:
     from fastconv._kernels import BoundConv
@@ -32,8 +32,7 @@ _NEW_AXES = {
 }
 
 
-# Plans for different shapes share packed weights, which live as long as one of them does. A graph owns its constants
-# and never changes them, so an address stands for their values.
+# Plans for different shapes share packed weights, which live as long as one of them does.
 _routers: weakref.WeakValueDictionary[tuple[object, ...], Router] = weakref.WeakValueDictionary()
 
 
@@ -83,8 +82,7 @@ class Convolve(Step):
     def _router(self) -> Router:
         weight = self.weight
         vectors = [None if vector is None else vector.tobytes() for vector in (self.scale, self.bias)]
-        layout = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
-        key = (*layout, *vectors, self.activation, self.spec)
+        key = (*constant_key(weight), *vectors, self.activation, self.spec)
         found = _routers.get(key)
         if found is None:
             scale = None if self.scale is None or not weight.size else self.scale.astype(weight.dtype)

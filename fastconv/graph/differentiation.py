@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv._core import runtime
-from fastconv._core.arrays import empty, is_native
+from fastconv._core.arrays import is_native
 from fastconv._core.program import joined
 from fastconv._ops.elementwise import bind_copy
 from fastconv.graph import elementwise, operators
@@ -19,7 +19,17 @@ from fastconv.graph.operators import Operator
 from fastconv.graph.plans import MEMORY_BYTES
 from fastconv.graph.structure import Graph, Node, trace
 from fastconv.graph.sweeps import step_of
-from fastconv.graph.tensors import Call, Step, Tensor, Value, channels_last, memory_order, release, same_layout
+from fastconv.graph.tensors import (
+    Call,
+    Step,
+    Tensor,
+    Value,
+    channels_last,
+    empty_with_layout,
+    memory_order,
+    release,
+    same_layout,
+)
 
 _BYTES_PER_STEP = 8192
 _MOST_PLAN_BYTES = 32 << 20
@@ -180,7 +190,7 @@ class _Block(Activations):
         """An array that nobody can see, and another view of it to hand out, whose end shows when it is free again."""
         array, view = self._results.get(place, (None, None))
         if array is None or view() is not None or not same_layout(array, like):  # type: ignore[misc]
-            array = np.ndarray(like.shape, like.dtype, empty([like.size], like.dtype), 0, like.strides)
+            array = empty_with_layout(like)
         lent = np.asarray(array.data)
         self._results[place] = array, weakref.ref(lent)
         return array, lent

@@ -189,6 +189,11 @@ def expanded_power(base: Value, exponent: float) -> Value | None:
     return product if exponent > 0 else apply(np.reciprocal, product)
 
 
+def power(base: Value, exponent: float) -> Value:
+    expanded = expanded_power(base, exponent)
+    return apply(np.power, base, number(exponent, base)) if expanded is None else expanded
+
+
 def activate(value: Value, *, activation: Activation) -> Value:
     return Map(value, activation=activation).result()
 

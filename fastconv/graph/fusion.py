@@ -14,7 +14,16 @@ from fastconv.graph.elementwise import Elementwise, Map
 from fastconv.graph.gates import as_affine, is_moderate, recognise_gate, sole_opcode
 from fastconv.graph.passes import merge_passes
 from fastconv.graph.statistics import Reduction
-from fastconv.graph.tensors import Function, Step, Tensor, Value, channels_last, same_layout, transpose
+from fastconv.graph.tensors import (
+    Function,
+    Step,
+    Tensor,
+    Value,
+    channels_last,
+    same_layout,
+    transpose,
+    with_leading_ones,
+)
 
 _ROUNDINGS = (np.floor, np.ceil, np.rint, np.mod, np.fmod)
 # Adding a number above this rounds off digits that show, and so does adding one that is then subtracted again.
@@ -111,7 +120,7 @@ def _fold_through_transpose(step: Step, readers: collections.Counter[Tensor], is
         back, inputs = [order.index(axis) for axis in range(view.ndim)], []
         for value in step.inputs:
             if isinstance(value, np.ndarray):
-                value = value.reshape((1,) * (view.ndim - value.ndim) + value.shape)
+                value = value.reshape(with_leading_ones(value.shape, view.ndim))
             inputs.append(source if value is view else None if value is None else transpose(value, back))
         moved, output = step.copy(inputs), step.output
         moved.number, moved.output = step.number, Tensor(source.shape, source.dtype, source.strides)
@@ -184,7 +193,7 @@ def _channel_vector(value: Value | None, step: Convolve) -> np.ndarray | None:
     """The value as one number for each output channel, if it is such a constant."""
     if not isinstance(value, np.ndarray):
         return None
-    lengths = (1,) * (step.output.ndim - value.ndim) + value.shape
+    lengths = with_leading_ones(value.shape, step.output.ndim)
     if lengths[step.channel_axis] != value.size:
         return None
     vector = np.full(step.output.shape[step.channel_axis], value.ravel(), FLOAT64)
@@ -304,7 +313,7 @@ def _map_input(step: Convolve, readers: collections.Counter[Tensor], literal: se
             vectors.append(transpose(vector, order))
             continue
         constant = np.asarray(neutral if vector is None else vector, value.dtype)
-        if constant.size > 1 and (1,) * (mapped.ndim - constant.ndim) + constant.shape != shape:
+        if constant.size > 1 and with_leading_ones(constant.shape, mapped.ndim) != shape:
             return
         vectors.append(np.full(shape, constant, value.dtype).transpose(order))
     step.inputs[0], step.inputs[3:], step.input_clamp = transpose(value, order), vectors, earlier.activation

@@ -92,15 +92,10 @@ def apply(gradient: Value, output: Value, *values: Value, function: np.ufunc) ->
     return [None if each is None else summed_to(each, value.shape) for each, value in found]
 
 
-def raised(base: Value, exponent: float) -> Value:
-    expanded = elementwise.expanded_power(base, exponent)
-    return elementwise.apply(np.power, base, number(exponent, base)) if expanded is None else expanded
-
-
 def power(gradient: Value, output: Value, base: Value, *, exponent: float) -> Gradients:
     if exponent in (0, 1):
         return [gradient if exponent else None]
-    return [scale(multiply(gradient, raised(base, exponent - 1)), exponent)]
+    return [scale(multiply(gradient, elementwise.power(base, exponent - 1)), exponent)]
 
 
 def erf(gradient: Value, output: Value, input: Value) -> Gradients:

@@ -23,12 +23,13 @@ from fastconv.graph.tensors import (
     broadcast,
     channels_last,
     check_constant_size,
+    check_indices,
     checked_axis,
     common_order,
     cut,
+    is_dense,
     memory_order,
     reshaped_strides,
-    same_layout,
     transpose,
     view_of,
 )
@@ -61,7 +62,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     source = _before_copy(value) if isinstance(value.root.step, Reshape) else value
     # Tokens need their features innermost, and after a channel shuffle the next convolution needs its channels there.
     keeps_last = (strides is None or source is not value) and _innermost_stays_last(source, shape)
-    if strides is None or (keeps_last and not _is_in_c_order(shape, strides, value.dtype)):
+    if strides is None or (keeps_last and not is_dense(Tensor(shape, value.dtype, strides))):
         order = channels_last(len(shape)) if len(shape) > 2 and not keeps_last else None
         fits = reshaped_strides(Tensor.dense(shape, value.dtype, order), source.shape) is not None
         result = Reshape(source).emit(shape, value.dtype, order if fits else None)
@@ -75,10 +76,6 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
 
 def _reshaped_view(value: Tensor, shape: Shape, strides: Shape) -> Tensor:
     return view_of(value, lambda array: array.reshape(shape), shape, strides)
-
-
-def _is_in_c_order(shape: Shape, strides: Shape, dtype: np.dtype) -> bool:
-    return same_layout(Tensor(shape, dtype, strides), Tensor.dense(shape, dtype))
 
 
 def _innermost_stays_last(source: Tensor, shape: Shape) -> bool:
@@ -260,8 +257,7 @@ def take(value: Value, indices: Value, axis: int) -> Value:
     def gather(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
         out[...] = array.take(checked(indices), axis)
 
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, got {indices.dtype}")
+    check_indices(indices)
     index = indices.item() if isinstance(indices, np.ndarray) and indices.size == 1 else length
     if isinstance(value, np.ndarray) and value.ndim == 1 and -length <= index < length:
         return np.array(value[index], ndmin=indices.ndim)

@@ -20,6 +20,7 @@ from fastconv._core.geometry import hashable
 from fastconv._pool.pooling import PoolSpec
 from fastconv.graph import gradients, operators
 from fastconv.graph.elementwise import is_float
+from fastconv.graph.tensors import with_leading_ones
 
 _BORDERS = {
     "constant": "zeros",
@@ -226,7 +227,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 def tile(A: Any, reps: Any) -> Any:
     counts = _shape(reps)
-    result = A.reshape((1,) * (len(counts) - A.ndim) + A.shape)
+    result = A.reshape(with_leading_ones(A.shape, len(counts)))
     for axis, count in enumerate(counts, result.ndim - len(counts)):
         result = concatenate([result] * count, axis) if count else _along(result, axis, slice(0))
     return result

@@ -29,7 +29,7 @@ from fastconv.graph import (
 from fastconv.graph.elementwise import Map
 from fastconv.graph.gradients import Gradients
 from fastconv.graph.sweeps import Dropout, dense, step_of
-from fastconv.graph.tensors import Function, Tensor, Value, channels_last
+from fastconv.graph.tensors import Function, Tensor, Value, channels_last, with_leading_ones
 
 #: NumPy's functions whose results are truth values.
 TESTS = frozenset(
@@ -78,7 +78,7 @@ def _added(first: Any, second: Any) -> Value:
         step = step_of(view.parent) if isinstance(view, Tensor) and view.transposition else None
         if isinstance(step, Map) and step.is_linear and step.inputs[1] is not None and step.inputs[2] is None:
             factors: list[Any] = step.inputs[:2]
-            factors = [movement.reshape(each, (1,) * (view.ndim - each.ndim) + each.shape) for each in factors]
+            factors = [movement.reshape(each, with_leading_ones(each.shape, view.ndim)) for each in factors]
             factors = [tensors.transpose(each, view.transposition) for each in factors]
             return elementwise.add(other, elementwise.multiply(*factors))
     return elementwise.add(first, second)
@@ -97,7 +97,7 @@ def apply(*values: Value, function: np.ufunc) -> Value:
 
 @_operator(gradients.power)
 def power(base: Value, *, exponent: float) -> Value:
-    return gradients.raised(base, exponent)
+    return elementwise.power(base, exponent)
 
 
 @_operator(gradients.erf)

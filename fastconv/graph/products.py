@@ -78,7 +78,8 @@ class Attention(_Products):
     def shape_for(self, *inputs: Any) -> Shape | None:
         queries, keys, values, mask = inputs
         fits = (
-            queries.shape[-1] == keys.shape[-2] > 0
+            min(queries.ndim, keys.ndim, values.ndim) >= 2
+            and queries.shape[-1] == keys.shape[-2] > 0
             and 0 < keys.shape[-1] == values.shape[-2] <= _MOST_TERMS
             and (mask is None or broadcasts_to(mask.shape[-2:], (queries.shape[-2], keys.shape[-1])))
         )
@@ -152,15 +153,9 @@ def matrix_product(left: Value, right: Value) -> Value:
 
 def attention(queries: Value, keys: Value, values: Value, mask: Value | None = None, scale: float = 1) -> Value:
     """See `Attention`. The keys are already transposed, and the softmax is along the last axis."""
-    operands = [queries, keys, values, *([] if mask is None else [mask])]
-    if (
-        is_float(common_dtype(*operands))
-        and min(queries.ndim, keys.ndim, values.ndim) >= 2
-        and queries.shape[-1] == keys.shape[-2] > 0
-        and 0 < keys.shape[-1] == values.shape[-2] <= _MOST_TERMS
-        and (mask is None or broadcasts_to(mask.shape[-2:], (queries.shape[-2], keys.shape[-1])))
-    ):
-        shape = (*_stack(*operands), queries.shape[-2], values.shape[-1])
-        return Attention(queries, keys, values, mask, scale).emit(shape, queries.dtype, _order_like(values, shape))
+    dtype = common_dtype(queries, keys, values, *([] if mask is None else [mask]))
+    step = Attention(queries, keys, values, mask, scale)
+    if is_float(dtype) and (shape := step.shape_for(*step.inputs)):
+        return step.emit(shape, dtype, _order_like(values, shape))
     scores = elementwise.scale(matrix_product(queries, keys), scale)
     return matrix_product(softmax(scores if mask is None else add(scores, mask), axis=-1), values)

@@ -27,9 +27,18 @@ from fastconv._ops.quantized import (
 )
 from fastconv.graph.elementwise import add
 from fastconv.graph.movement import reshape
-from fastconv.graph.tensors import Call, Step, Value, broadcast_shape, channels_last, common_order, transpose
+from fastconv.graph.tensors import (
+    Call,
+    Step,
+    Value,
+    broadcast_shape,
+    channels_last,
+    common_order,
+    constant_key,
+    transpose,
+)
 
-# As with weights of floats, plans share what is packed, and an address stands for the values.
+# As with weights of floats, plans share what is packed.
 _packed: weakref.WeakValueDictionary[tuple[object, ...], IntegerWeights] = weakref.WeakValueDictionary()
 
 
@@ -151,7 +160,7 @@ class IntegerConvolve(Step):
 
     def _packed(self) -> IntegerWeights:
         weight, groups = self.weight, self.spec.groups
-        key = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype, groups, current_machine())
+        key = (*constant_key(weight), groups, current_machine())
         self._weights = _packed.get(key) or IntegerWeights(weight, groups, self.arena or Arena())
         return _packed.setdefault(key, self._weights)
 

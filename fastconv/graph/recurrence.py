@@ -11,7 +11,7 @@ from fastconv._core import runtime
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
 from fastconv._ops import recurrent_kernels
-from fastconv.graph.tensors import Function, Value
+from fastconv.graph.tensors import Function, Value, constant_key
 
 
 class Gate(NamedTuple):
@@ -67,7 +67,7 @@ def recur(
     is (directions, 3, units): an LSTM's peepholes, or a GRU's recurrent biases. Past its length, a sample has zeros.
     """
     width = recurrent_kernels(weights.dtype).PANEL_UNITS
-    key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, width)
+    key = (*constant_key(weights), width)
     packed = _packed.get(key) or _packed.setdefault(key, _Packed(weights, width))
     operands: Any = inputs, packed.panels, extras, lengths, first_state, first_memory
     step = Function(functools.partial(_run, cell, packed), *operands, operation="recurrence")

@@ -56,14 +56,14 @@ def product(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
 
 
 def maximum(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
-    np.maximum.reduce(array, axes, out=out, keepdims=True, initial=_extremes(array.dtype)[0])
+    np.maximum.reduce(array, axes, out=out, keepdims=True, initial=extremes(array.dtype)[0])
 
 
 def minimum(array: np.ndarray, axes: tuple[int, ...], out: np.ndarray) -> None:
-    np.minimum.reduce(array, axes, out=out, keepdims=True, initial=_extremes(array.dtype)[1])
+    np.minimum.reduce(array, axes, out=out, keepdims=True, initial=extremes(array.dtype)[1])
 
 
-def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
+def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

@@ -13,6 +13,7 @@ from fastconv._ops.resampling import SparseRows
 from fastconv.graph.elementwise import apply, cast, is_float
 from fastconv.graph.movement import repeat, resample, take
 from fastconv.graph.quantized import convert_by
+from fastconv.graph.reductions import extremes
 from fastconv.graph.tensors import Value, check_constant_size
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -85,7 +86,7 @@ def _only_repeats(how: Interpolation, length: int, count: int, scale: float) -> 
 
 def _round_into(floats: np.ndarray, out: np.ndarray) -> None:
     """Round to the nearest integer that `out` can hold. A cubic overshoots."""
-    lowest, highest = (0, 1) if out.dtype.kind == "b" else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+    lowest, highest = extremes(out.dtype)
     np.copyto(out, np.rint(np.maximum(floats, lowest)), "unsafe")
     out[floats >= highest] = highest
 

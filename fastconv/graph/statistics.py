@@ -16,7 +16,7 @@ from fastconv._ops.operations import Operation
 from fastconv._ops.reduction import bind_reduction
 from fastconv._pool.pooling import PoolPlan, PoolSpec, plan_pooling
 from fastconv.graph import elementwise
-from fastconv.graph.elementwise import Map, apply, cast, check_float, common_dtype, is_float, multiply, number, subtract
+from fastconv.graph.elementwise import Map, cast, check_float, common_dtype, is_float, multiply, number, subtract
 from fastconv.graph.movement import reshape
 from fastconv.graph.reductions import REDUCTIONS
 from fastconv.graph.tensors import (
@@ -32,6 +32,7 @@ from fastconv.graph.tensors import (
     checked_axis,
     memory_order,
     transpose,
+    with_leading_ones,
 )
 
 # A mean of more standard deviations than this is subtracted first, or the rounding of the shift would show.
@@ -123,7 +124,7 @@ class Reduction(Step):
 
 
 def _in_groups(array: np.ndarray, ndim: int, groups: int) -> np.ndarray:
-    batch, channels, *size = (1,) * (ndim - array.ndim) + array.shape
+    batch, channels, *size = with_leading_ones(array.shape, ndim)
     return array.reshape(batch, min(groups, channels), -1, *size)
 
 
@@ -157,11 +158,6 @@ def batch_norm(
     if (np.abs(mean) > _LARGEST_FOLDED_MEAN * deviation).any():
         input, mean = subtract(input, number(mean, input)), mean - number(mean, input)
     return Map(input, number(weight / deviation, input), number(bias - mean * weight / deviation, input)).result()
-
-
-def _power(value: Value, exponent: float) -> Value:
-    expanded = elementwise.expanded_power(value, exponent)
-    return apply(np.power, value, number(exponent, value)) if expanded is None else expanded
 
 
 def weighted(value: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -212,7 +208,7 @@ def local_response_norm(input: Value, *, size: int, alpha: float, beta: float, b
     squares = reshape(multiply(pixels, pixels), (1, 1, -1, input.shape[1]))
     spec = PoolSpec(2, "average", kernel_size=(1, size), stride=1, padding=(0, ((size - 1) // 2, size // 2)))
     means = reshape(pool(squares, spec), pixels.shape)
-    factors = _power(Map(means, number(alpha, input), number(bias, input)).result(), -beta)
+    factors = elementwise.power(Map(means, number(alpha, input), number(bias, input)).result(), -beta)
     return multiply(input, transpose(factors, np.argsort(order).tolist()))
 
 

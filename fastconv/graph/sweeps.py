@@ -17,15 +17,22 @@ from fastconv.graph.elementwise import Elementwise, Map, multiply
 from fastconv.graph.gates import sole_opcode
 from fastconv.graph.movement import reshape
 from fastconv.graph.statistics import reduce
-from fastconv.graph.tensors import Call, Step, Tensor, Value, cut, memory_order, same_layout, transpose
+from fastconv.graph.tensors import (
+    Call,
+    Step,
+    Tensor,
+    Value,
+    cut,
+    is_dense,
+    memory_order,
+    same_layout,
+    transpose,
+    with_leading_ones,
+)
 
 _NUMBERS_IN_A_TASK = 1 << 15
 _MOST_TASKS = 128
 _SHORTEST_ROW = 256
-
-
-def is_dense(value: Value, order: Sequence[int] | None) -> bool:
-    return same_layout(value, Tensor.dense(value.shape, value.dtype, order))
 
 
 def dense(value: Value, order: Sequence[int] | None = None) -> Value:
@@ -180,7 +187,7 @@ def summed_to(value: Value, shape: Shape, factor: Value | None = None) -> Value:
 
     Where it can, the step that makes the value sums it too, and a product is never stored.
     """
-    full = (1,) * (value.ndim - len(shape)) + shape
+    full = with_leading_ones(shape, value.ndim)
     axes = [axis for axis, length in enumerate(value.shape) if full[axis] != length]
     order, step, cut = memory_order(value), step_of(value), _cut_for_sums(value, full)
     if factor is not None:

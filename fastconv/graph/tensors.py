@@ -85,7 +85,7 @@ class Step:
             output.step = self
             return output
         check_constant_size(output.shape, dtype)
-        result = np.ndarray(output.shape, dtype, empty([output.size], dtype), 0, output.strides)
+        result = empty_with_layout(output)
         for call in self.bind(result, *self.inputs) if result.size else ():
             call()
         return result
@@ -119,6 +119,11 @@ def check_constant_size(shape: Sequence[int], dtype: np.dtype) -> None:
         raise ValueError(f"a constant of shape {tuple(shape)} is past the limit of {MOST_CONSTANT_BYTES >> 30} GiB")
 
 
+def check_indices(indices: Value) -> None:
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got {indices.dtype}")
+
+
 def checked_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for {ndim} axes")
@@ -136,6 +141,20 @@ def checked_axes(axes: Sequence[int], ndim: int) -> list[int]:
 def channels_last(ndim: int) -> Shape:
     """The order of axes that moves axis 1 to the end."""
     return (0, *range(2, ndim), 1)
+
+
+def is_dense(value: Value, order: Sequence[int] | None = None) -> bool:
+    return same_layout(value, Tensor.dense(value.shape, value.dtype, order))
+
+
+def empty_with_layout(like: Value) -> np.ndarray:
+    """A new array with the shape, the dtype and the strides of a dense value."""
+    return np.ndarray(like.shape, like.dtype, empty([like.size], like.dtype), 0, like.strides)
+
+
+def constant_key(array: np.ndarray) -> tuple[object, ...]:
+    """A graph never changes its constants, so while one lives, its address and layout stand for its values."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def transpose(value: Value, order: Sequence[int]) -> Value:
@@ -161,3 +180,8 @@ def broadcast(value: Value, shape: Sequence[int]) -> Value:
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     lengths = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in lengths)
+
+
+def with_leading_ones(shape: Shape, ndim: int) -> Shape:
+    """The shape as broadcasting sees it beside one of so many axes."""
+    return (1,) * (ndim - len(shape)) + shape

@@ -8,18 +8,13 @@ from typing import Literal
 import numpy as np
 
 from fastconv.graph import elementwise
-from fastconv.graph.tensors import Function, Value, checked_axis, transpose
+from fastconv.graph.tensors import Function, Value, check_indices, checked_axis, transpose
 from fastconv.onnx.registry import Flag, integers, operator
 
 Index = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 ScatterReduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _INT64 = np.dtype(np.int64)
-
-
-def _check_indices(indices: Value) -> None:
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, got {indices.dtype}")
 
 
 def _along(indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
@@ -34,7 +29,7 @@ def _by_rows(indices: np.ndarray, batch_axes: int = 0) -> tuple[np.ndarray, ...]
 
 
 def _elements_axis(input: Value, indices: Value, axis: int) -> int:
-    _check_indices(indices)
+    check_indices(indices)
     axis = checked_axis(axis, input.ndim)
     others = (other for other in range(input.ndim) if other != axis)
     if indices.ndim != input.ndim or any(indices.shape[other] > input.shape[other] for other in others):
@@ -44,7 +39,7 @@ def _elements_axis(input: Value, indices: Value, axis: int) -> int:
 
 def _rows_shape(input: Value, indices: Value, batch_axes: int = 0) -> tuple[int, ...]:
     """The shape of what `_by_rows` picks."""
-    _check_indices(indices)
+    check_indices(indices)
     fits = 0 <= batch_axes < indices.ndim and batch_axes + indices.shape[-1] <= input.ndim
     if not fits or indices.shape[:batch_axes] != input.shape[:batch_axes]:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {input.shape}")
