@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.geometry import Shape
-from fastconv.graph.structure import Graph, Node, trace
+from fastconv.graph.structure import Graph, Node, needed_nodes, trace
 from fastconv.graph.tensors import Value
 
 _MOST_TAIL_BYTES = 4 << 20  # of the inputs of a stage that runs without a plan
@@ -102,12 +102,7 @@ def _needed(nodes: Sequence[Node], names: Sequence[str]) -> tuple[list[Node], li
             node = node._replace(outputs=[renamed.get(name, name) for name in node.outputs])
         unique.append(node)
     results = [renamed.get(name, name) for name in names]
-    wanted, kept = set(results), []
-    for node in reversed(unique):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(filter(None, node.inputs))
-            kept.append(node)
-    return kept[::-1], results
+    return needed_nodes(unique, results), results
 
 
 def _split(nodes: Sequence[Node], constants: dict[str, np.ndarray]) -> list[Stage]:

@@ -46,6 +46,16 @@ class Input(NamedTuple):
         return f"({', '.join('any' if length is None else str(length) for length in self.shape or ())})"
 
 
+def needed_nodes(nodes: Sequence[Node], names: Iterable[str]) -> list[Node]:
+    """The nodes that the values of these names depend on, in order."""
+    wanted, kept = set(names), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(filter(None, node.inputs))
+            kept.append(node)
+    return kept[::-1]
+
+
 @np.errstate(all="ignore")
 def trace(nodes: Iterable[Node], values: dict[str, Any]) -> None:
     """Call `nodes` in order, and add their outputs to `values`. On arrays alone, that computes them."""

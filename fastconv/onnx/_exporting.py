@@ -10,7 +10,7 @@ from onnx import ModelProto, checker, helper
 import fastconv
 from fastconv._core.arrays import FLOAT32
 from fastconv._core.geometry import Shape, checked_shape, is_sequence
-from fastconv.graph.structure import Graph, Node, trace
+from fastconv.graph.structure import Graph, Node, needed_nodes, trace
 from fastconv.graph.tensors import Tensor
 from fastconv.nn._ends import gives_logits
 from fastconv.nn.files import notes_of
@@ -59,18 +59,13 @@ def _varying_constant(write: Writer, arrays: Sequence[np.ndarray]) -> str:
     return write("Cast", write("Reshape", numbers, write.integers(shape)), to=element_type(last.dtype))
 
 
-def _needed(graph: Graph) -> list[Node]:
-    wanted, nodes = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if wanted.intersection(node.outputs):
-            wanted.update(node.inputs)
-            nodes.append(node)
-    return nodes[::-1]
-
-
 class _Translation:
     def __init__(self, graphs: Sequence[Graph], keys: dict[int, str]) -> None:
-        self.graphs, self.keys, self.nodes = graphs, keys, [_needed(graph) for graph in graphs]
+        self.graphs, self.keys, self.nodes = (
+            graphs,
+            keys,
+            [needed_nodes(graph.nodes, graph.outputs) for graph in graphs],
+        )
         wirings = [[(node.kind, node.inputs) for node in nodes] for nodes in self.nodes]
         if any(
             wiring != wirings[0] or each.outputs != graphs[0].outputs

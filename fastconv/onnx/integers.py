@@ -15,7 +15,7 @@ from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._ops.quantized import INT8, UINT8, Levels, Requantization
 from fastconv.graph import quantized
 from fastconv.graph.movement import reshape
-from fastconv.graph.structure import Node, trace
+from fastconv.graph.structure import Node, needed_nodes, trace
 from fastconv.graph.tensors import Value
 from fastconv.onnx import layers
 
@@ -62,17 +62,13 @@ def in_eight_bits(
     for node in nodes:
         rewriter.add(node)
     constants.update(known)
-    fixed, wanted, kept = {"", *known}, set(outputs), []
+    fixed = {"", *known}
     for node in nodes:
         if fixed.issuperset(node.inputs):
             fixed.update(node.outputs)
     # Above all, weights that only integer layers read are never dequantised.
-    wanted.update(name for node in nodes for name in node.outputs if name not in fixed)
-    for node in reversed(rewriter.nodes):
-        if not wanted.isdisjoint(filter(None, node.outputs)):
-            wanted.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]
+    computed = (name for node in nodes for name in node.outputs if name not in fixed)
+    return needed_nodes(rewriter.nodes, [*outputs, *computed])
 
 
 def _folded(nodes: list[Node], constants: dict[str, np.ndarray], dtypes: Mapping[str, np.dtype]) -> list[Node]:
