@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 def _forward_pieces(axis: Axis, chunks: tuple[int, ...], wraps: bool) -> tuple[tuple[int, ...], int, list[Piece]]:
     """New chunks, their halo and their pieces. An output goes to the chunk that holds the middle of its window."""
-    after = max(axis.span(axis.output) - axis.before - axis.input, 0)
+    after = max(axis.overhang, 0)
     # Long enough to hold a whole window, and every pixel that the padding repeats.
     chunks = thickened(chunks, max(axis.before, after) + axis.reach + axis.stride)
     if len(chunks) == 1:

@@ -14,6 +14,7 @@ from fastconv._core.shared import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP, bord
 _NAMES = {CONSTANT: "constant", REFLECT: "reflect", SYMMETRIC: "symmetric", EDGE: "edge", WRAP: "wrap"}
 BORDERS = tuple(_NAMES[border] for border in range(len(_NAMES)))
 PADDING_MODES = {"zeros": CONSTANT, "reflect": REFLECT, "symmetric": SYMMETRIC, "replicate": EDGE, "circular": WRAP}
+PADDING_MODE_OF = {_NAMES[border]: mode for mode, border in PADDING_MODES.items()}
 
 
 class Margins(NamedTuple):

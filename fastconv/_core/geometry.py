@@ -32,6 +32,11 @@ class Axis(NamedTuple):
         """How many positions one window spans."""
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the input. It is negative if it stops short."""
+        return self.span(self.output) - self.before - self.input
+
     def span(self, outputs: int) -> int:
         """How many positions so many neighbouring windows span."""
         return (outputs - 1) * self.stride + self.reach
@@ -80,7 +85,7 @@ class LayerShape(NamedTuple):
         """A bound on how many elements of the padded input one element stands for."""
         if self.border == "zeros":
             return 1
-        ends = [(axis.before, axis.span(axis.output) - axis.before - axis.input, axis.input) for axis in self.axes]
+        ends = [(axis.before, axis.overhang, axis.input) for axis in self.axes]
         if self.border == "replicate":
             return math.prod(1 + max(before, after, (before + after) * (size == 1), 0) for before, after, size in ends)
         return math.prod(

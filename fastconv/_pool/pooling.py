@@ -59,10 +59,7 @@ class PoolPlan:
         if divisor == 0:
             raise ValueError("divisor_override must not be 0")
         self.axes, self.padded_stop = geometry.with_unit_axes(batch, axes), [batch, *[1] * (3 - spec.rank), *stops]
-        covers = all(
-            axis.kernel == axis.reach >= axis.stride and axis.span(axis.output) - axis.before >= axis.input
-            for axis in axes
-        )
+        covers = all(axis.kernel == axis.reach >= axis.stride and axis.overhang >= 0 for axis in axes)
         # With whole vectors, adding to zeros takes less time than asking which elements an earlier window has written.
         overlaps = self.channels >= 16 and any(axis.kernel > axis.stride for axis in axes)
         self.clears_gradient = not self.adaptive and (overlaps or not covers)

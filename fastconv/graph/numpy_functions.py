@@ -16,19 +16,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.activation import ACTIVATIONS, IDENTITY, Activation, parse_activation
 from fastconv._core.arrays import working_dtype
+from fastconv._core.borders import PADDING_MODE_OF
 from fastconv._core.geometry import hashable
 from fastconv._pool.pooling import PoolSpec
 from fastconv.graph import gradients, operators
 from fastconv.graph.elementwise import is_float
 from fastconv.graph.tensors import with_leading_ones
 
-_BORDERS = {
-    "constant": "zeros",
-    "edge": "replicate",
-    "wrap": "circular",
-    "reflect": "reflect",
-    "symmetric": "symmetric",
-}
 _LOGICAL = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or, np.invert: np.logical_not}
 
 
@@ -235,9 +229,9 @@ def tile(A: Any, reps: Any) -> Any:
 
 def pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
     pairs = np.broadcast_to(pad_width, (array.ndim, 2))
-    if mode not in _BORDERS or not _is_number(constant_values) or pairs.dtype.kind != "i" or (pairs < 0).any():
+    if mode not in PADDING_MODE_OF or not _is_number(constant_values) or pairs.dtype.kind != "i" or (pairs < 0).any():
         return NotImplemented
-    return operators.pad(array, pairs=hashable(pairs), border=_BORDERS[mode], fill=float(constant_values))
+    return operators.pad(array, pairs=hashable(pairs), border=PADDING_MODE_OF[mode], fill=float(constant_values))
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:

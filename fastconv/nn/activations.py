@@ -31,13 +31,13 @@ class Gated(Pointwise):
 class ReLU(Gated):
     """``max(x, 0)``."""
 
-    activation = Activation(lower=0)
+    activation = ACTIVATIONS["relu"]
 
 
 class ReLU6(Gated):
     """``min(max(x, 0), 6)``."""
 
-    activation = Activation(lower=0, upper=6)
+    activation = ACTIVATIONS["relu6"]
 
 
 class LeakyReLU(Gated):

@@ -13,7 +13,7 @@ from fastconv._conv.spec import PRECISIONS
 from fastconv._core.geometry import one_of
 from fastconv.nn._context import context, interrupts_deferred, setting
 from fastconv.nn._modes import start_training
-from fastconv.nn._running import checked_gradient, checked_inputs, run
+from fastconv.nn._running import checked_gradient, checked_inputs, parts_of, run
 from fastconv.nn.layer import Layer
 from fastconv.nn.losses import Loss, Scored, cross_entropy, with_gradient
 from fastconv.nn.optimizers import Optimizer
@@ -24,7 +24,7 @@ _gives_gradient: weakref.WeakKeyDictionary[Loss, bool] = weakref.WeakKeyDictiona
 
 def _per_output(output: Any, target: Any, loss: Losses) -> list[tuple[Loss, Any, Any]]:
     """Each output with its loss and its target."""
-    outputs = output if isinstance(output, tuple) else (output,)
+    outputs = parts_of(output)
     losses = list(loss) if isinstance(loss, Sequence) else [loss] * len(outputs)
     if len(losses) != len(outputs) or not all(map(callable, losses)):
         raise ValueError(

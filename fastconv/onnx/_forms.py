@@ -266,15 +266,10 @@ def _window(axes: Sequence[Axis]) -> dict[str, list[int]]:
     return {"kernel_shape": [axis.kernel for axis in axes], "strides": [axis.stride for axis in axes]}
 
 
-def _overhang(axis: Axis) -> int:
-    """How far the last window reaches past the input."""
-    return axis.span(axis.output) - axis.before - axis.input
-
-
 def _padding(axes: Sequence[Axis]) -> list[tuple[int, int]]:
     """The same on both sides where that gives the same windows, because some engines know no other."""
     return [
-        (axis.before, axis.before if 0 <= axis.before - _overhang(axis) < axis.stride else max(_overhang(axis), 0))
+        (axis.before, axis.before if 0 <= axis.before - axis.overhang < axis.stride else max(axis.overhang, 0))
         for axis in axes
     ]
 
@@ -293,8 +288,8 @@ def convolution(write: Writer, input: Named, weight: Named, bias: Named | None =
         if layer.border != "zeros":
             source, pairs = pad(write, input, pairs=[(0, 0), (0, 0), *pairs], border=layer.border), [(0, 0)] * spec.rank
         return write("Conv", source, weight, bias, pads=_flat(pairs), **options)
-    options["pads"] = _flat([(axis.before, max(_overhang(axis), 0)) for axis in axes])
-    extras = [max(-_overhang(axis), 0) for axis in axes]
+    options["pads"] = _flat([(axis.before, max(axis.overhang, 0)) for axis in axes])
+    extras = [max(-axis.overhang, 0) for axis in axes]
     if all(extra < axis.stride for extra, axis in zip(extras, axes, strict=True)):
         return write("ConvTranspose", input, weight, bias, output_padding=extras, **options)
     result = write("Pad", write("ConvTranspose", input, weight, **options), [0] * (input.ndim + 2) + extras)

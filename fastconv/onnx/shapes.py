@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32
+from fastconv._core.borders import PADDING_MODE_OF
 from fastconv._core.geometry import divide_up
 from fastconv.graph import movement, resizing
 from fastconv.graph.tensors import Value, broadcast, check_constant_size, checked_axes, checked_axis, cut, transpose
 from fastconv.onnx.registry import Flag, Floats, Ints, below, integers, operator
 
-_BORDERS = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
 ]
@@ -192,7 +192,7 @@ def pad(
         raise ValueError(f"pads must have {2 * len(named)} values, got {counts}")
     pairs = {axis: (counts[index], counts[len(named) + index]) for index, axis in enumerate(named)}
     every = [pairs.get(axis, (0, 0)) for axis in range(input.ndim)]
-    return movement.pad(input, every, _BORDERS[mode], 0 if fill is None else fill.item())
+    return movement.pad(input, every, PADDING_MODE_OF[mode], 0 if fill is None else fill.item())
 
 
 @operator("Upsample", moved=(9, ("scales",)))
