@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64, check_real
+from fastconv._core.files import draft_of
 from fastconv._core.geometry import whole_number
 from fastconv.nn._attributes import joined
 from fastconv.nn._batches import InputFormat
@@ -110,7 +110,7 @@ def _checksum(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
     return f"{total:08x}"
 
 
-def _destination(path: PathLike) -> Path:
+def destination(path: PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {os.fspath(path)}: there is no folder {target.parent}")
@@ -121,25 +121,10 @@ def _destination(path: PathLike) -> Path:
     return target
 
 
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A draft to write, which then takes the place of `path` in one step."""
-    target = _destination(path)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "model")
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
-        yield draft
-        with draft.open("r+b") as file:  # Windows syncs only what is open for writing
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
-
-
 def check_savable(model: Layer, path: PathLike, optimizer: Optimizer) -> None:
     """Raise now what `save` would raise after an epoch."""
     _contents(model, optimizer)
-    _destination(path)
+    destination(path)
 
 
 def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> None:
@@ -152,7 +137,7 @@ def save(model: Layer, path: PathLike, optimizer: Optimizer | None = None) -> No
 
     tensors, metadata = _contents(model, optimizer)
     metadata["checksum"] = _checksum(tensors, metadata)
-    with replacing(path) as draft:
+    with draft_of(destination(path)) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:

@@ -31,10 +31,11 @@ def export(
     ValueError
         If a `forward` cannot be traced, or does other work for another batch size. It names the layer.
     """
-    # Running a model needs neither of these, and they take long to import.
-    from fastconv.nn.files import replacing
+    # Running a model needs none of these, and they take long to import.
+    from fastconv._core.files import draft_of
+    from fastconv.nn.files import destination
     from fastconv.onnx._exporting import model_proto
 
     proto = model_proto(model, input_shape, dynamic_batch)
-    with replacing(path) as draft:
+    with draft_of(destination(path)) as draft:
         draft.write_bytes(proto.SerializeToString())

@@ -18,6 +18,7 @@ try:
 except ImportError as error:
     raise ImportError(f"picture files need {error.name}: pip install pillow tifffile imagecodecs") from error
 
+from fastconv._core.files import draft_of
 from fastconv.cli._pictures import npy, photos, tiff
 from fastconv.cli._pictures.formats import FORMATS, SUPPORTED, PictureFormat, fitted, in_eight_bits, straight_alpha
 from fastconv.cli._pictures.model import Picture, Stack
@@ -102,16 +103,10 @@ def write_stack(path: Path, stack: Stack, *, replaces_input: bool = False, drops
     pages = fitted(stack, format, lose, drops_metadata)
     try:
         with (
-            tempfile.TemporaryDirectory(dir=target.parent, prefix=".fastconv-") as folder,
+            draft_of(target) as draft,
+            draft.open("wb") as file,
             tqdm(pages, total=stack.length, unit="page", leave=False, disable=stack.length == 1 or None) as progress,
         ):
-            draft = Path(folder, target.name)
-            with draft.open("wb") as file:
-                format.write(file, stack._replace(pages=iter(progress)), lose)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.is_file():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
+            format.write(file, stack._replace(pages=iter(progress)), lose)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
