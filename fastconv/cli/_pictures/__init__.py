@@ -4,9 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
