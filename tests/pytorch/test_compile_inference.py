@@ -189,6 +189,12 @@ def through_a_freed_storage(model):
     weight.data.copy_(values)
 
 
+def grown_and_shrunk(model):
+    weight = model.body[1].weight
+    values = weight * 2
+    weight.data = weight.data.resize_(2, *values.shape)[1].copy_(values)
+
+
 def in_shared_memory(model):
     model.share_memory().body[1].weight.data.neg_()
 
@@ -208,6 +214,7 @@ CHANGES = {
     "assigned state": lambda model: model.load_state_dict(made(ResNet, 1).state_dict(), assign=True),
     "a fused optimiser": fused_step,
     "a freed storage": through_a_freed_storage,
+    "a larger storage": grown_and_shrunk,
     "shared memory": in_shared_memory,
 }
 

@@ -7,20 +7,22 @@ hands out a pointer that could write. A storage that something else may already 
 """
 
 import ctypes
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import _data_address, _is_cow_tensor, _storage_Use_Count  # type: ignore[attr-defined]
+from torch._C import _data_address, _has_storage, _is_cow_tensor, _storage_Use_Count  # type: ignore[attr-defined]
 from torch._C._dynamo.guards import TensorGuards
 
 from fastconv._core import system
 from fastconv._core.arrays import empty
 from fastconv._core.caches import ForkSafeLock
-from fastconv.torch._bridge import DTYPES
+from fastconv.torch._bridge import DTYPES, PLAIN_TYPES
 
 _FEWEST_LARGE_BYTES = 16384
 _OWN_USES = 2  # of a storage: by one tensor, and by the storage's Python object
@@ -50,6 +52,21 @@ _marks: weakref.WeakKeyDictionary[UntypedStorage, _Mark] = weakref.WeakKeyDictio
 _marking = ForkSafeLock()
 
 
+@functools.cache
+def _clear_marks_before(name: str) -> None:
+    """A tensor's methods ruin a marked storage too. Any alias may call them, so they are wrapped in the class."""
+    method = getattr(Tensor, name)
+
+    @torch._disable_dynamo
+    @functools.wraps(method)
+    def wrapper(tensor: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if type(tensor) in PLAIN_TYPES and _has_storage(tensor) and _is_cow_tensor(tensor):
+            tensor.data_ptr()
+        return method(tensor, *arguments, **options)
+
+    setattr(Tensor, name, wrapper)
+
+
 def _marked(tensor: Tensor) -> _Mark | None:
     """The tensor's mark, which is a new one if the values may have changed. None if it cannot have one."""
     storage = tensor.untyped_storage()
@@ -70,6 +87,8 @@ def _marked(tensor: Tensor) -> _Mark | None:
             return None  # It is from another allocator, as pinned memory is.
         mark = _marks[storage] = _Mark(storage)
         storage.resize_ = mark.resize  # type: ignore[method-assign]
+        for name in ("resize_", "resize_as_"):
+            _clear_marks_before(name)
         return mark
 
 
