@@ -219,7 +219,7 @@ cdef void cut_for_channels(const Problem* problem, double weight_bytes, Candidat
     cdef Size height = problem.size[2], width = problem.size[X], multiple = problem.machine.tile_rows, boxes, row
     # Boxes have a least size, so narrower panels have to make up the tasks that the threads lack.
     cdef Size panels = divide_up(threads, problem.groups * divide_up(positions, FEWEST_POSITIONS))
-    found.panel = even_split(problem.columns, divide_up(problem.columns, panels), problem.lanes)
+    found.panel = divide_up(vectors_of(problem, problem.columns), panels) * problem.lanes
     found.panel = min(found.panel, panel_of(problem, problem.columns))
     cdef Size tasks_per_box = problem.groups * divide_up(problem.columns, found.panel)
     cdef bint streams = weight_bytes > STREAMING_SHARE * cache_bytes
