@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 EXAMPLES = """\
 suites:
   overview (the default); dense, other, wide, long (convolution); pool;
-  filter, small, signal, fft, pictures, layouts, fir, skimage (filters);
+  filter, small, signal, fft, pictures, layouts, windows, fir, skimage (filters);
   infer, mobile, start, train, modern (networks)
 
 examples:
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision", choices=["full", "fast"], default="full", help="with fast, PyTorch and OpenVINO may use bfloat16"
     )
-    add = parser.add_argument_group("rivals").add_argument
+    add = parser.add_argument_group("peers").add_argument
     add("--peers", metavar="A,B", help="all, or some of torch, onnxruntime, openvino, ncnn, opencv, scipy, numpy")
     add("--algorithms", action="store_true", help="compare auto with every forced algorithm")
     add("--scaling", action="store_true", help="compare with fastconv on one thread")

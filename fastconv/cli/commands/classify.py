@@ -58,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--classes", type=Path, metavar="FILE", help="a name on each line (default: the model's)")
     text = "the height and width to resize to, or one number for both (default: the model's)"
     parser.add_argument("--size", type=int, nargs="+", metavar="N", help=text)
-    for name, verb in (("mean", "subtract from"), ("std", "then divide")):
-        text = f"what to {verb} values of 0 to 1: one number, or one for each channel (default: the model's)"
+    for name, use in (("mean", "subtract from values of 0 to 1"), ("std", "divide them by afterwards")):
+        text = f"what to {use}: one number, or one for each channel (default: the model's)"
         parser.add_argument(f"--{name}", type=float, nargs="+", metavar="X", help=text)
     parser.add_argument(
         "--plot",
