@@ -21,7 +21,7 @@ FAMILIES = {
     "pool": r"(adaptive_)?(max|avg)_pool[123]d",
     "fir": r"signal\.(upfirdn|resample_poly|decimate|lfilter|filtfilt|savgol_filter)",
     "skimage": r"skimage\.\w+\.\w+",
-    "window": r"ndimage\.((minimum|maximum|median|rank|percentile)_filter|\w+_tophat|(grey|binary|morphological)_\w+)",
+    "window": r"ndimage\.((minimum|maximum|median|rank|percentile|grey|binary|morphological)_\w+|\w+_tophat)",
     "filter": r"(signal|ndimage)\.\w+|filter2d",
     "network": r"infer|start|train",
     "classes": r"softmax|one_hot",
@@ -148,9 +148,10 @@ class Case:
         """A copy with those of the changes that apply to its kind of function."""
         changes_interface = "through" in changes and self._runs_through(changes["through"])
         through = changes["through"] if changes_interface else self.through
+        has_channels = self.family in ("conv", "pool") or (self.function == "softmax" and len(self.shape) > 1)
         applies = {
             "dtype": self.family != "network",
-            "layout": self.family != "network" and (not self.is_filter or changes.get("layout") != "last"),
+            "layout": self.family != "network" and (has_channels or changes.get("layout") != "last"),
             "backward": self.family in ("conv", "pool") and through != "convolution" and not self.activation,
             "fast": self.family == "conv" or self.function in ("infer", "train"),
             "through": changes_interface,

@@ -10,7 +10,7 @@ import importlib.util
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import EllipsisType, FrameType
@@ -235,35 +235,48 @@ def _numpy(case: Case, threads: int, folder: Path) -> Ways:
 class Library(NamedTuple):
     ways: Callable[[Case, int, Path], Ways]
     modules: tuple[str, ...]
+    title: str
 
 
 LIBRARIES = {
-    "fastconv": Library(_fastconv, ("fastconv",)),
-    "torch": Library(_torch, ("torch",)),
-    "onnxruntime": Library(partial(_engine, engines.load_onnxruntime), ("onnxruntime", "onnx")),
-    "openvino": Library(partial(_engine, engines.load_openvino), ("openvino", "onnx")),
-    "ncnn": Library(_ncnn, ("ncnn",)),
-    "opencv": Library(_opencv, ("cv2",)),
-    "scipy": Library(_scipy, ("scipy",)),
-    "numpy": Library(_numpy, ("numpy",)),
+    "fastconv": Library(_fastconv, ("fastconv",), "fastconv"),
+    "torch": Library(_torch, ("torch",), "PyTorch"),
+    "onnxruntime": Library(partial(_engine, engines.load_onnxruntime), ("onnxruntime", "onnx"), "ONNX Runtime"),
+    "openvino": Library(partial(_engine, engines.load_openvino), ("openvino", "onnx"), "OpenVINO"),
+    "ncnn": Library(_ncnn, ("ncnn",), "ncnn"),
+    "opencv": Library(_opencv, ("cv2",), "OpenCV"),
+    "scipy": Library(_scipy, ("scipy",), "SciPy"),
+    "numpy": Library(_numpy, ("numpy",), "NumPy"),
 }
+# What pip calls the modules that it knows by another name.
+PACKAGES = {"cv2": "opencv-python-headless", "skimage": "scikit-image"}
 PEERS = list(LIBRARIES)[1:]
 
 
+def _not_installed(modules: Iterable[str]) -> list[str]:
+    """The packages of the missing modules."""
+    return [PACKAGES.get(module, module) for module in dict.fromkeys(modules) if not importlib.util.find_spec(module)]
+
+
 def is_installed(library: str) -> bool:
-    return all(importlib.util.find_spec(module) for module in LIBRARIES[library].modules)
+    return not _not_installed(LIBRARIES[library].modules)
 
 
 def missing_packages(case: Case) -> list[str]:
     """What must be installed before fastconv itself can run the case."""
     needs = {
-        ("torch", "torch"): case.is_in_torch,
-        ("onnx", "onnx"): case.function in ("infer", "start") and not case.through,
-        ("onnxruntime", "onnxruntime"): case.is_quantized,
-        ("scipy", "scipy"): case.through == "patched",
-        ("skimage", "scikit-image"): case.family == "skimage",
+        "torch": case.is_in_torch,
+        "onnx": case.function in ("infer", "start") and not case.through,
+        "onnxruntime": case.is_quantized,
+        "scipy": case.through == "patched",
+        "skimage": case.family == "skimage",
     }
-    return [package for (module, package), needed in needs.items() if needed and not importlib.util.find_spec(module)]
+    return _not_installed(module for module, is_needed in needs.items() if is_needed)
+
+
+def missing_rivals(case: Case) -> list[str]:
+    """The packages that would bring the rest of the case's usual peers, the best known first."""
+    return _not_installed(module for name in _rivals(case) for module in LIBRARIES[name].modules)
 
 
 def version(library: str) -> str:
@@ -282,12 +295,17 @@ def named_peers(text: str) -> list[str]:
         if name not in PEERS:
             raise ValueError(f"there is no peer {name!r}; choose all, or from {', '.join(PEERS)}")
         if not is_installed(name):
-            raise ImportError(f"the peer {name} is not installed: it needs {' and '.join(LIBRARIES[name].modules)}")
+            packages = " ".join(_not_installed(LIBRARIES[name].modules))
+            raise ImportError(f"the peer {name} is not installed: pip install {packages}")
     return names
 
 
 def usual_peers(case: Case) -> list[str]:
     """The installed libraries that someone would otherwise use for this case, or else NumPy."""
+    return list(filter(is_installed, _rivals(case))) or ["numpy"]
+
+
+def _rivals(case: Case) -> list[str]:
     if case.peers:
         names = list(case.peers)
     elif case.family in ("fir", "skimage"):
@@ -297,11 +315,13 @@ def usual_peers(case: Case) -> list[str]:
         names = ["scipy"] if math.prod(case.shape) <= 64 * 64 and not case.omits_nan else ["scipy", "opencv", "numpy"]
     elif case.family == "classes":
         names = ["torch", "scipy", "numpy"]
-    elif case.through == "convolution" or (case.function in ("infer", "start") and not case.is_in_torch):
+    elif case.function in ("infer", "start") and not case.is_in_torch:
+        names = ["torch"] * (not case.is_quantized) + ["onnxruntime", "openvino"]
+    elif case.through == "convolution":
         names = ["torch", "onnxruntime", "openvino", "ncnn"]
     elif _is_long(case):
         # PyTorch has no FFT. On the longest kernels it takes seconds where SciPy takes milliseconds.
         names = ["scipy"] if math.prod(case.per_axis("kernel")) > 2048 else ["torch", "scipy"]
     else:
         names = ["torch"]
-    return list(filter(is_installed, names)) or ["numpy"]
+    return names

@@ -102,6 +102,18 @@ class Result:
     share_of_limit: float = 0
     faults: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    missing_rivals: list[str] = dataclasses.field(default_factory=list)  #: packages to install
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether another library computed the case, and all that did agree with fastconv."""
+        return self.ratio_to(*libraries.PEERS) is not None
+
+    @property
+    def rival(self) -> str | None:
+        """The one that `ratio` is against."""
+        ratio = self.ratio
+        return next((name for name in self.seconds if ratio and name != OURS and self.ratio_to(name) == ratio), None)
 
     def ratio_to(self, *rivals: str) -> float | None:
         """The time of the fastest of these rivals over ours, if there is one and nothing went wrong."""
@@ -180,7 +192,7 @@ def _prepare(case: Case, workers: dict[str, PeerProcess], result: Result) -> lis
 
 def measure_case(case: Case, method: Method, machine: Hardware, workers: dict[str, PeerProcess]) -> Result:
     """Time one case in workers whose first is fastconv's."""
-    result = Result(case.name)
+    result = Result(case.name, missing_rivals=libraries.missing_rivals(case))
     if missing := libraries.missing_packages(case):
         result.notes.append(f"not run; it needs: pip install {' '.join(missing)}")
         return result

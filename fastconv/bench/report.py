@@ -1,4 +1,4 @@
-"""Results as a table, as JSON and as a chart."""
+"""Results in plain words, as a table of every figure, as JSON and as a chart."""
 
 import dataclasses
 import json
@@ -6,12 +6,14 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from fastconv.bench.libraries import PEERS
+from fastconv.bench.libraries import LIBRARIES, PEERS
 from fastconv.bench.measure import ALGORITHMS, FULL_PRECISION, ONE_THREAD, OURS, Hardware, Result
+from fastconv.bench.suites import OVERVIEW
 
 LEGEND = """\
 Times are in ms. The ratio is the fastest rival's time over fastconv's. The limit is the FMA peak or the memory
 bandwidth, whichever binds direct sums; fewer multiplications, or data that stays in cache, can pass 100%."""
+INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "baseline": "baseline"}
 AUTO = "auto against the best forced algorithm"
 
 
@@ -66,14 +68,72 @@ def _table(results: list[Result]) -> list[str]:
     return aligned(rows)
 
 
-def aligned(rows: list[list[str]]) -> list[str]:
-    """Columns to the right, but for the last."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
-    return ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+def aligned(rows: list[list[str]], sides: str = "") -> list[str]:
+    """Columns to the `sides`, each < or >. By default, all but the last are to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(sides or ">" * (len(widths) - 1) + "<", widths, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def _title(name: str) -> str:
+    """A case or a library in plain words, where there are some."""
+    return LIBRARIES[name].title if name in LIBRARIES else OVERVIEW.get(name, name)
+
+
+def _setting(machine: Hardware) -> str:
+    threads, instructions = machine.config["threads"], INSTRUCTION_SETS[str(machine.config["instruction set"])]
+    ours = f"{OURS} {machine.versions.get(OURS, '')}".strip()
+    return f"{ours} on {threads} thread{'s' * (threads != 1)}, with {instructions} instructions"
+
+
+def _verdict(results: list[Result]) -> list[str]:
+    """Whose values were checked, and what would bring more rivals."""
+    checked, failed = sum(result.is_checked for result in results), sum(bool(result.faults) for result in results)
+    rows = "every row" if checked == len(results) else f"{checked} of {len(results)} rows"
+    lines = [f"Values checked: in {rows}, fastconv and all its rivals gave the same result, up to rounding."] * bool(
+        checked
+    )
+    if failed:
+        lines.append(f"FAILED: in {failed} of {len(results)} rows, there was an error or the values differ.")
+    if alone := len(results) - checked - failed:
+        lines.append(f"Not checked: no rival ran in {alone} of {len(results)} rows.")
+    if packages := dict.fromkeys(package for result in results for package in result.missing_rivals):
+        lines.append(f"For more rivals: pip install {' '.join(packages)}")
+    return lines
+
+
+def _speed(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 10 else 0}f}x as fast"
+
+
+def _plain_row(result: Result) -> list[str]:
+    ours, theirs = (
+        f"{milliseconds(result.seconds[name])} ms" if name in result.seconds else "" for name in (OURS, result.rival)
+    )
+    if result.rival and result.ratio:
+        return [_title(result.case), ours, _title(result.rival), theirs, _speed(result.ratio)]
+    wanted = f"install {result.missing_rivals[0]}" if result.missing_rivals else "none ran"
+    return [_title(result.case), ours, *(["", "", "FAILED"] if result.faults else [wanted, "", ""])]
+
+
+def overview(machine: Hardware, results: list[Result]) -> str:
+    """The report for someone who has not read the manual."""
+    rivals = ", ".join(f"{_title(name)} {version}" for name, version in machine.versions.items() if name != OURS)
+    lines = [_setting(machine), f"Rivals: {rivals or 'none'}", ""]
+    rows = [["Job", "fastconv", "Fastest rival", "Its time", "fastconv is"], *map(_plain_row, results)]
+    lines += [*aligned(rows, "<><>>"), ""]
+    lines += [f"{_title(result.case)}: {message}" for result in results for message in result.faults + result.notes]
+    if ratios := [result.ratio for result in results if result.ratio]:
+        mean = statistics.geometric_mean(ratios)
+        lines.append(f"On average (geometric mean), fastconv is {_speed(mean)} as the fastest rival.")
+    if any(result.rival == "numpy" for result in results):
+        lines.append("NumPy is a weak rival here, because it has no convolution layer of its own.")
+    more = "--details shows each job's shapes and every rival's time. --help lists more benchmarks."
+    return "\n".join([*lines, *_verdict(results), more])
 
 
 def text(machine: Hardware, results: list[Result]) -> str:
-    """The report for a terminal."""
+    """The report with every figure."""
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     lines = [versions, _heading(machine), LEGEND, "", *_table(results), ""]
     lines += [f"{result.case}: {message}" for result in results for message in result.faults + result.notes]
@@ -88,7 +148,7 @@ def text(machine: Hardware, results: list[Result]) -> str:
             f"{figures['share_level']:.1%} of {figures['cases']} {'within 10%' if title == AUTO else 'at 1x or more'}; "
             f"worst {figures['worst']:.2f}x ({figures['worst_case']})"
         )
-    return "\n".join(lines)
+    return "\n".join(lines + _verdict(results))
 
 
 def as_json(machine: Hardware, method: dict[str, object], results: list[Result]) -> str:
@@ -106,18 +166,18 @@ def plot(machine: Hardware, results: list[Result], path: Path) -> None:
     figure = Figure(figsize=(11, 1.3 + 0.26 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for row, (result, ratio) in enumerate(shown):
-        rival = next(name for name in result.seconds if name != OURS and result.ratio_to(name) == ratio)
         axes.barh(row, ratio - 1, left=1, color="tab:blue" if ratio >= 1 else "tab:red")
-        label = f"{ratio:.2f}x {rival}"
-        axes.annotate(label, (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center", size=8)
+        label = f"{_speed(ratio)} as {_title(result.rival or '')}"
+        axes.annotate(label, (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center", size=9)
     ratios = [1, *(ratio for _, ratio in shown)]
     left, right = min(ratios) / 1.1, max(ratios) * 1.1
     axes.set_xscale("log", base=2)
-    axes.set(xlim=(left, right * (right / left) ** 0.25), ylim=(len(shown) - 0.4, -0.6))
-    axes.set_xlabel("times as fast as the fastest rival")
+    axes.set(xlim=(left, right * (right / left) ** 0.3), ylim=(len(shown) - 0.4, -0.6))
+    axes.set_xlabel("fastconv's speed over that of the fastest rival")
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(shown)), [result.case for result, _ in shown], size=8)
+    names = [result.case for result, _ in shown]
+    axes.set_yticks(range(len(shown)), list(map(_title, names)) if OVERVIEW.keys() >= set(names) else names, size=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(_heading(machine), size=9)
+    figure.suptitle(_setting(machine), size=10)
     figure.savefig(path, dpi=130)

@@ -4,21 +4,23 @@ import dataclasses
 
 from fastconv.bench.cases import Case
 
+# What `fastconv bench` runs by default, and each case in plain words.
+OVERVIEW = {
+    "conv2d 1x256x56x56 out=256 kernel=3 convolution": "3x3 convolution, 256 channels of 56x56",
+    "conv2d 1x512x7x7 out=512 kernel=3 convolution": "3x3 convolution, 512 channels of 7x7",
+    "conv2d 8x3x224x224 out=64 kernel=7 stride=2 convolution": "7x7 convolution of 8 RGB pictures",
+    "conv2d 8x256x56x56 out=64 kernel=1 convolution": "1x1 convolution, 256 to 64 channels",
+    "conv2d 8x144x56x56 kernel=3 groups=144 convolution": "3x3 depthwise convolution",
+    "conv2d 8x128x28x28 out=128 kernel=3 backward": "Gradients of a 3x3 convolution",
+    "max_pool2d 8x64x112x112 kernel=3 stride=2 padding=1": "3x3 max pooling",
+    "infer 1x3x224x224 network=resnet18 frozen": "ResNet-18 on one picture",
+    "train 64x1x28x28 network=digits": "A training step of a small CNN",
+    "signal.convolve2d 1080x1920 kernel=5 mode=same boundary=symm": "5x5 filter of a 1080p picture",
+    "ndimage.gaussian_filter 1080x1920 sigma=2": "Gaussian blur of a 1080p picture",
+    "ndimage.median_filter 1080x1920 data=photo size=5 mode=nearest uint8": "5x5 median of an 8-bit 1080p picture",
+}
 SUITES = {
-    "overview": """
-        conv2d 1x256x56x56 out=256 kernel=3 convolution
-        conv2d 8x64x56x56 out=64 kernel=3 convolution
-        conv2d 1x512x7x7 out=512 kernel=3 convolution
-        conv2d 8x3x224x224 out=64 kernel=7 stride=2 convolution
-        conv2d 8x256x56x56 out=64 kernel=1 convolution
-        conv2d 8x144x56x56 kernel=3 groups=144 convolution
-        conv2d 8x128x28x28 out=128 kernel=3 last
-        conv2d 8x128x28x28 out=128 kernel=3 backward
-        conv1d 8x64x4000 out=128 kernel=3
-        max_pool2d 8x64x112x112 kernel=3 stride=2 padding=1
-        signal.convolve2d 1080x1920 kernel=5 mode=same boundary=symm
-        ndimage.gaussian_filter 1080x1920 sigma=2
-    """,
+    "overview": "\n".join(OVERVIEW),
     "dense": """
         conv2d 1x64x224x224 out=64 kernel=3
         conv2d 1x256x56x56 out=256 kernel=3

@@ -64,6 +64,7 @@ def numpy_ways(case: Case) -> Ways:
 def opencv_ways(case: Case, threads: int) -> Ways:
     stored, keywords = "uint8" if case.dtype == "bool" else case.dtype, case.keywords
     sides = case.per_axis("kernel" if "kernel" in case.options else "size", 0)
+    sides = (1, *sides) if case.function.endswith("1d") else sides
     is_plain = len(case.shape) == 2 and case.layout == "first" and keywords.keys() <= {"size", "mode", "nan_policy"}
     if not (is_plain and stored in OPENCV_DEPTHS and all(side % 2 for side in sides)):
         return {}
@@ -71,7 +72,7 @@ def opencv_ways(case: Case, threads: int) -> Ways:
 
     cv2.setNumThreads(threads)
     image, *kernels = case.arrays()
-    name = case.function.removeprefix("ndimage.").removesuffix("_filter")
+    name = case.function.removeprefix("ndimage.").partition("_filter")[0]
     mode = "constant" if "binary" in name else keywords.get("mode", "reflect")
     if name == "median":
         # It has one border, and above 5x5 only 8 bits.

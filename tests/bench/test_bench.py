@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -59,6 +60,7 @@ ADAPTED = {
     "ndimage.white_tophat 40x50 data=photo kernel=7 weights=disc uint8": "scipy opencv",
     "ndimage.binary_closing 40x50 data=mask kernel=5 weights=disc bool": "scipy opencv",
     "ndimage.maximum_filter 40x50 size=3x9": "scipy opencv",
+    "ndimage.minimum_filter1d 40x50 size=7 mode=nearest": "scipy opencv",
     "signal.upfirdn 3x200 kernel=21 up=2 down=3": "scipy",
     "signal.filtfilt 200x3 kernel=21 axis=0 float64": "scipy",
     "signal.decimate 3x200 q=3 ftype=fir": "scipy",
@@ -354,6 +356,54 @@ def test_the_command_prints_saves_and_draws(tmp_path, capsys):
     assert case["ratio"] == case["seconds"]["numpy"] / case["seconds"]["fastconv"]
     assert f"against numpy: geometric mean {case['ratio']:.2f}x" in capsys.readouterr().out
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def only_the_test_extra(monkeypatch):
+    for module in ("torch", "onnx", "onnxruntime", "openvino", "ncnn", "cv2", "skimage"):
+        monkeypatch.setitem(sys.modules, module, None)
+
+
+def test_the_overview_has_a_rival_in_every_row_or_names_one(only_the_test_extra, capsys):
+    assert cli.main(["bench", "--quick", "--rounds", "1", "-k", "512 channels", "-k", "Training"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(
+        r"^3x3 convolution, 512 channels of 7x7 +[\d.]+ ms +NumPy +[\d.]+ ms +[\d.]+x as fast$", printed, re.M
+    )
+    assert re.search(r"^A training step of a small CNN +[\d.]+ ms +install torch$", printed, re.M)
+    assert "Values checked: in 1 of 2 rows" in printed and "Not checked: no rival ran in 1 of 2 rows" in printed
+    assert "pip install torch onnxruntime onnx openvino ncnn\n" in printed
+    assert not re.search("FMA|kernel=|ratio|peer", printed)
+
+
+def test_the_overview_needs_no_optional_package_and_knows_a_rival_for_every_row(only_the_test_extra):
+    cases = suites.suite("overview")
+    assert [case.name for case in cases] == list(suites.OVERVIEW)
+    assert all(libraries.missing_rivals(case) and not libraries.missing_packages(case) for case in cases)
+
+
+@pytest.mark.parametrize("show", [report.overview, report.text])
+def test_a_report_vouches_only_for_values_that_matched(show):
+    machine = measure.Hardware({"instruction set": "avx2", "threads": 1}, {}, 1e9)
+    right, wrong = (measured(np.full((2, 16, 9, 11), value))[0] for value in (1, 2))
+    assert "Values checked: in every row" in show(machine, [right])
+    assert "Values checked: in 1 of 2 rows" in show(machine, [right, wrong])
+    assert "Values checked" not in show(machine, [wrong]) and "FAILED: in 1 of 1" in show(machine, [wrong])
+
+
+def test_a_case_that_needs_a_missing_package_names_it(only_the_test_extra, capsys):
+    assert cli.main(["bench", "mobile"]) == 1
+    assert "pip install onnx" in capsys.readouterr().err
+    assert cli.main(["bench", "--case", TINY, "--case", f"{TINY} torch", "--quick", "--rounds", "1"]) == 0
+    assert f"{TINY} torch: not run; it needs: pip install torch" in capsys.readouterr().out
+
+
+def test_the_help_lists_every_suite_and_interface(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "--help"])
+    options, _, listed = capsys.readouterr().out.partition("examples:")[0].partition("suites:")
+    assert [line.split()[0] for line in listed.strip().splitlines()] == list(suites.SUITES)
+    assert ",".join(INTERFACES) in options
 
 
 @pytest.mark.parametrize(

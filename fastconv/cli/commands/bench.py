@@ -14,9 +14,26 @@ if TYPE_CHECKING:
 
 EXAMPLES = """\
 suites:
-  overview (the default); dense, other, wide, long (convolution); pool;
-  filter, small, signal, fft, pictures, layouts, windows, fir, skimage (filters);
-  infer, mobile, start, train, modern (networks)
+  overview   the default: twelve jobs from every part of fastconv
+  dense      3x3 and 5x5 convolution layers
+  other      first, strided, 1x1, depthwise, grouped and tiny layers
+  wide       1-D, 3-D, transposed and float64 layers
+  long       layers with kernels of hundreds of weights or more
+  pool       max and average pooling
+  filter     SciPy's filters and filter2d on large pictures
+  small      SciPy's filters on tiny arrays
+  signal     convolution of 1-D signals
+  fft        fftconvolve on audio, pictures, integers and complex numbers
+  pictures   filter2d on 8-bit and 16-bit pictures, against OpenCV
+  layouts    filters on arrays in Fortran order
+  windows    medians, maxima and morphology
+  fir        FIR filters and resampling
+  skimage    scikit-image with patch_scipy, against itself without
+  infer      inference of ResNets, AlexNet and a Go network
+  mobile     inference of MobileNetV2
+  start      from the start of Python to a network's first answer
+  train      a training step of two plain CNNs
+  modern     a training step of an EfficientNet, a ConvNeXt and a U-Net
 
 examples:
   fastconv bench dense other --quick           the functions against PyTorch, in both memory orders
@@ -24,7 +41,7 @@ examples:
   fastconv bench pool --backward               forward then backward
   fastconv bench filter --peers opencv         against one library alone
   fastconv bench --case "conv2d 8x24x57x57 out=80 kernel=5 stride=2"
-                                               your own shape, or any row of a report
+                                               your own shape, or any line of --list
   fastconv bench --sweep 1                     random cases of every function, worst first
   fastconv bench model.onnx                    your own file, or a folder of them, against the installed engines
   fastconv bench model.onnx --shape 1x3x320:640:32x320:640:32
@@ -46,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--shape", action="append", default=[], help="of an ONNX file's input, such as 1x3x224x224; once for each input"
     )
-    add("--case", action="append", default=[], help="a case of your own, written as reports print it; repeatable")
+    add("--case", action="append", default=[], help="a case of your own, written as --list prints it; repeatable")
     add("--sweep", type=int, metavar="SEED", help="draw random cases of every function")
     add("--count", type=count, default=400, help="how many cases a sweep draws (default: %(default)s)")
     add("-k", "--match", action="append", metavar="TEXT", help="keep the cases whose name holds TEXT; repeatable")
@@ -75,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=count, help="how many turns each library gets on each case")
     add = parser.add_argument_group("output").add_argument
     add("--list", action="store_true", help="print the cases and time nothing")
+    add("--details", action="store_true", help="for the overview: each job's shapes, and every rival's time")
     add("--json", type=Path, metavar="FILE", help="also save every figure as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw the ratios (needs matplotlib)")
 
@@ -91,7 +109,12 @@ def chosen_cases(arguments: argparse.Namespace) -> "list[Case]":
     if arguments.sweep is not None:
         cases += [case.changed(**changes) for case in sweep.random_cases(arguments.sweep, arguments.count)]
     if arguments.match:
-        cases = [case for case in cases if any(text.lower() in case.name for text in arguments.match)]
+        names = [f"{case.name} {suites.OVERVIEW.get(case.name, '')}".lower() for case in cases]
+        cases = [
+            case
+            for case, name in zip(cases, names, strict=True)
+            if any(text.lower() in name for text in arguments.match)
+        ]
         if not cases:
             raise ValueError(f"no case has {' or '.join(map(repr, arguments.match))} in its name; see --list")
     return cases
@@ -150,14 +173,17 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
+    if all(missing := list(map(libraries.missing_packages, cases))):
+        raise ImportError(f"{cases[0].name} needs more packages: pip install {' '.join(missing[0])}")
 
     is_sweep = arguments.sweep is not None
+    is_overview = not (is_sweep or arguments.case) and [name.lower() for name in arguments.suites] in ([], ["overview"])
     peers = None
     if arguments.peers:
         peers = libraries.named_peers(arguments.peers)
     elif not is_sweep and (arguments.algorithms or arguments.scaling):
         peers = []
-    elif not is_sweep and not arguments.case and [name.lower() for name in arguments.suites] in ([], ["overview"]):
+    elif is_overview:
         peers = libraries.named_peers("all")
     rounds, seconds = _turns(arguments)
     method = measure.Method(
@@ -175,7 +201,9 @@ def run(arguments: argparse.Namespace) -> None:
     machine, results = measure.measure(cases, method)
     if is_sweep:
         results.sort(key=lambda result: result.ratio or 0)
-    print(report.text(machine, results))
+    has_details = arguments.details or arguments.algorithms or arguments.scaling or arguments.memory
+    is_plain = is_overview and not has_details and all(case.name in suites.OVERVIEW for case in cases)
+    print((report.overview if is_plain else report.text)(machine, results))
     if arguments.json:
         arguments.json.write_text(report.as_json(machine, dataclasses.asdict(method), results))
     if arguments.plot:
