@@ -104,7 +104,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         return np.minimum(np.maximum(a, lower), upper)
     if not is_float(a.dtype):
         return NotImplemented
-    return operators.activate(a, activation=Activation(lower=float(lower), upper=float(upper)))
+    result = operators.activate(a, activation=Activation(lower=float(lower), upper=float(upper)))
+    # A parameter that starts at a bound would never leave it.
+    return np.where(a == result, a, result) if a._is_parameter and a._is_followed else result
 
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
@@ -257,7 +259,7 @@ def index(a: Any, key: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
     items = [np.asarray(item) if isinstance(item, list | bool | np.bool_) else item for item in items]
     arrays = [place for place, item in enumerate(items) if isinstance(item, np.ndarray) or is_symbol(item)]
-    if any(items[place].dtype.kind not in "iu" for place in arrays):
+    if not all(_holds_indices(items[place]) for place in arrays):
         return _masked(a, items[0]) if len(items) == 1 and items[0].dtype == bool else NotImplemented
     if arrays:
         return _gathered(a, items)
@@ -272,6 +274,10 @@ def index(a: Any, key: Any) -> Any:
     result = operators.cut(a, ranges=tuple(ranges))
     result = result if result.shape == shape else operators.reshape(result, shape=shape)
     return a._viewed_as(result, lambda array: np.asarray(array[key]))
+
+
+def _holds_indices(array: Any) -> bool:
+    return array.dtype.kind in ("iuf" if is_symbol(array) and not array._recording.knows_dtypes else "iu")
 
 
 def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:

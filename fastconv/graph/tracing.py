@@ -75,9 +75,11 @@ def summed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 class Recording:
     """One call of a function. Without a `cache` of plans, its inputs have no values and nothing runs."""
 
-    def __init__(self, cache: PassCache | None, precision: str = "full") -> None:
+    def __init__(self, cache: PassCache | None, precision: str = "full", knows_dtypes: bool = True) -> None:
         self._cache, self._precision, self._numbers = cache, precision, itertools.count()
         self.has_values = cache is not None
+        #: If not, floats stand for all inputs, and so may be indices.
+        self.knows_dtypes = knows_dtypes
         # Of the part that has not run yet:
         self._records: list[Record] = []
         self._sources: dict[int, _Source] = {}

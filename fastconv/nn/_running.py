@@ -17,7 +17,7 @@ from fastconv.graph.elementwise import is_float
 from fastconv.graph.symbols import Symbol, current
 from fastconv.graph.tracing import Recording, summed
 from fastconv.nn._context import context, setting
-from fastconv.nn.parameter import learns
+from fastconv.nn.parameter import Parameter, learns
 
 if TYPE_CHECKING:
     from fastconv.nn.layer import Layer
@@ -40,6 +40,29 @@ class Squashed:
 
 def parts_of(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def _leaves(value: Any) -> list[Any]:
+    if not isinstance(value, tuple | list | dict):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(item)]
+
+
+def _is_collection(output: Any) -> bool:
+    """A list of nothing but numbers and plain arrays stands for one array."""
+    if isinstance(output, list):
+        return any(isinstance(leaf, Symbol) for leaf in _leaves(output))
+    return isinstance(output, tuple | dict)
+
+
+def as_symbols(output: Any) -> Any:
+    """The output of a model, or of a layer in a container. Only a user's `forward` can take other collections."""
+    recording: Any = current.recording
+    if not _is_collection(output):
+        return recording.operand(output)
+    if isinstance(output, dict) or any(map(_is_collection, output)):
+        raise TypeError("the output must be an array, or a flat tuple or list of arrays")
+    return tuple(map(recording.operand, output))
 
 
 def checked_batch(x: object, name: str = "input") -> np.ndarray:
@@ -88,6 +111,9 @@ def floats(x: Any, like: Any = None) -> Any:
 
 def detach(x: Any) -> Any:
     """Inside a `forward` or a loss: the same values, through which no gradient goes back."""
+    if type(x) in (tuple, list):
+        return type(x)(map(detach, x))
+    x = x.data if isinstance(x, Parameter) else x
     if isinstance(x, Symbol):
         return operators.detach(x) if x._recording is current.recording else x._computed()
     return x
@@ -148,6 +174,9 @@ def call(layer: Layer, *inputs: Any, **options: Any) -> Any:
         output = apply_built_in(layer, *inputs, **options)
     else:
         output = blamed(layer, _call_users, layer, inputs, options)
+    if context.observer and _is_collection(output):
+        context.observer(layer, tuple(_leaves(output)))
+        return output
     return context.observer(layer, output) if context.observer else output
 
 
@@ -159,11 +188,11 @@ def _call_users(layer: Layer, inputs: Sequence[Any], options: dict[str, Any]) ->
     try:
         output = layer.forward(*inputs, **options)
     except Exception:
-        is_needed = any(isinstance(each, Symbol) and each._is_followed for each in inputs)
+        is_needed = any(isinstance(each, Symbol) and each._is_followed for each in _leaves([inputs, options]))
         if is_needed or any(map(learns, layer.parameters())) or not recording.has_values:
             raise
     else:
-        return tuple(map(recording.operand, output)) if isinstance(output, tuple) else recording.operand(output)
+        return output if _is_collection(output) else recording.operand(output)
     # Compiled code may refuse anything but a real array, and where no gradient is needed it can have one.
     forward = getattr(type(layer).forward, "as_written", type(layer).forward)
     return _call_opaque(layer, functools.partial(forward, layer), inputs, options)
@@ -176,6 +205,8 @@ def _call_opaque(layer: Layer, forward: Callable[..., Any], inputs: Sequence[Any
     arrays, before = [each._computed() if isinstance(each, Symbol) else each for each in inputs], dict(vars(layer))
     with untraced():
         output = forward(*arrays, **options)
+    if options or len(symbols) < len(inputs):
+        recording.note_constant()  # `backward` gives no gradient for these.
     kept = [name for name, value in dict(vars(layer)).items() if isinstance(value, np.ndarray | tuple | list)]
     if not context.predicting or any(getattr(layer, name) is not before.get(name) for name in kept):
         layer._latest_call = object()
@@ -254,8 +285,8 @@ def recorded(
     # Noted now, because `+=` gives a symbol another number.
     sources = [(each._number, each.shape, each.dtype) for each in inputs if isinstance(each, Symbol)]
     with tracing(recording):
-        output = named(model, function, *inputs)
-        results = [recording.operand(part) for part in parts_of(output)]
+        output = as_symbols(named(model, function, *inputs))
+        results = parts_of(output)
         parameters = [(each, symbol._number) for each, symbol in context.parameters.items() if symbol._is_followed]  # type: ignore[union-attr]
     ends = [(result, *result._logits) for result in results if result._logits and context.squashed is not None]
     recording.finish([*results, *(logits for *_, logits in ends)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastconv.graph import operators
 from fastconv.nn._attributes import members
-from fastconv.nn._running import call, floats
+from fastconv.nn._running import as_symbols, call, floats
 from fastconv.nn.layer import Layer, check_layer, note_replacement, refuse_repeats
 
 #: How many containers may stand inside one another.
@@ -149,9 +149,9 @@ def _one_array(output: Any) -> Any:
 
 def _chain(layers: Iterable[Layer], x: Any) -> Any:
     for layer in layers:
+        x = _one_array(x)
         # What a user's layer does to its input in place must not reach another branch.
-        is_copied = not layer._is_built_in and getattr(x, "_is_forked", False)
-        x = call(layer, x.copy() if is_copied else _one_array(x))
+        x = call(layer, x) if layer._is_built_in else as_symbols(call(layer, x.copy() if x._is_forked else x))
     return x
 
 

@@ -17,7 +17,7 @@ from fastconv.graph.structure import Graph, Input, Node, trace
 from fastconv.graph.tensors import Function, Tensor, Value, memory_order
 from fastconv.graph.tracing import Recording, UntraceableError
 from fastconv.nn._attributes import built_in_base, joined
-from fastconv.nn._running import call, named, parts_of, tracing
+from fastconv.nn._running import as_symbols, call, named, parts_of, tracing
 from fastconv.nn.summary import namer
 
 if TYPE_CHECKING:
@@ -198,7 +198,7 @@ def _traced(model: Layer, inputs: Sequence[Input], name: str = "") -> Graph:
 
 
 def _traced_once(model: Layer, inputs: Sequence[Input], name: str) -> Graph:
-    recording, name_of = Recording(None), namer(model, name)
+    recording, name_of = Recording(None, knows_dtypes=False), namer(model, name)
     symbols = [recording.placeholder(input.shape, input.dtype) for input in inputs]  # type: ignore[arg-type]
     unnamed: list[int] = []
     names: dict[int, str] = {}
@@ -210,7 +210,7 @@ def _traced_once(model: Layer, inputs: Sequence[Input], name: str) -> Graph:
 
     recording.observer = lambda operator, inputs, outputs, attributes: unnamed.append(outputs[0]._number)
     with _evaluating(recording, observer):
-        outputs = parts_of(named(model, functools.partial(call, model), *symbols))
+        outputs = parts_of(as_symbols(named(model, functools.partial(call, model), *symbols)))
     return recording.graph(inputs, outputs, names)
 
 

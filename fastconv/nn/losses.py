@@ -89,6 +89,7 @@ def _traceable(loss: _Function) -> _Function:
         if not (arguments and isinstance(output := arguments[0], Symbol) and output._recording is current.recording):
             return loss(*arguments, **options)
         rest = [np.asarray(each) if isinstance(each, Symbol) else each for each in arguments[1:]]
+        options = {name: np.asarray(each) if isinstance(each, Symbol) else each for name, each in options.items()}
         output._recording.note_constant()
         with tracing(None):
             value, gradient = loss(output._computed(), *rest, **options)

@@ -238,7 +238,8 @@ def summarize(model: Layer, input_shape: Sequence[Any]) -> Summary:
     else:
         shapes = [batch_shape(model, input_shape)]
     # Nothing runs, unless a user's code asks for values. Batch norm without running statistics needs two samples.
-    recording, survey = Recording(model._plans()), _Survey(model, shapes[0][0], min(shapes[0][0], 2))
+    recording = Recording(model._plans(), knows_dtypes=False)
+    survey = _Survey(model, shapes[0][0], min(shapes[0][0], 2))
     batches = [checked_batch(np.zeros((min(shape[0], 2), *shape[1:]), np.float32)) for shape in shapes]
     inputs = [recording.input(batch, True) for batch in batches]
     for symbol in inputs:

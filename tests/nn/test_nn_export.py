@@ -146,6 +146,22 @@ def test_a_forward_that_changes_its_input_in_place(check):
     check(Function(scaled), IMAGES, reference=lambda x: np.tanh(x / 255))
 
 
+def test_an_input_of_indices(tmp_path):
+    class Embedding(nn.Layer):
+        def __init__(self):
+            self.table = nn.Parameter(RANDOM.random((5, 3)))
+
+        def forward(self, labels):
+            return self.table.data[labels]
+
+    model, labels = Embedding(), np.array([[4, 0], [1, 1]])
+    fc.onnx.export(model, tmp_path / "model.onnx", labels.shape)
+    (exported,) = session(tmp_path / "model.onnx").run(None, {"input": labels.astype(np.float32)})
+    for found in (exported, model.freeze()(labels), model.predict(labels)):
+        np.testing.assert_array_equal(found, model.table.data[labels])
+    assert model.summary(labels.shape)[-1].shape == (2, 2, 3)
+
+
 def test_several_inputs_and_shared_weights(check):
     class Twins(nn.Layer):
         def __init__(self):

@@ -395,6 +395,87 @@ def test_a_loss_may_change_the_output_in_place():
     assert_close(found, expected, 1e-12)
 
 
+class Pyramid(nn.Layer):
+    def __init__(self, packed):
+        self.packed, self.fine, self.coarse = packed, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 6, 2)
+
+    def forward(self, x):
+        return self.packed(self.fine(x), self.coarse(x))
+
+
+@pytest.mark.parametrize(
+    ("packed", "unpacked"),
+    [
+        (lambda a, b: [a, b], lambda found: found.pop().mean(3, keepdims=True) * found.pop()),
+        (lambda a, b: {"a": a, "b": b}, lambda found: found["a"] * found["b"].mean(3, keepdims=True)),
+        (lambda a, b: (None, (a, b), 3), lambda found: found[1][0] * found[1][1].mean(found[2], keepdims=True)),
+    ],
+)
+def test_layers_hand_each_other_collections(packed, unpacked):
+    class Decoder(nn.Layer):
+        def __init__(self):
+            self.pyramid = Pyramid(packed)
+
+        def forward(self, x):
+            return unpacked(self.pyramid(x))
+
+    model, x = Decoder().astype(np.float64), data()
+    expected = model.pyramid.fine.predict(x) * model.pyramid.coarse.predict(x).mean(3, keepdims=True)
+    assert_close(model.predict(x), expected, 1e-12)
+    assert_close(model.freeze()(x), expected, 1e-12)
+    assert list(model.activations(x)) == ["pyramid.fine", "pyramid.coarse"]
+    assert model.summary(SHAPE)[-1].shape == SHAPE
+    check_gradients(model, x)
+
+
+def test_a_model_returns_a_list_as_a_tuple():
+    pyramid, x = Pyramid(lambda a, b: [a, b]).astype(np.float64), data()
+    for model in (pyramid, nn.Sequential(pyramid)):
+        for outputs in (model(x), model.predict(x), model.freeze()(x)):
+            assert [each.shape for each in outputs] == [SHAPE, (3, 4, 1, 2)]
+    with pytest.raises(TypeError, match="flat tuple or list"):
+        Pyramid(lambda a, b: {"a": a}).predict(x)
+
+
+def test_no_gradient_is_lost_in_a_keyword_or_a_list():
+    class Product(nn.Layer):
+        def forward(self, x, factors):
+            return x * factors[0]
+
+        def backward(self, gradient):
+            return gradient
+
+    for function in (lambda x, w, g: Product()(x, factors=g), lambda x, w, g: Product()(x, [g])):
+
+        class Outer(Function):
+            def forward(self, x):
+                return self.function(x, None, self.gains.data)
+
+        model = Outer(function)
+        with pytest.raises(NotImplementedError, match="cannot be derived"):
+            model.backward(model(data()))
+    with pytest.raises(NotImplementedError, match="cannot be derived"):
+        nn.with_gradient(lambda output: nn.mse_loss(output[0], target=output[1])[0])(data())
+
+
+def test_a_parameter_at_its_bound_learns():
+    model, x = Function(lambda x, w, g: x * np.clip(g, 0, 1)).astype(np.float64), data()
+    model.gains.data = np.array([-1, 0, 0, 0.5, 1, 1, 2, 2])
+    model.backward(np.ones_like(model(x)))
+    assert_close(model.gains.grad, x.sum((0, 1, 2)) * [0, 1, 1, 1, 1, 1, 0, 0], 1e-12)
+
+
+def test_detach_takes_parameters_and_tuples():
+    class Detached(Function):
+        def forward(self, x):
+            held, gains = nn.detach((x, self.gains))
+            return x * held * gains
+
+    model, x = Detached(None).astype(np.float64), data()
+    assert_close(model.backward(np.ones_like(model(x))), x * model.gains.data, 1e-14)
+    assert model.gains.grad is None
+
+
 def test_inputs_of_integers():
     nn.manual_seed(0)
     pixels = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
