@@ -59,7 +59,8 @@ def _loss_and_gradient(function: Loss, output: np.ndarray, target: object) -> Se
             _gives_gradient[function] = is_pair
         if is_pair:
             return result
-        output[...] = before
+        if output.flags.writeable:  # A model may pass its input on.
+            output[...] = before
     return with_gradient(function)(output, target)
 
 

@@ -393,6 +393,8 @@ def test_a_loss_may_change_the_output_in_place():
         for loss in (squared_error, nn.mse_loss)
     )
     assert_close(found, expected, 1e-12)
+    read_only = np.broadcast_to(2.0, y.shape)
+    assert nn.evaluate(nn.Identity(), read_only, y, loss=lambda output, target: output.mean()).loss == 2
 
 
 class Pyramid(nn.Layer):
