@@ -24,6 +24,7 @@ from fastconv.graph.tensors import (
     transpose,
     with_leading_ones,
 )
+from fastconv.graph.upsampling import without_enlargement
 
 _ROUNDINGS = (np.floor, np.ceil, np.rint, np.mod, np.fmod)
 # Adding a number above this rounds off digits that show, and so does adding one that is then subtracted again.
@@ -66,6 +67,8 @@ def fuse(results: Sequence[Value], precision: str = "full") -> list[Step]:
     for step in steps:
         if isinstance(step, Convolve):
             _map_input(step, readers, literal)
+            if isinstance(result := without_enlargement(step, readers), Tensor):
+                _replace(step, result)
     for result in results:
         # Were it written in C order, it would no longer lie as its addend does.
         if isinstance(result, Tensor) and isinstance(result.step, Convolve) and result.step.inputs[2] is not None:
@@ -76,6 +79,20 @@ def fuse(results: Sequence[Value], precision: str = "full") -> list[Step]:
 
 def _take_names(step: Step, *others: Step) -> None:
     step.names = list(dict.fromkeys(name for other in others for name in other.names))
+
+
+def _replace(step: Step, result: Tensor) -> None:
+    """Let the new steps that lead to `result` compute a step's output, at its place in the order."""
+    new, waiting = [], [result]
+    while waiting:
+        if (found := waiting.pop().root.step) and found.number > step.number:
+            new.append(found)
+            waiting += found.tensors
+    new.sort(key=lambda found: found.number)
+    for place, found in enumerate(new, 1 - len(new)):
+        found.number, found.names = step.number + place / len(new), list(step.names)
+    step.output.pinned |= result.pinned
+    new[-1].output, step.output.step = step.output, new[-1]
 
 
 def _fold(step: Step, readers: collections.Counter[Tensor], is_literal: bool) -> bool:

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from fastconv.graph.copying import Retrace, StepCopy, Transposition, form
+from fastconv.graph.copying import MisfitError, Retrace, StepCopy, Transposition, form
 from fastconv.graph.fusion import fuse
 from fastconv.graph.sizes import Declaration
 from fastconv.graph.stages import Pipeline, Stage
 from fastconv.graph.structure import Node
 from fastconv.graph.tensors import Step, Tensor, Value, memory_order, release
+from fastconv.graph.upsampling import enlargements
 
 _MOST_TEMPLATES = 6  # of a stage
 
@@ -81,6 +82,9 @@ class Template:
             run.add(node, values, stage.constants)
         #: The values that the nodes which are traced again hand on.
         self._read = [name for name in dict.fromkeys(read) if name in traced]
+        self._enlargements = {
+            name: enlargements(value) for name in traced if isinstance(value := values.get(name), Tensor)
+        }
         inputs = [values[name] for name in stage.inputs]
         self.forms = list(map(form, inputs))
         #: It gives these very steps again. It may not, if a node looks at the step that computes its input.
@@ -114,6 +118,9 @@ class Template:
         copies: list[Step] = []
         for entry in self._program:
             entry(values, copies)
+        # A Resize may repeat pixels at some sizes only, and a copied convolution would not take that in.
+        if not all(enlargements(values[name]) <= known for name, known in self._enlargements.items()):
+            raise MisfitError
         return values, copies
 
     def fused(self, values: dict[str, Value], copies: list[Step]) -> list[Step]:

@@ -39,7 +39,7 @@ class Step:
 
     def __init__(self, *inputs: Value | None) -> None:
         self.inputs = list(inputs)
-        self.number = next(_numbers)
+        self.number: float = next(_numbers)
         self.names: list[str] = []
         self.output: Tensor
 
