@@ -4,19 +4,27 @@ Whether that is done depends on no lengths but those in an `Enlargement`, becaus
 """
 
 import collections
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastconv._conv.spec import ConvSpec
-from fastconv._core.geometry import Shape
+from fastconv._core.arrays import FLOAT64
+from fastconv._core.geometry import Shape, padding_pairs, windows
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import Elementwise, Map
 from fastconv.graph.movement import Concatenation, concatenate, repeat
 from fastconv.graph.tensors import Tensor, Value, channels_last, transpose
 
 _FEWEST_JOINED_CHANNELS = 32  # that are enlarged; fewer save less than the sum of two convolutions costs
+_MOST_CHANNEL_PAIRS = 128 * 64  # wider layers come with small maps, where a fourth tap costs more than it saves
+#: Which of a window's three taps see a pixel, for each of the four outputs that it reaches when it is doubled.
+_TAPS_BY_OUTPUT = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], FLOAT64)
+
+# Plans for different shapes share these, and so the weights that are packed from them.
+_summed: weakref.WeakValueDictionary[tuple[object, ...], np.ndarray] = weakref.WeakValueDictionary()
 
 
 class Enlargement(NamedTuple):
@@ -69,7 +77,7 @@ def without_enlargement(step: Convolve, readers: collections.Counter[Tensor]) ->
     for parts in _cuts(view.parent):
         if readers[parts.enlarged] != 1 or not all(isinstance(value, Tensor) and value.size for value in parts.others):
             continue
-        if result := _pointwise(step, parts):
+        if result := _pointwise(step, parts) or _transposed(step, parts):
             return result
     return None
 
@@ -88,6 +96,40 @@ def _pointwise(step: Convolve, parts: _Parts) -> Value | None:
         return Map(_other_share(step, parts).output, None, enlarged, step.activation).result()
     share.activation = step.activation
     return enlarged
+
+
+def _transposed(step: Convolve, parts: _Parts) -> Value | None:
+    """A window of three on doubled pixels sees only two, as in a transposed convolution of stride 2."""
+    spec, small, weight = step.spec, parts.small, parts.shares(step.weight)[0]
+    if spec.transposed or spec.groups != 1 or not 0 < len(weight) * small.shape[1] <= _MOST_CHANNEL_PAIRS:
+        return None
+    axes = windows(parts.enlarged.shape[2:], weight.shape[2:], spec.stride, spec.dilation)
+    if {(axis.kernel, axis.stride, axis.dilation) for axis in axes} != {(3, 1, 1)}:
+        return None
+    if set(parts.enlargement.factors) != {2} or set(np.ravel(padding_pairs(spec.padding, axes))) != {1}:
+        return None
+    if parts.others:
+        return None
+    if spec.padding_mode != "zeros":
+        return None
+    spec = spec._replace(stride=2, padding=1, transposed=True)
+    last = _share(step, small, _summed_taps(weight), spec, step.output.shape[2:])
+    last.bias, last.activation = step.bias, step.activation
+    return last.output
+
+
+def _summed_taps(weight: np.ndarray) -> np.ndarray:
+    key = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
+    summed = _summed.get(key)
+    if summed is None:
+        summed = weight.swapaxes(0, 1)
+        with np.errstate(all="ignore"):
+            for _ in weight.shape[2:]:
+                summed = np.tensordot(summed, _TAPS_BY_OUTPUT, (2, 1))
+            _summed[key] = summed = summed.astype(weight.dtype, order="C")
+        # The address stands for the values only as long as the weights live.
+        weakref.finalize(summed, lambda _: None, weight)
+    return summed
 
 
 def _other_share(step: Convolve, parts: _Parts) -> Convolve:

@@ -41,6 +41,27 @@ def test_a_pointwise_convolution_comes_before_the_upsampling(join, activation, i
     assert widest_map(network, *inputs) < 32 or (activation == "prelu" and join != "alone")
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("join", ["alone"])
+def test_a_window_of_three_reads_the_small_map(join, activation, instruction_set):
+    model = decoder(Builder(), join, 3, activation)
+    network = load(model)
+    for height, width in [(1, 1), (2, 5), (21, 18)]:
+        inputs = maps((height, width), (2 * height, 2 * width))
+        assert_close(network(*inputs), reference(model, *inputs))
+    assert widest_map(network, *inputs) < 32
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 1, 2, 1), (2, 2, 2, 2)])
+@pytest.mark.parametrize("window", [{}, {"stride": 2}, {"group": 2}, {"dilations": [1, 2]}], ids=str)
+def test_other_windows_and_borders(window, pads, mode):
+    b, x = Builder(19), random(2, 32, 9, 7)
+    padded = b.Pad(b.Resize("x", "", [1.0, 1, 2, 2]), [0, 0, *pads[:2], 0, 0, *pads[2:]], mode=mode)
+    model = b.model(b.conv(padded, 32, 12, auto_pad="VALID", **window))
+    assert_close(load(model)(x), reference(model, x))
+
+
 @pytest.mark.parametrize("kernel", [1, 3])
 @pytest.mark.parametrize("join", JOINS)
 @pytest.mark.parametrize("rank", [1, 3])
