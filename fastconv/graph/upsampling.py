@@ -108,12 +108,16 @@ def _transposed(step: Convolve, parts: _Parts) -> Value | None:
         return None
     if set(parts.enlargement.factors) != {2} or set(np.ravel(padding_pairs(spec.padding, axes))) != {1}:
         return None
-    if parts.others:
-        return None
+    if parts.others and small.shape[1] < len(weight):
+        return None  # the outputs would be summed twice to save few products
     if spec.padding_mode != "zeros":
         return None
     spec = spec._replace(stride=2, padding=1, transposed=True)
     last = _share(step, small, _summed_taps(weight), spec, step.output.shape[2:])
+    if parts.others:
+        residual, last = last.output, _other_share(step, parts)
+        last.inputs[1] = residual
+        residual.pinned = last.output.pinned = True
     last.bias, last.activation = step.bias, step.activation
     return last.output
 

@@ -42,7 +42,7 @@ def test_a_pointwise_convolution_comes_before_the_upsampling(join, activation, i
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("join", ["alone"])
+@pytest.mark.parametrize("join", JOINS)
 def test_a_window_of_three_reads_the_small_map(join, activation, instruction_set):
     model = decoder(Builder(), join, 3, activation)
     network = load(model)
