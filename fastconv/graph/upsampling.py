@@ -15,7 +15,7 @@ from fastconv._core.arrays import FLOAT64
 from fastconv._core.geometry import Shape, padding_pairs, windows
 from fastconv.graph.convolutions import Convolve
 from fastconv.graph.elementwise import Elementwise, Map
-from fastconv.graph.movement import Concatenation, concatenate, repeat
+from fastconv.graph.movement import Concatenation, concatenate, pad, repeat
 from fastconv.graph.tensors import Tensor, Value, channels_last, transpose
 
 _FEWEST_JOINED_CHANNELS = 32  # that are enlarged; fewer save less than the sum of two convolutions costs
@@ -100,7 +100,8 @@ def _pointwise(step: Convolve, parts: _Parts) -> Value | None:
 
 def _transposed(step: Convolve, parts: _Parts) -> Value | None:
     """A window of three on doubled pixels sees only two, as in a transposed convolution of stride 2."""
-    spec, small, weight = step.spec, parts.small, parts.shares(step.weight)[0]
+    spec, weight = step.spec, parts.shares(step.weight)[0]
+    small: Value = parts.small
     if spec.transposed or spec.groups != 1 or not 0 < len(weight) * small.shape[1] <= _MOST_CHANNEL_PAIRS:
         return None
     axes = windows(parts.enlarged.shape[2:], weight.shape[2:], spec.stride, spec.dilation)
@@ -110,9 +111,12 @@ def _transposed(step: Convolve, parts: _Parts) -> Value | None:
         return None
     if parts.others and small.shape[1] < len(weight):
         return None  # the outputs would be summed twice to save few products
-    if spec.padding_mode != "zeros":
-        return None
-    spec = spec._replace(stride=2, padding=1, transposed=True)
+    margin = int(spec.padding_mode != "zeros")
+    if margin:
+        # A reflection meets the other copy of the outermost pixel.
+        border = "circular" if spec.padding_mode == "circular" else "replicate"
+        small = pad(small, [(0, 0)] * 2 + [(1, 1)] * spec.rank, border)
+    spec = spec._replace(stride=2, padding=1 + 2 * margin, padding_mode="zeros", transposed=True)
     last = _share(step, small, _summed_taps(weight), spec, step.output.shape[2:])
     if parts.others:
         residual, last = last.output, _other_share(step, parts)

@@ -59,7 +59,10 @@ def test_other_windows_and_borders(window, pads, mode):
     b, x = Builder(19), random(2, 32, 9, 7)
     padded = b.Pad(b.Resize("x", "", [1.0, 1, 2, 2]), [0, 0, *pads[:2], 0, 0, *pads[2:]], mode=mode)
     model = b.model(b.conv(padded, 32, 12, auto_pad="VALID", **window))
-    assert_close(load(model)(x), reference(model, x))
+    network = load(model)
+    assert_close(network(x), reference(model, x))
+    if not window and set(pads) == {1}:
+        assert "repeat" not in [step.operation for step in network.profile(x, repeats=1)]
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
