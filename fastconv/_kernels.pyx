@@ -6,7 +6,7 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport free
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Round, Task, borrow_shared, return_shared, run_rounds, run_tasks
+from fastconv._core.parallel cimport Round, Task, borrow_shared, check_signals, return_shared, run_rounds, run_tasks
 from fastconv._core.replay cimport BoundKernel
 from fastconv._core.shared cimport GROUP_VECTORS, PACKED, RAW, SCATTER, TRANSFORMED, WINOGRAD, Border, Stage
 from fastconv._native.base.activation cimport CLAMP, Activation, activation_from, clamp_of, no_clamp
@@ -285,6 +285,7 @@ cdef class ConvKernel:
         cdef bint found = False
         with nogil:
             for index in range(weights.shape[0]):
+                check_signals()
                 pair = weights[index] // job.taps
                 output = pair // job.plan.inputs
                 channel = output // job.plan.outputs * job.plan.inputs + pair % job.plan.inputs

@@ -57,6 +57,7 @@ cdef enum:
     MOST_SPINS = 2000  # after so many, the awaited thread may be waiting for this core
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
+cdef double LONG_LOOP_SECONDS = 0.05  # so that another thread's last task may outlast the time between checks
 
 # On cores that other processes use too, threads spend their time waiting for one that was pushed off its core. So some
 # loops are watched. If their threads lose much of two periods in a row, the team is halved for a pause, which grows
@@ -90,6 +91,7 @@ ctypedef struct Loop:
     Counter* shares  # the first task of each thread's share that no one has taken
     double watched_since  # or 0
     double lost  # the most seconds for which one thread had no core
+    double start, next_signal_check
 
 ctypedef void (*Parallel)(void (*body)(void*) noexcept nogil, void* loop, unsigned size, unsigned flags) noexcept nogil
 ctypedef int (*ThreadNumber)() noexcept nogil
@@ -104,8 +106,12 @@ ctypedef struct Host:
 cdef Host host
 cdef ThreadKey private_key, shared_key
 cdef ThreadKey workers_key  # how many workers OpenMP keeps for this thread
+cdef ThreadKey period_key  # the period in which this thread last checked for signals outside a loop
 cdef bint poisoning = False
-if create_key(&private_key, free_aligned) or create_key(&shared_key, free_aligned) or create_key(&workers_key, NULL):
+if (
+    create_key(&private_key, free_aligned) or create_key(&shared_key, free_aligned)
+    or create_key(&workers_key, NULL) or create_key(&period_key, NULL)
+):
     raise MemoryError("no thread-local storage is left for fastconv")
 
 
@@ -165,6 +171,33 @@ cdef bint is_interrupted() noexcept with gil:
     return PyErr_CheckSignals() < 0
 
 
+cdef int check_signals() except -1 nogil:
+    """For long work without the GIL that is not one loop. It takes the GIL no more often than a loop does."""
+    cdef void* period = <void*><size_t>(seconds() / SECONDS_BETWEEN_SIGNAL_CHECKS)
+    if period == thread_value(period_key):
+        return 0
+    set_thread_value(period_key, period)
+    return -1 if is_interrupted() else 0
+
+
+cdef inline void watch_signals(Loop* loop) noexcept nogil:
+    """On the calling thread."""
+    if loop.outcome == RUNNING and seconds() > loop.next_signal_check:
+        if is_interrupted():
+            loop.outcome = INTERRUPTED
+        loop.next_signal_check = seconds() + SECONDS_BETWEEN_SIGNAL_CHECKS
+
+
+cdef bint poll_loop(Worker* worker) noexcept nogil:
+    cdef Loop* loop = <Loop*>worker.loop
+    if worker.is_caller:
+        watch_signals(loop)
+    if loop.outcome != RUNNING:
+        return True
+    worker.unpolled = 0
+    return False
+
+
 cdef inline Py_ssize_t take_task(Counter* share, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
     """The number of a task from `first` on, or at least `stop` if none is left."""
     cdef Py_ssize_t seen
@@ -198,21 +231,22 @@ cdef void note_crowding(const Loop* loop) noexcept nogil:
         crowding.halvings, crowding.bad_periods, crowding.pause_end = crowding.halvings + 1, 0, now + crowding.pause
 
 
-cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count) noexcept nogil:
+cdef bint wait_for_tasks(Loop* loop, Py_ssize_t count, bint is_caller) noexcept nogil:
     """Unlike a barrier, this does not wait for a thread that has no task. False if the loop was stopped."""
     cdef Py_ssize_t spins = 0
     while load_acquire(&loop.ended.value) < count and loop.outcome == RUNNING:
         spins += 1
         if spins > MOST_SPINS:
             yield_core()
+            if is_caller:
+                watch_signals(loop)
         spin_once()
     return loop.outcome == RUNNING
 
 
 cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
     """In each round, run one share of the tasks in order, so that neighbours meet in one cache. Then help others."""
-    cdef Worker worker
-    cdef double checked = seconds() if is_caller else 0
+    cdef Worker worker = Worker(NULL, -1, 0, loop, is_caller)
     cdef double busy_since = busy_seconds() if loop.watched_since else 0
     cdef const Round* round
     cdef Py_ssize_t number, index, first, last, ended, earlier = 0
@@ -235,19 +269,18 @@ cdef void work(Loop* loop, int first_share, bint is_caller) noexcept nogil:
                     break
                 round.task(round.job, index - earlier, &worker)
                 ended += 1
-                if is_caller and seconds() - checked > SECONDS_BETWEEN_SIGNAL_CHECKS:
-                    if is_interrupted():
-                        loop.outcome = INTERRUPTED
-                    checked = seconds()
-        if number == loop.count - 1:
-            break
+                if is_caller:
+                    watch_signals(loop)
         add_release(&loop.ended.value, ended)
         earlier += round.count
-        if not wait_for_tasks(loop, earlier) or (round.halts and round.halts[0]):
+        if number == loop.count - 1 or not wait_for_tasks(loop, earlier, is_caller) or (round.halts and round.halts[0]):
             break
     give_back(private_key, worker.scratch)
     if loop.watched_since:
         loop.lost = max(loop.lost, seconds() - loop.watched_since - (busy_seconds() - busy_since))
+    # The barrier that follows is deaf to signals. It is the quicker way to wait, though, on cores that others use too.
+    if is_caller and threads > 1 and (round.count < threads or seconds() - loop.start > LONG_LOOP_SECONDS):
+        wait_for_tasks(loop, earlier, True)
 
 
 include "team.pxi"
@@ -334,7 +367,9 @@ cdef int run_rounds(const Round* rounds, Py_ssize_t count, size_t scratch_bytes,
         return 0
     cdef int team = max(1, min(threads, <int>MOST_THREADS))
     threads = min(team, most_tasks)
-    cdef Loop loop = Loop(rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], 0, 0)
+    cdef Loop loop = Loop(rounds, count, scratch_bytes, threads, RUNNING, &counters[0], &counters[1], 0, 0, 0, 0)
+    loop.start = seconds()
+    loop.next_signal_check = loop.start + SECONDS_BETWEEN_SIGNAL_CHECKS
     for number in range(1 + threads):
         counters[number].value = 0
     if threads == 1:

@@ -219,7 +219,7 @@ cdef int transform_kernel(const FftJob* job, Size index, char* scratch, int thre
 
 cdef void tile_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const FftLoop* loop = <const FftLoop*>shared
-    loop.work(loop.job, index, worker.scratch, 1)
+    loop.work(loop.job, index, worker.scratch, 0)
 
 
 cdef int run_tiles(const FftJob* job, TileWork work, Size count, Size tiles, int threads) except -1 nogil:

@@ -2,7 +2,7 @@
 
 from libc.math cimport fabs, floor, fmod, rint
 
-from fastconv._core.parallel cimport Worker, run_tasks
+from fastconv._core.parallel cimport Round, Worker, is_stopped, run_rounds, run_tasks
 from fastconv._core.shared cimport CONSTANT, EDGE, REFLECT, SYMMETRIC, Border, source_index
 from fastconv._native.base.simd cimport (
     LANES, divide_up, if_greater, lanes_at_least, load, load_part, maximum, minimum, real, splat, store_part, vec,
@@ -143,7 +143,7 @@ cdef void suppress_task(const void* shared, Size task, Worker* worker) noexcept 
     cdef const real* box
     cdef Size count = 0, index, block, field
     for index in range(job.starts[task], job.starts[task + 1]):
-        if count == job.most_kept:
+        if count == job.most_kept or is_stopped(worker, count):
             return
         box = job.boxes + index * BOX_FIELDS
         for block in range(divide_up(count, LANES)):
@@ -167,5 +167,8 @@ def suppress(
     """
     cdef Suppression job = Suppression(&boxes[0, 0], &starts[0], &kept[0], most_kept, threshold)
     cdef size_t scratch_bytes = whole_vectors(most_kept) * BOX_FIELDS * sizeof(real)
+    cdef Round rounds[2]
+    # One class may take far longer than the caller's. An empty round makes it wait where it sees signals.
+    rounds[:] = [Round(suppress_task, &job, starts.shape[0] - 1, NULL), Round(NULL, NULL, 0, NULL)]
     with nogil:
-        run_tasks(suppress_task, &job, starts.shape[0] - 1, scratch_bytes, threads)
+        run_rounds(rounds, 2, scratch_bytes, threads)

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuff
 from libc.math cimport INFINITY, fabs, isfinite
 from libc.stdlib cimport free
 
-from fastconv._core.parallel cimport run_tasks
+from fastconv._core.parallel cimport check_signals, run_tasks
 from fastconv._core.shared cimport DECLINED, DONE, KEEP, OVERFLOWED, SCIPY, Border
 from fastconv._native.base.narrow cimport Division
 from fastconv._native.base.simd cimport (
@@ -25,6 +25,7 @@ include "../_native/stencil/layout.pxi"
 cdef enum:
     MOST_PLAIN_BOX_ROWS = 9  # above which a moving sum is quicker
     MEASURED_ELEMENTS = 2048
+    RUNS_BETWEEN_SIGNAL_CHECKS = 1024
 
 lanes = LANES
 
@@ -41,6 +42,7 @@ ctypedef struct StencilWeights:
 ctypedef struct Measure:
     double largest, total, squares, smallest
     bint is_whole
+    Size runs
 
 
 @cython.final
@@ -288,9 +290,9 @@ def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pa
     return call
 
 
-cdef void measure_axes(
+cdef int measure_axes(
     Format format, int rank, const Size* shape, const Size* strides, char* elements, Measure* found,
-) noexcept nogil:
+) except -1 nogil:
     cdef real row[MEASURED_ELEMENTS + LANES]
     cdef Run run = Run(NULL, strides[0] if rank else 0, &row[0], 1, 0)
     cdef Size index, done = 0, count = shape[0] if rank else 1
@@ -315,18 +317,23 @@ cdef void measure_axes(
         found.total += lane_sum(total)
         found.squares += lane_sum(squares)
         found.is_whole = lane_sum(fractions) == 0
-        done += run.count
+        done, found.runs = done + run.count, found.runs + 1
+        if found.runs % RUNS_BETWEEN_SIGNAL_CHECKS == 0:
+            check_signals()
+    return 0
 
 
 def measure(array):
     """The fields of `Whole` in _numbers.py, if all elements are whole numbers, or else None."""
     cdef Py_buffer view
-    cdef Measure found = Measure(0, 0, 0, INFINITY, True)
+    cdef Measure found = Measure(0, 0, 0, INFINITY, True, 0)
     cdef Format format
     PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
     format = format_of(&view)
     found.is_whole = format.kind != UNKNOWN
-    with nogil:
-        measure_axes(format, view.ndim, view.shape, view.strides, <char*>view.buf, &found)
-    PyBuffer_Release(&view)
+    try:
+        with nogil:
+            measure_axes(format, view.ndim, view.shape, view.strides, <char*>view.buf, &found)
+    finally:
+        PyBuffer_Release(&view)
     return (found.largest, found.total, found.squares, found.smallest) if found.is_whole else None

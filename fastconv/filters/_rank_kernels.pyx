@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
-from fastconv._core.parallel cimport Task, run_tasks
+from fastconv._core.parallel cimport Task, check_signals, run_tasks
 from fastconv._native.base.simd cimport LANES, real
 from fastconv._native.base.tensor cimport Size
 from fastconv.filters.operations cimport Encoding
@@ -19,6 +19,9 @@ include "../_native/ranks/job.pxi"
 include "../_native/ranks/sliding.pxi"
 include "../_native/ranks/ordinals.pxi"
 include "../_native/ranks/histograms.pxi"
+
+cdef enum:
+    SPREAD_BETWEEN_SIGNAL_CHECKS = 1024  # elements
 
 lanes = LANES
 
@@ -148,3 +151,5 @@ def spread(uint8_t[::1] is_open, const int64_t[::1] offsets, int64_t[::1] queue,
                         is_open[place], queue[count] = False, place
                         count += 1
                 head += 1
+                if head % SPREAD_BETWEEN_SIGNAL_CHECKS == 0:
+                    check_signals()

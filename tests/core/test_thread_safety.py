@@ -17,6 +17,8 @@ from isolation import linux_only, run_isolated, status
 
 import fastconv as fc
 from fastconv._core import parallel, runtime
+from fastconv._core.arrays import FLOAT32
+from fastconv._ops import product_kernels, vision_kernels
 
 LAYER = Layer(2, 24, 24, (40, 41), 3, padding=1)
 POOL = pool("max", LAYER.input_shape, 3, stride=1, padding=1)
@@ -252,12 +254,12 @@ def test_a_forked_child_works(where):
     run_isolated(fork_after_use, where)
 
 
-def long_calls():
+def ones(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+
+def many_tasks():
     """Calls of many seconds each, on broadcast arrays that take no memory."""
-
-    def ones(*shape):
-        return np.broadcast_to(np.float32(1), shape)
-
     wide, narrow, weight = ones(2048, 1024, 64, 64), ones(2048, 32, 62, 62), np.ones((32, 1024, 3, 3), np.float32)
     for algorithm in ALGORITHMS[1:]:
         forward, backward = (partial(function, algorithm=algorithm) for function in (fc.conv2d, fc.conv2d_backward))
@@ -273,23 +275,47 @@ def long_calls():
     yield "average", lambda: fc.adaptive_avg_pool2d(ones(100_000, 3, 1024, 1024), 1)
 
 
-def interrupt_long_calls():
+def long_tasks():
+    """Calls whose single tasks take seconds."""
+    noise = np.random.default_rng(0).random((1500, 1500), np.float32)
+    images, line = ones(40_000_000, 64, 64, 64), ones(3_000_000)
+    for name, weight, groups in [("dense", ones(64, 64, 3, 3), 1), ("depthwise", ones(64, 1, 3, 3), 64)]:
+        options = {"padding": 1, "groups": groups, "algorithm": "direct", "needs": ["weight"]}
+        yield f"{name} gradient", partial(fc.conv2d_backward, images, images, weight, **options)
+    pixels = np.ones((1, 800, 800, 2))
+    yield "pool gradient", partial(fc.max_pool2d_backward, pixels, pixels, 201, 1, 100, data_format="channels_last")
+    yield "long line", partial(fc.ndimage.gaussian_filter1d, line, 30_000)
+    yield "large kernel", partial(fc.filter2d, ones(4000, 4000), noise[:700, :700], nan_policy="omit")
+    yield "median", partial(fc.ndimage.median_filter, noise, 1501)
+    yield "ragged maximum", partial(fc.ndimage.maximum_filter, ones(30_000, 2000), footprint=noise[:400, :400] < 0.1)
+    out, products = np.empty((384, 256), np.float32), product_kernels(FLOAT32)
+    yield "product", products.MatrixProducts(out, ones(384, 10**8), ones(10**8, 256), 2)
+    yield "attention", products.BoundAttention(out, ones(384, 64), ones(64, 10**8), ones(10**8, 256), None, 1, 2)
+    # The caller soon ends its class, and has nothing to do while the other thread works.
+    boxes = np.float32([0, 0, 1, 1, 1]) + np.arange(500_000, dtype=np.float32)[:, None] * np.float32([0, 1, 0, 1, 0])
+    starts, kept = np.array([0, 20_000, len(boxes)]), np.zeros(len(boxes), np.uint8)
+    yield "suppression", partial(vision_kernels(FLOAT32).suppress, boxes, starts, kept, len(boxes), 0.5, 2)
+
+
+def interrupt(calls):
     """The signal comes after 0.1 s of CPU time, and the wait is counted in CPU time, so load does not matter."""
     fc.set_num_threads(2)
     arrays = float32_arrays()
     expected = all_bits(arrays)
     signal.signal(signal.SIGPROF, signal.default_int_handler)
-    for name, call in long_calls():
+    for name, call in globals()[calls]():
         start = time.process_time()
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_PROF, 0.1)
             call()
-        assert time.process_time() - start < 3, f"{name} went on for {time.process_time() - start:.1f} s of CPU time"
+        taken = time.process_time() - start
+        assert taken < 1.5, f"{name} went on for {taken:.1f} s of CPU time on two threads"
         assert all_bits(arrays) == expected, f"a wrong result after interrupting {name}"
 
 
-def test_ctrl_c_ends_a_long_call():
-    run_isolated(interrupt_long_calls)
+@pytest.mark.parametrize("calls", ["many_tasks", "long_tasks"])
+def test_ctrl_c_ends_a_long_call(calls):
+    run_isolated(interrupt, calls)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "im2col"])

@@ -4,7 +4,7 @@
 
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport CLASHING_BYTES, LONG_STRIP, STRIP, source_index
 from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, lane_integer, real
 from fastconv._native.base.tensor cimport (
@@ -291,6 +291,8 @@ cdef void depthwise_gradient_task(const void* shared, Size index, Worker* worker
     size += vectors * LANES
     memset(sums, 0, size * sizeof(real))
     for box_index in range(first_box, stop_box):
+        if is_stopped(worker, volume(job.plan.box) * size):
+            return
         box = box_at(job.size, job.plan.box, box_index)
         fill_grid(depthwise, &box, first_group, groups, worker)
         if in_place:

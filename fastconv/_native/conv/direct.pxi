@@ -1,7 +1,7 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
 # Builds on job.pxi, prefetch.pxi, reader.pxi, rounding.pxi, tile.pxi and weights.pxi.
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport CHANNEL_VECTORS, MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
 from fastconv._native.base.activation cimport leak_and_clamp
 from fastconv._native.base.simd cimport LANES, load, load_part, real, store, vec
@@ -103,11 +103,12 @@ cdef void multiply_taps(const Direct* direct, const Part* part, const Product* w
 
 
 cdef void multiply_panel(
-    const Direct* direct, Size panel_index, const real* patch, Product* product, char* scratch,
+    const Direct* direct, Size panel_index, const real* patch, Product* product, Worker* worker,
 ) noexcept nogil:
     """Sum over all input channels, a chunk at a time, into a product whose rows and output are set."""
     cdef const ConvJob* job = &direct.job
     cdef const real* bias = product.bias
+    cdef char* scratch = worker.scratch
     cdef real* weights
     cdef Size chunk, ahead_bytes = 0
     cdef bint streams = (job.stage == PACKED or job.plan.keeps) and job.chunks * job.panels > 1
@@ -119,6 +120,8 @@ cdef void multiply_panel(
         ahead_bytes //= job.chunks
     for chunk in range(job.chunks):
         part = part_at(job, panel_index * job.chunks + chunk)
+        if is_stopped(worker, product.rows * part.size):
+            return
         if job.stage == PACKED:
             weights = packed_part(job, &part, panel_index * job.chunks + chunk)
         elif not is_in_cache(&direct.cache, panel_index * job.chunks + chunk, scratch, &weights):
@@ -141,6 +144,7 @@ cdef void multiply_panel(
 
 cdef void multiply_rows(
     const Direct* direct, Size panel_index, Box box, const real* patch, Product* product, const Size* out_step,
+    Worker* worker,
 ) noexcept nogil:
     """With pixels along the vectors, each row of the box is a product of its own."""
     cdef const ConvJob* job = &direct.job
@@ -166,6 +170,8 @@ cdef void multiply_rows(
             first = chunk * job.plan.chunk
             product.first_term = first * job.taps
             product.depth = min(job.plan.chunk, job.plan.inputs - first) * job.taps
+            if is_stopped(worker, product.rows * product.columns * product.depth):
+                return
             product.bias = bias if chunk == job.chunks - 1 else NULL
             product.activation = &job.plan.clamp if chunk == job.chunks - 1 else NULL
             if product.depth != listed_depth:
@@ -329,11 +335,11 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
     product.bias = bias_of(job, &panel, <real*>(worker.scratch + direct.bias))
     if by_pixels:
         product.pixel_columns, product.rows = True, panel.count
-        multiply_rows(direct, panel_index, box, patch, &product, &staging.step[0] if staged else &step[0])
+        multiply_rows(direct, panel_index, box, patch, &product, &staging.step[0] if staged else &step[0], worker)
     else:
         product.rows, product.columns, product.vector_step = volume(box.count), panel.count, plan.panel
         product.skips_zeros = plan.skips_zeros
-        multiply_panel(direct, panel_index, patch, &product, worker.scratch)
+        multiply_panel(direct, panel_index, patch, &product, worker)
     if staged:
         transfer(job, &box, &panel, &staging, False)
     if job.has_epilogue:

@@ -3,7 +3,7 @@
 
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport PIXEL_VECTORS
 from fastconv._native.base.simd cimport LANES, TILE_ROWS, TILE_VECTORS, lane_sum, load_part, real, splat, vec
 from fastconv._native.base.tensor cimport (
@@ -189,6 +189,8 @@ cdef void direct_gradient_task(const void* shared, Size index, Worker* worker) n
         memset(sums, 0, part.size * sizeof(real))
         memset(gradients, 0, gradient_reader.size * sizeof(real))
     for box_index in range(first_box, stop_box):
+        if is_stopped(worker, volume(plan.box) * part.size):
+            return
         box = box_at(job.size, plan.box, box_index)
         read_box(
             &direct.reader, &box, part.panel.group * plan.inputs + part.first_input, part.inputs,

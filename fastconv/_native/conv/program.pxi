@@ -90,15 +90,16 @@ cdef void chain_task(const void* shared, Size index, Worker* worker) noexcept no
     cdef real* between = NULL
     cdef AnyJob work
     cdef Schedule plan
-    cdef Worker inner
+    cdef Worker inner = worker[0]
     cdef Size link, task
+    inner.scratch += chain.scratch
     for link in range(chain.length):
         work.job = chain.links[band.kind * chain.length + link]
         work.job.input.data = between if link else work.job.input.data + band.input
         between = <real*>(worker.scratch + chain.buffers[link % 2])
         work.job.output.data = between if link < chain.length - 1 else work.job.output.data + band.output
         work.job.residual += band.output if work.job.residual else 0
-        plan, inner = schedule(&work, False), Worker(worker.scratch + chain.scratch, -1)
+        plan, inner.holds = schedule(&work, False), -1
         for task in range(plan.tasks):
             plan.task(&work, task, &inner)
 

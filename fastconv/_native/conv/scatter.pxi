@@ -6,7 +6,7 @@
 
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport PACKED, RAW, source_index
 from fastconv._native.base.activation cimport Clamp, leak_and_clamp
 from fastconv._native.base.simd cimport LANES, load, load_part, real, splat, store, vec
@@ -146,6 +146,8 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
         transfer(job, &box, &part.panel, &staging, True)
     cdef Size count = box_count(sources, plan.source_box)
     for number in range(count):
+        if is_stopped(worker, volume(plan.source_box) * part.size):
+            return
         source = box_at(sources, plan.source_box, number)
         if count > 1 or worker.holds != index // job.panels:
             source.start[0] += box.start[0]

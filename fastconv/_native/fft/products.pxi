@@ -1,12 +1,13 @@
 # Correlates channels with kernels: transforms, products of spectra and inverse transforms, a cached block at a time.
 # Builds on transform.pxi.
 
-from fastconv._core.parallel cimport Task, Worker, run_tasks
+from fastconv._core.parallel cimport Task, Worker, check_signals, run_tasks
 from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     LEAF_BYTES = 16 << 10
+    MOST_BLOCK_BYTES = 32 << 20  # of all channels; Ctrl-C waits for a block
     SHARED_COLUMNS = 4096
     PRODUCT_VECTORS = 4
 
@@ -22,9 +23,10 @@ ctypedef struct SpectrumProduct:
 
 
 cdef int run_each(Task task, const void* job, Size count, int threads) except -1 nogil:
-    """One thread may be a task of an outer loop."""
+    """Within a task of an outer loop, `threads` is 0."""
     cdef Size index
-    if threads > 1:
+    if threads:
+        check_signals()
         return run_tasks(task, job, count, 0, threads)
     for index in range(count):
         task(job, index, NULL)
@@ -90,14 +92,22 @@ cdef void stage_task(const void* shared, Size index, Worker* worker) noexcept no
         )
 
 
+cdef inline bint shares_stage(const SpectrumProduct* product, int threads) noexcept nogil:
+    """Threads share the first stages by columns, until the blocks are short and there are enough for all."""
+    cdef Size length = product.transform.stages[product.stage].length, blocks = product.transform.n // length
+    cdef Size block_bytes = 2 * length * sizeof(real)
+    if not threads or block_bytes <= LEAF_BYTES:
+        return False
+    if block_bytes * max(product.channels, product.out_channels) > MOST_BLOCK_BYTES:
+        return True
+    return blocks < 4 * threads and blocks % threads != 0
+
+
 cdef int correlate_channels(SpectrumProduct product, int threads) except -1 nogil:
-    """Threads share the first stages by columns, until there are blocks enough for all."""
     cdef const Butterflies* stages = product.transform.stages
     cdef Size n = product.transform.n
     product.stage, product.is_inverse = 0, False
-    while threads > 1 and 2 * stages[product.stage].length * sizeof(real) > LEAF_BYTES and (
-        n // stages[product.stage].length < 4 * threads and n // stages[product.stage].length % threads
-    ):
+    while shares_stage(&product, threads):
         run_each(stage_task, &product, n // stages[product.stage].length * column_runs(stages + product.stage), threads)
         product.stage += 1
     run_each(block_task, &product, n // stages[product.stage].length, threads)

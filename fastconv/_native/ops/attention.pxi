@@ -5,7 +5,7 @@
 # scaled down to match. No query's sums depend on the others in its block.
 # Builds on conv/tile.pxi, operand.pxi, terms.pxi and products.pxi.
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport MOST_DEPTH
 from fastconv._native.base.functions cimport exp_nonpositive, interleaved_void
 from fastconv._native.base.simd cimport LANES, divide_up, load, maximum, real, splat, store, vec, whole_vectors
@@ -152,7 +152,7 @@ cdef void attention_task(const void* shared, Size task, Worker* worker) noexcept
         fill_offsets(tables, MOST_DEPTH, 1)
         fill_offsets(tables + MOST_DEPTH, job.chunk, job.features)
         fill_offsets(tables + MOST_DEPTH + job.chunk, job.outputs, pitch)
-    while key < keys:
+    while key < keys and not is_stopped(worker, job.chunk * job.block * (job.features + job.outputs)):
         count = min(job.chunk, keys - key)
         region = Region(block.matrix, key, count, 0, job.features)
         transfer(&job.keys, &region, <real*>(worker.scratch + job.packed_keys), job.features, 1, True)

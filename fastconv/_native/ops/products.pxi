@@ -1,7 +1,7 @@
 # Stacks of matrix products whose operands are both activations. A task packs the part of the right one that it needs.
 # Builds on conv/rounding.pxi, conv/tile.pxi and operand.pxi.
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport MOST_DEPTH
 from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, real, splat, store, whole_vectors
 from fastconv._native.base.tensor cimport Size, off_power_of_two, reserve
@@ -98,7 +98,7 @@ cdef void products_task(const void* shared, Size task, Worker* worker) noexcept 
     product.rows, product.out_step = region.rows, target.pitch
     product.ahead, product.ahead_step = <const char*>tables, 0
     part.row = 0
-    while part.row < job.depth:
+    while part.row < job.depth and not is_stopped(worker, region.rows * job.block_columns * MOST_DEPTH):
         product.depth = part.rows = min(job.depth - part.row, <Size>MOST_DEPTH)
         product.scalars = address(&job.left, region.matrix, region.row, part.row)
         if job.rounds:

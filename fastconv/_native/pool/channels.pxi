@@ -3,7 +3,7 @@
 
 from libc.math cimport INFINITY
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.simd cimport (
     LANES, divide_up, if_equal, if_greater, if_same_bits, lane_integer, load_part, maximum, real, splat, splat_bits,
     store, store_part, vec, whole_vectors,
@@ -222,7 +222,7 @@ cdef inline void pool_squares(
 
 cdef inline void pool_box(
     const PoolJob* pool, const Box* box, const Box* owned, const View* input, const View* output, const View* gradient,
-    Size first_channel, Size channels, PoolKind reduction, bint backward,
+    Size first_channel, Size channels, PoolKind reduction, bint backward, Worker* worker,
 ) noexcept nogil:
     """Visit a box of outputs. A gradient goes only to the `owned` inputs, so no two tasks write the same element."""
     cdef PoolPlan plan = pool.plan
@@ -238,11 +238,13 @@ cdef inline void pool_box(
     cdef int axis
     position[:] = [0, 0, 0, 0]
     flat_steps(&plan, flat_step)
+    cdef Size row_operations = box.count[X] * max(channels, <Size>LANES)
     for axis in range(AXES):
+        row_operations *= min(plan.axes[axis].kernel, plan.axes[axis].input)
         pixel.elements.step[axis] = plan.axes[axis].dilation * input.step[axis]
         pixel.owned.step[axis] = plan.axes[axis].dilation * gradient.step[axis]
         pixel.elements.index_step[axis] = pixel.owned.index_step[axis] = plan.axes[axis].dilation * flat_step[axis]
-    while True:
+    while not is_stopped(worker, row_operations):
         counted, input_offset, gradient_offset, index, owned_index = 1, 0, 0, 0, 0
         index_offset = first_channel * pool.index_channel_step + (box.start[X] - pool.origin[X]) * pool.index_step[X]
         for axis in range(X):
@@ -314,11 +316,11 @@ cdef void pool_task(const void* shared, Size index, Worker* worker) noexcept nog
         loaded.start[X], loaded.count[X] = pool.corner[X], pool.input.size[X]
     cdef View input = open_view(&pool.input, pool.corner, &loaded, first, channels, patch, True)
     if pool.plan.averages:
-        pool_box(pool, &box, &region, &input, &output, &input, first, channels, AVERAGE, False)
+        pool_box(pool, &box, &region, &input, &output, &input, first, channels, AVERAGE, False, worker)
     elif pool.indices:
-        pool_box(pool, &box, &region, &input, &output, &input, first, channels, LARGEST_WITH_INDEX, False)
+        pool_box(pool, &box, &region, &input, &output, &input, first, channels, LARGEST_WITH_INDEX, False, worker)
     else:
-        pool_box(pool, &box, &region, &input, &output, &input, first, channels, LARGEST, False)
+        pool_box(pool, &box, &region, &input, &output, &input, first, channels, LARGEST, False, worker)
     close_view(&pool.output, pool.origin, &box, first, channels, &output)
 
 
@@ -344,12 +346,12 @@ cdef void pool_gradient_task(const void* shared, Size index, Worker* worker) noe
     if volume(box.count):
         output = open_view(&pool.output, pool.origin, &box, first, channels, patch + patch_size(&pool.plan), True)
         if pool.plan.averages:
-            pool_box(pool, &box, &owned, &gradient, &output, &gradient, first, channels, AVERAGE, True)
+            pool_box(pool, &box, &owned, &gradient, &output, &gradient, first, channels, AVERAGE, True, worker)
         else:
             input = open_view(
                 &pool.input, pool.corner, &region, first, channels, patch + 2 * patch_size(&pool.plan), True
             )
-            pool_box(pool, &box, &owned, &input, &output, &gradient, first, channels, LARGEST_WITH_INDEX, True)
+            pool_box(pool, &box, &owned, &input, &output, &gradient, first, channels, LARGEST_WITH_INDEX, True, worker)
     close_view(&pool.gradient, pool.corner, &owned, first, channels, &gradient)
 
 

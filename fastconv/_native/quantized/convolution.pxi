@@ -4,7 +4,7 @@
 
 from libc.stdint cimport uint8_t
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.bytes cimport integer_sum, less_multiple, load_byte_lanes, store_clamped_steps, widen_bytes
 from fastconv._native.base.dot cimport MAY_HAVE_VNNI, from_integers
 from fastconv._native.base.functions cimport interleaved_void
@@ -221,6 +221,8 @@ cdef void convolution_task(const void* shared, Size task, Worker* worker) noexce
     product.depth, product.depth_offsets = job.depth, job.depth_offsets
     product.out, product.out_step, product.vector_step = <real*>(rows + 1), job.width, job.width
     for panel in range(part_start(panels, group, job.groups), stop_panel if count else 0):
+        if is_stopped(worker, count * panel_words):
+            return
         channel = panel * job.width
         product.columns = min(job.width, job.output.channels - channel)
         product.scalars = <const real*>job.input.data + job.first_words[panel]

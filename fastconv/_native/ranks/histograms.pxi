@@ -5,7 +5,7 @@
 
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.keys cimport (
     SIGN_BIT, byte_pairs, key, keys, load_keys, splat_key, store_keys, sum_of_pairs, where_above,
 )
@@ -116,6 +116,8 @@ cdef void histogram_task(const void* shared, Size index, Worker* worker) noexcep
     for index in range(BINS):
         counts.bins[index] = <key>index ^ SIGN_BIT
     for row in range(task.height + height - 1):
+        if is_stopped(worker, job.depth_count * elements * BINS):
+            return
         for depth in range(job.depth_count):
             ring = counts.ring + depth * (height + 1) * step
             fetch_keys(&task, depth, row, ring + row % (height + 1) * step)

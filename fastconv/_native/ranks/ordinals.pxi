@@ -6,7 +6,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.keys cimport count_bits, flag_bits, key, place_of_bit
 from fastconv._native.base.simd cimport LANES, divide_up, whole_vectors
 from fastconv._native.base.tensor cimport Size, off_power_of_two
@@ -19,6 +19,7 @@ cdef enum:
     LONGEST_ROOMY_TILE = 256
 
 ctypedef struct Tile:
+    Worker* worker
     key* rows  # of the input
     key* results
     key* sorted[2]
@@ -69,8 +70,8 @@ cdef Size lay_out_tile(const RankJob* job, Feed* feed, Tile* tile, Size address)
     return lay_out_feed(job, feed, address)
 
 
-cdef void sort_tile(Tile* tile, Size count) noexcept nogil:
-    """Sort the first keys with their places, a byte at a time, and set the ordinals."""
+cdef bint sort_tile(Tile* tile, Size count) noexcept nogil:
+    """Sort the first keys with their places, a byte at a time, and set the ordinals. False if the loop was stopped."""
     cdef uint32_t starts[8][256]
     cdef uint32_t* start
     cdef uint32_t total, target
@@ -88,6 +89,8 @@ cdef void sort_tile(Tile* tile, Size count) noexcept nogil:
         for digit in range(<int>sizeof(key)):
             starts[digit][<uint8_t>(value >> 8 * digit)] += 1
     for digit in range(<int>sizeof(key)):
+        if is_stopped(tile.worker, count):
+            return False
         start, total = starts[digit], 0
         if start[<uint8_t>(source[0] >> 8 * digit)] == count:
             continue
@@ -102,6 +105,7 @@ cdef void sort_tile(Tile* tile, Size count) noexcept nogil:
     for index in range(count):
         ordinals[places[index]] = <uint32_t>index
     tile.sorted[0], tile.sorted[1] = source, sorted
+    return True
 
 
 cdef inline void flag(Tally* tally, uint32_t ordinal, int change, bint has_nan) noexcept nogil:
@@ -153,6 +157,8 @@ cdef inline void walk_tile(
     for index in range(job.count):
         flag(&tally, corner[job.offsets[index]], 1, has_nan)
     for line in range(lines):
+        if is_stopped(tile.worker, length * along.count):
+            return
         if line:
             move_window(&tally, corner, &aside, side_step, has_nan)
             corner, result, step, out_step = corner + side_step, result + out_side_step, -step, -out_step
@@ -191,7 +197,8 @@ cdef void rank_tile(const RankJob* job, Tile* tile, Size offset, Size height, Si
             for column in range(width + source.columns.length - 1):
                 keys[slot], places[slot] = elements[column * channels], <uint32_t>(place + column)
                 slot += step - (count if slot + step >= count else 0)
-    sort_tile(tile, count)
+    if not sort_tile(tile, count):
+        return
     memset(tile.flags, 0, count + FLAG_BLOCK)
     cdef Size first_nan = count
     while job.encoding == NAN_HIGHEST and first_nan and tile.sorted[0][first_nan - 1] == <key>-1:
@@ -210,6 +217,7 @@ cdef void ordinal_task(const void* shared, Size index, Worker* worker) noexcept 
     cdef Size depth, row, element, step = source.row_step
     locate_task(job, index, &task)
     lay_out_tile(job, &task.feed, &tile, <Size>worker.scratch)
+    tile.worker = worker
     open_columns(&task.feed, task.first, task.stop, False)
     for depth in range(job.depth_count):
         for row in range(task.height + source.rows.length - 1):
@@ -219,6 +227,8 @@ cdef void ordinal_task(const void* shared, Size index, Worker* worker) noexcept 
     for row in range(task.height // height):
         for element in range(pixels // width * source.channels.size):
             rank_tile(job, &tile, row * step + element, height, width)
+            if is_stopped(worker, 0):
+                return
     task.out += task.first * source.columns.out_stride
     for row in range(task.height):
         write_keys(job, tile.results + row * step, task.out + row * source.rows.out_stride, pixels)

@@ -1,7 +1,7 @@
 # Slides a table of rows down a band, through a program or a small median.
 # Builds on stencil/rows.pxi, stencil/axes.pxi, programs.pxi, medians.pxi and job.pxi.
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.keys cimport key
 from fastconv._native.base.simd cimport LANES, divide_up, prefetch_far, whole_vectors
 from fastconv._native.base.tensor cimport Size, off_power_of_two
@@ -116,7 +116,9 @@ cdef void fold_rows(const RankTask* task, const Rows* rows, Size depth, Size pos
         table[0], table[1] = newest + step, ring + height * step if slot else newest
 
 
-cdef void slide_down(RankTask* task, const Rows* rows, Size first, Size stop, bint is_in_place) noexcept nogil:
+cdef void slide_down(
+    RankTask* task, const Rows* rows, Size first, Size stop, bint is_in_place, Worker* worker,
+) noexcept nogil:
     cdef const RankJob* job = task.job
     cdef const RowSource* source = &job.source
     cdef Size channels = source.channels.size, elements = (stop - first) * channels, height = source.rows.length
@@ -129,7 +131,7 @@ cdef void slide_down(RankTask* task, const Rows* rows, Size first, Size stop, bi
         return
     open_columns(&task.feed, first, stop, job.reads_in_place)
     task.feed.is_in_place = is_in_place
-    while done < task.height:
+    while done < task.height and not is_stopped(worker, (1 + job.instructions) * elements):
         count = min(job.group, task.height - done)
         out = task.out + done * source.rows.out_stride + first * source.columns.out_stride
         if not job.folds_rows:
@@ -172,7 +174,7 @@ cdef void sliding_task(const void* shared, Size index, Worker* worker) noexcept 
         right -= (right - left) % LANES
     cdef bint is_long = (right - left) * job.source.channels.size >= FEWEST_VECTORS_IN_PLACE * LANES
     if job.reads_in_place and (is_long or right - left == task.stop - first):
-        slide_down(&task, &rows, left, right, True)
-        slide_down(&task, &rows, first, left, False)
+        slide_down(&task, &rows, left, right, True, worker)
+        slide_down(&task, &rows, first, left, False, worker)
         first = right
-    slide_down(&task, &rows, first, task.stop, False)
+    slide_down(&task, &rows, first, task.stop, False, worker)

@@ -13,6 +13,7 @@ cdef enum:
     STRIP_BYTES = 16 << 10
     MOST_ROWS_IN_PLACE = 20  # more would defeat the prefetcher and crowd the cache's sets
     MOST_SHORT_ELEMENTS = 512
+    MOST_ROW_PRODUCTS = 1 << 26  # Ctrl-C waits for a row of a strip
 
 
 cdef void choose_stores(StencilJob* job) noexcept:
@@ -71,7 +72,11 @@ cdef Size cut_tasks(StencilJob* job, int threads) noexcept:
     cdef Size strip = strip_bytes // (channels * <Size>sizeof(real))
     cdef Size unit = BLOCK_ELEMENTS if channels <= MOST_CHANNELS else 1
     cdef Size band = max(256, 8 * height)
-    job.strip = even_share(columns, max(strip, 0 if job.across.form == ABSENT else 2 * width), unit)
+    cdef Size taps = source.planes.length * height * width if job.across.form == ABSENT else width
+    strip = max(strip, 0 if job.across.form == ABSENT else 2 * width)
+    if not (job.across_levels.count or job.down_levels.count):
+        strip = min(strip, max(MOST_ROW_PRODUCTS // (taps * channels), unit))
+    job.strip = even_share(columns, strip, unit)
     if threads > 1:
         band = min(band, share(rows * count * divide_up(columns, job.strip), height, threads))
     job.band = even_share(rows, band, job.group)

@@ -1,7 +1,7 @@
 # One task filters a band of rows by a strip of columns, from a sliding table of pointers to input rows.
 # Builds on base/convert.pxi, rows.pxi, axes.pxi, sums.pxi and terms.pxi.
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport ADD, PLAIN, PRESENCE, REPLACE, Rounding, Writing
 from fastconv._native.base.simd cimport LANES, divide_up, if_equal, load, real, splat, store, vec
 from fastconv._native.base.tensor cimport ZEROS, Size
@@ -29,6 +29,7 @@ ctypedef struct StencilJob:
 # Some columns of a task, and its scratch.
 ctypedef struct Segment:
     const StencilJob* job
+    Worker* worker
     Feed feed
     char* out
     RowStore output
@@ -93,6 +94,8 @@ cdef const real* fetch_row(const Segment* segment, Size depth, Size position, re
     cdef Size index = border_index(&job.source.rows, position - job.source.rows.before)
     if not job.is_across_first or index < 0:
         return read_row(&segment.feed, depth, index, row)
+    if is_stopped(segment.worker, segment.elements * job.across.count):
+        return row
     sum_across(segment, read_row(&segment.feed, depth, index, segment.spare), &job.middle, <char*>row)
     if job.rounds_each_pass:
         round_row(row, segment.elements, job.rounding)
@@ -254,7 +257,8 @@ cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint
     if job.across.form != ABSENT and not job.is_across_first:
         segment.widest = segment.feed.span * source.channels.size
     segment.output = job.output
-    while done < height:
+    cdef Size operations = job.group * (segment.widest * job.down.count + segment.elements * job.across.count)
+    while done < height and not is_stopped(segment.worker, operations):
         count = min(job.group, height - done)
         if job.output.ahead_size:
             segment.output.ahead = row_address(&segment.feed, top + done + source.rows.length - 1 + GROUP)
@@ -274,6 +278,7 @@ cdef void filter_task(const void* shared, Size index, Worker* worker) noexcept n
     cdef const StencilAxis* columns = &job.source.columns
     cdef Segment segment
     lay_out(job, &segment, <size_t>worker.scratch)
+    segment.worker = worker
     # Planes run fastest, so that a task finds most of its input in the cache.
     segment.job, segment.feed.source, segment.feed.plane = job, &job.source, index % job.source.planes.out_size
     index //= job.source.planes.out_size

@@ -6,7 +6,7 @@
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from fastconv._core.parallel cimport Worker
+from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport MOST_POINTS, PANEL_BYTES
 from fastconv._native.base.activation cimport no_clamp
 from fastconv._native.base.simd cimport (
@@ -185,7 +185,7 @@ cdef bint restore_zeros(
 
 
 cdef bint gather_taps(
-    const Winograd* winograd, const Part* part, const Box* box, Verdict* verdicts, char* scratch,
+    const Winograd* winograd, const Part* part, const Box* box, Verdict* verdicts, Worker* worker,
 ) noexcept nogil:
     """Turn the products that were summed within a box of outputs into taps. False if direct sums must do it."""
     cdef const ConvJob* job = &winograd.job
@@ -193,12 +193,15 @@ cdef bint gather_taps(
     cdef Size panel = job.plan.panel, columns = part.panel.count, channel, segment
     cdef Finish finish = Finish(NULL, False, 0, no_clamp(), NULL)
     cdef real* pointers[MOST_POINTS]
+    cdef char* scratch = worker.scratch
     cdef real* sums = <real*>(scratch + winograd.cache.data)
     cdef real* packed
     cdef Extremes extremes
     cdef Verdict verdict
     cdef Size input
     for channel in range(part.inputs):
+        if is_stopped(worker, MOST_SEARCHES * volume(box.count)):
+            return False
         input, packed = part.first_input + channel, <real*>(scratch + winograd.packed) + channel * job.taps * panel
         for segment in range(tiling.segments):
             point_at_taps(&job.plan, tiling, segment, packed, NULL, pointers)
@@ -238,6 +241,8 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     product.rows, product.columns = part.inputs * winograd.tiling.segments, part.panel.count
     product.vector_step = product.out_step = job.plan.panel
     for block in range(first_block, stop_block):
+        if is_stopped(worker, job.plan.block * part.size):
+            return
         first = block * job.plan.block
         product.depth = min(job.plan.block, winograd.tiles - first)
         transform_block(winograd, &part, first, first + product.depth, zeros, worker.scratch)
@@ -257,7 +262,7 @@ cdef void winograd_gradient_task(const void* shared, Size index, Worker* worker)
     if part.panel.count < job.plan.panel:
         memset(sums, 0, part.size * sizeof(real))
     index = index // job.chunks * job.plan.inputs * winograd.tiling.segments
-    if gather_taps(winograd, &part, &box, <Verdict*>winograd.verdicts + index, worker.scratch):
+    if gather_taps(winograd, &part, &box, <Verdict*>winograd.verdicts + index, worker):
         deliver_gradient(job, &part, partition, sums)
     else:
         job.redo[0] = 1
