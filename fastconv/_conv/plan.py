@@ -91,6 +91,7 @@ class ConvPlan:
             bound = route.run(source, weight, bias, target, prepare and prepare(route), residual)
             note(bound, route.longest_cycles, weight, bias)
         else:
+            note(None)
             for layer, part, index in converted_slabs(self.layer, self.kind, source, dtype):
                 route = route_for(layer, self.kind, self.options)
                 extra = None if residual is None else residual[index]

@@ -1,12 +1,11 @@
 """Repeats a call on new arrays without Python, whose checks and planning would take longer than a small job."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_RECORDS_RO, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.method cimport PyMethod_Check
-from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp
 
 from fastconv._core.shared cimport CACHE_LINE
 
@@ -15,30 +14,21 @@ from threading import local as _local
 
 import numpy as _np
 
-
-cdef extern from "Python.h":
-    bint PyUnicode_IS_ASCII(object text)
-    const char* PyUnicode_1BYTE_DATA(object text)
+include "signature.pxi"
 
 cdef enum:
     ALIGNED_FROM_BYTES = 1 << 14
-    MOST_ARRAYS = 12  # that a call reads and returns
-    MOST_WORDS = 160
-    MOST_KERNELS = 4  # in a call
+    MOST_KERNELS = 64  # in a call
+    MOST_TEMPORARY_BYTES = 32 << 20  # a replay holds all at once, where Python may free one before the next
     MOST_KEPT_BYTES = 8 << 20
     RECORDING_BYTES = 2048  # of its Python objects, and of the planned kernels that it keeps alive
 
-cdef enum Tag:
-    NONE, FLAG, INTEGER, REAL, TEXT, TUPLE, LIST, ARRAY
+# Where one of a kernel's arrays starts: so many bytes from the start of one of the call's, or where it did before.
+ctypedef struct Place:
+    int64_t array  # or MOST_ARRAYS
+    int64_t offset
 
-# All that a call's plan depends on: its arrays' layouts and its other arguments.
-ctypedef struct Signature:
-    int length
-    int array_count
-    int64_t words[MOST_WORDS]
-    void* arrays[MOST_ARRAYS]
-
-cdef object MOST_BYTES = _maxsize - CACHE_LINE, ndarray = _np.ndarray, BYTE = _np.dtype(_np.uint8)
+cdef object MOST_BYTES = _maxsize - CACHE_LINE, BYTE = _np.dtype(_np.uint8)
 cdef object this_thread = _local()  # has the `notes` of the call that it is recording
 
 
@@ -87,93 +77,6 @@ def empty(shape, dtype):
     return new_array(shape, dtype, None, size)
 
 
-cdef inline void add_word(Signature* signature, int64_t word) noexcept:
-    signature.words[signature.length] = word
-    signature.length += 1
-
-
-cdef bint add_value(Signature* signature, value) except -1:
-    """False for a value of any but the plainest types, or if the signature is full."""
-    cdef int overflows = 0
-    cdef int64_t bits = 0
-    cdef double number
-    cdef Py_ssize_t count
-    if signature.length + 8 > MOST_WORDS:
-        return False
-    if value is None or value is True or value is False:
-        add_word(signature, NONE if value is None else FLAG + 8 * (value is True))
-    elif type(value) is int:
-        bits = PyLong_AsLongLongAndOverflow(value, &overflows)
-        if overflows or not -(1LL << 59) < bits < 1LL << 59:
-            return False
-        add_word(signature, INTEGER + 8 * bits)
-    elif type(value) is tuple or type(value) is list:
-        add_word(signature, (TUPLE if type(value) is tuple else LIST) + 8 * len(value))
-        for item in value:
-            if not add_value(signature, item):
-                return False
-    elif type(value) is str and PyUnicode_IS_ASCII(value) and len(<str>value) < 48:
-        count = len(<str>value)
-        add_word(signature, TEXT + 8 * count)
-        signature.words[signature.length + count // 8] = 0
-        memcpy(&signature.words[signature.length], PyUnicode_1BYTE_DATA(value), count)
-        signature.length += count // 8 + 1
-    elif type(value) is float:
-        number = value
-        memcpy(&bits, &number, sizeof(bits))
-        add_word(signature, REAL)
-        add_word(signature, bits)
-    else:
-        return False
-    return True
-
-
-cdef bint add_argument(Signature* signature, array) except -1:
-    """An array must be a plain, aligned one of numbers in native byte order."""
-    cdef Py_buffer view
-    cdef bint is_plain, has_unit_axis = False
-    cdef int axis
-    if type(array) is not ndarray or signature.array_count == MOST_ARRAYS // 2:
-        return add_value(signature, array)
-    try:
-        PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
-    except ValueError:
-        return False
-    is_plain = not view.format[1] and view.len and signature.length + 3 * view.ndim + 8 <= MOST_WORDS
-    if is_plain:
-        signature.arrays[signature.array_count] = view.buf
-        signature.array_count += 1
-        add_word(signature, ARRAY + 8 * (view.format[0] + 256 * view.ndim))
-        for axis in range(view.ndim):
-            add_word(signature, view.shape[axis])
-            add_word(signature, view.strides[axis])
-            has_unit_axis |= view.shape[axis] == 1
-    PyBuffer_Release(&view)
-    # A buffer makes up the strides of such axes, but the memory order is read from the real ones.
-    return is_plain and (not has_unit_axis or add_value(signature, array.strides))
-
-
-cdef object sign(Signature* signature, function, tuple arguments, dict keywords):
-    """Fill in a signature and return its hash, or None for a call that cannot be repeated."""
-    cdef uint64_t mixed = 0
-    cdef int index
-    signature.length = signature.array_count = 0
-    add_word(signature, 0 if PyMethod_Check(function) else <size_t><void*>function)
-    add_word(signature, len(arguments))
-    for name, value in keywords.items():
-        if type(value) is ndarray and name in ("out", "output"):
-            return None
-        if not (add_value(signature, name) and add_argument(signature, value)):
-            return None
-    for value in arguments:
-        if not add_argument(signature, value):
-            return None
-    for index in range(signature.length):
-        mixed = (mixed ^ <uint64_t>signature.words[index]) * 0x9E3779B97F4A7C15ULL
-        mixed ^= mixed >> 32
-    return mixed >> 4
-
-
 @cython.final
 cdef class Recording:
     """The kernels of one call, and the arrays that it returns."""
@@ -182,13 +85,15 @@ cdef class Recording:
     cdef int threads  # that it was planned for, or 0 if it is too small for any to be woken
     cdef object kind  # of the result
     cdef list outputs
+    cdef Py_ssize_t temporary_bytes
     cdef list kernels
-    cdef bytes places  # of each kernel's arrays among the call's, or MOST_ARRAYS for the same array as before
+    cdef bytes places  # a `Place` for each array of each kernel
     cdef list constants
 
-    cdef object run(self, void** arrays, int inputs):
+    cdef object run(self, Signature* signature):
+        cdef void** arrays = signature.arrays
         cdef void* chosen[BOUND_ARRAYS]
-        cdef const char* place = self.places
+        cdef const Place* place = <const Place*><const char*>self.places
         cdef list results = []
         cdef int index, code
         cdef BoundKernel kernel
@@ -196,79 +101,154 @@ cdef class Recording:
             if output is not None:
                 shape, dtype, strides, size = <tuple>output
                 output = new_array(shape, dtype, strides, size)
-                arrays[inputs + len(results)] = address_of(output)
+                arrays[signature.array_count + len(results)] = address_of(output)
             results.append(output)
+        if self.temporary_bytes:
+            block = new_array((self.temporary_bytes,), BYTE, None, self.temporary_bytes)
+            arrays[MOST_ARRAYS - 1] = address_of(block)
         for kernel in self.kernels:
             for index in range(BOUND_ARRAYS):
-                chosen[index] = arrays[place[index]] if place[index] < MOST_ARRAYS else kernel.arrays[index]
-            place += BOUND_ARRAYS
+                chosen[index] = kernel.arrays[index]
+                if place.array < MOST_ARRAYS:
+                    chosen[index] = <char*>arrays[place.array] + place.offset
+                place += 1
             with nogil:
                 code = kernel.run(chosen)
             if code:
                 return None
+        if signature.target != NULL:
+            return <object>signature.target
         return results[0] if self.kind is ndarray else tuple.__new__(self.kind, results)
 
 
-def note(BoundKernel kernel, double cycles=0, *arrays):
-    """Say that a kernel ran. None stands for work that depends on the arrays' values, or that NumPy does.
+@cython.final
+cdef class Notes:
+    """What a call says of its work. It keeps the arrays alive, so that no other can take the address of one."""
 
-    `arrays` are what it reads that may be no argument, but follow from those that are not arrays.
+    cdef list kernels, named, views, temporaries
+    cdef double cycles  # of the longest kernel
+    cdef Py_ssize_t temporary_bytes
+    cdef bint is_void
+
+    cdef void reset(self, bint is_void):
+        self.kernels, self.named, self.views, self.temporaries, self.is_void = [], [], [], [], is_void
+
+
+cdef Notes open_notes():
+    """Those of the call that this thread is making, while it may still be recorded."""
+    cdef Notes notes = getattr(this_thread, "notes", None)
+    return None if notes is None or notes.is_void else notes
+
+
+def note(BoundKernel kernel, double cycles=0, *arrays):
+    """Say that a kernel ran. None stands for work that depends on the data's values, or that NumPy does.
+
+    `arrays` are what it reads that may be no argument, but follow from those that are not data.
     """
-    cdef list notes = getattr(this_thread, "notes", None)
-    if notes is not None and len(notes) <= MOST_KERNELS:
-        notes.append((kernel, cycles, arrays))
+    cdef Notes notes = open_notes()
+    if notes is None:
+        return
+    if kernel is None or len(notes.kernels) == MOST_KERNELS:
+        notes.reset(True)
+    else:
+        notes.kernels.append(kernel)
+        notes.named += arrays
+        notes.cycles = max(notes.cycles, cycles)
 
 
 def note_data(*arrays):
     """Say that these arguments' values matter to nothing but kernels, although perhaps none reads them."""
-    cdef list notes = getattr(this_thread, "notes", None)
-    if notes:
-        kernel, cycles, named = notes[0]
-        notes[0] = (kernel, cycles, named + arrays)
+    cdef Notes notes = open_notes()
+    if notes is not None:
+        notes.named += arrays
 
 
-cdef bint overlaps(array, list others) except -1:
+def note_views(*arrays):
+    """Say that kernels take these parts of the arguments, the results or the temporaries."""
+    cdef Notes notes = open_notes()
+    if notes is not None:
+        notes.views += arrays
+
+
+def temporary(array):
+    """Say that this new, dense array only carries values from one kernel to another, and return it."""
+    cdef Notes notes = open_notes()
+    if notes is not None:
+        notes.temporaries.append((array, notes.temporary_bytes))
+        notes.temporary_bytes += array.nbytes + -array.nbytes % CACHE_LINE
+        if notes.temporary_bytes > MOST_TEMPORARY_BYTES:
+            notes.reset(True)
+    return array
+
+
+cdef object call_with_notes(Notes notes, function, tuple arguments, dict keywords):
+    outer, this_thread.notes = getattr(this_thread, "notes", None), notes
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        this_thread.notes = outer
+
+
+def constant(function, *arguments):
+    """Call a function whose result does not depend on the data, so that a replay need not."""
+    return call_with_notes(None, function, arguments, {})
+
+
+cdef object overlapped(array, list others):
+    """The first of the others whose memory may hold some of the array."""
     for other in others:
         if other is not None and _np.may_share_memory(array, other):
-            return True
-    return False
+            return other
+    return None
 
 
-cdef Recording record(list notes, list inputs, result):
+cdef Recording record(Notes notes, const Signature* signature, list inputs, result):
     """None unless the noted kernels made all of `result` from nothing but the `inputs` and constants."""
     cdef Recording recording = Recording.__new__(Recording)
     cdef BoundKernel kernel
     cdef int index
-    recording.kernels, recording.constants = [kernel for kernel, _, _ in notes], []
-    if None in recording.kernels or any([array is result for array in inputs]):
+    if signature.target != NULL and result is not <object>signature.target:
         return None
-    outputs = list(result) if isinstance(result, tuple) else [result]
+    outputs = [] if signature.target != NULL else list(result) if isinstance(result, tuple) else [result]
     for output in outputs:
         if output is not None and not (type(output) is ndarray and output.size and output.dtype.kind != "c"):
             return None
-    named = [array for _, _, arrays in notes for array in arrays if array is not None]
-    addresses = [<size_t>kernel.arrays[index] for kernel in recording.kernels for index in range(BOUND_ARRAYS)]
-    places, given = {0: MOST_ARRAYS}, inputs + outputs
+    named = [array for array in notes.named if array is not None]
+    addresses = [<size_t>kernel.arrays[index] for kernel in notes.kernels for index in range(BOUND_ARRAYS)]
+    places, given = {0: (MOST_ARRAYS, 0)}, inputs + outputs
     for index, array in enumerate(given):
-        if array is None:
-            continue
-        address = <size_t>address_of(array)
-        places[address] = index
+        if array is not None:
+            places[<size_t>address_of(array)] = index, 0
+            # A kernel may have been bound to a view of one array that starts where another does.
+            if overlapped(array, given[:index]) is not None:
+                return None
+    for array, offset in notes.temporaries:
+        places[<size_t>address_of(array)] = MOST_ARRAYS - 1, offset
+        given.append(array)
+    used = set(addresses)
+    for array in notes.views:
+        whole = overlapped(array, given)
+        if whole is None:
+            return None
+        start, address = <size_t>address_of(whole), <size_t>address_of(array)
+        places[address] = places[start][0], places[start][1] + address - start
+        used.add(start)
+    data = [array for index, array in enumerate(inputs) if signature.roles[index] == DATA]
+    for array in data:
         # An array that no kernel reads, such as one of sigmas, would be ignored from now on.
-        if index < len(inputs) and address not in addresses and not any([array is other for other in named]):
+        if <size_t>address_of(array) not in used and not any([array is other for other in named]):
             return None
-        # A kernel may have been bound to a view of one array that starts where another does.
-        if overlaps(array, given[:index]):
-            return None
-    # With several inputs, what looks like a constant may be a converted copy of one.
-    for array in named if len(inputs) == 1 else ():
-        if not overlaps(array, given):
-            places[<size_t>address_of(array)] = MOST_ARRAYS
+    recording.constants = []
+    # With several arrays of data, what looks like a constant may be a converted copy of one.
+    for array in named if len(data) == 1 else ():
+        if overlapped(array, given) is None:
+            places[<size_t>address_of(array)] = MOST_ARRAYS, 0
             recording.constants.append(array)
     found = [places.get(address) for address in addresses]
     if None in found:
         return None
-    recording.kind, recording.places = type(result), bytes(found)
+    recording.kind, recording.places = type(result), _np.array(found, _np.int64).tobytes()
+    recording.kernels, recording.temporary_bytes = notes.kernels, notes.temporary_bytes
     recording.outputs = [
         None if output is None else (output.shape, output.dtype, output.strides, output.nbytes) for output in outputs
     ]
@@ -290,14 +270,17 @@ cdef class Replays:
     def clear(self):
         self.recordings, self.kept_bytes = {}, 0
 
-    def call(self, function, tuple arguments, dict keywords):
-        """Repeat a known call, or else make it, and learn from what it passes to `note`."""
+    def call(self, function, tuple arguments, dict keywords, dict roles=None):
+        """Repeat a known call, or else make it, and learn from what it passes to `note`.
+
+        `roles` has the parameters whose arrays are not DATA, by name and by position.
+        """
         cdef Signature signature
         cdef BoundKernel kernel
-        cdef list outer = getattr(this_thread, "notes", None), notes
-        if outer is not None:
-            outer.append((None, 0, ()))  # a call within another hides its work from that one
-        key = sign(&signature, function, arguments, keywords)
+        cdef Notes notes = open_notes()
+        if notes is not None:
+            notes.reset(True)  # a call within another hides its work from that one
+        key = sign(&signature, function, arguments, keywords, roles)
         if key is None:
             return function(*arguments, **keywords)
         cdef Py_ssize_t length = signature.length * sizeof(int64_t)
@@ -308,22 +291,21 @@ cdef class Replays:
             and not memcmp(<const char*>recording.signature, signature.words, length)
             and (not recording.threads or recording.threads == self.count_threads())
         ):
-            result = recording.run(signature.arrays, signature.array_count)
+            result = recording.run(&signature)
             if result is not None:
                 return result
-        this_thread.notes = notes = []
-        try:
-            result = function(*arguments, **keywords)
-        finally:
-            this_thread.notes = outer
+        notes = Notes.__new__(Notes)
+        notes.reset(False)
+        result = call_with_notes(notes, function, arguments, keywords)
         inputs = [value for value in (*keywords.values(), *arguments) if type(value) is ndarray]
-        recording = record(notes, inputs, result) if 0 < len(notes) <= MOST_KERNELS else None
+        recording = record(notes, &signature, inputs, result) if notes.kernels else None
         if recording is None:
             return result
         recording.signature = PyBytes_FromStringAndSize(<char*>signature.words, length)
-        if max([cycles for _, cycles, _ in notes]) >= self.fewest_shared_cycles:
+        if notes.cycles >= self.fewest_shared_cycles:
             recording.threads = self.count_threads()
         size = RECORDING_BYTES + sum([_getsizeof(kernel) + kernel.held_bytes for kernel in recording.kernels])
+        size += sum(map(len, key[1])) if type(key) is tuple else 0
         if not PyMethod_Check(function):  # whose object owns its constants
             size += sum([array.nbytes for array in recording.constants])
         if size <= MOST_KEPT_BYTES // 8:

@@ -122,14 +122,25 @@ def _default_threads(processors: int) -> int:
         return min(_imported("loky").cpu_count(only_physical_cores=True), processors, MOST_THREADS)
 
 
-def replayed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Let a function repeat its calls without Python, if it passes all its work to `note`."""
+def replayed(function: Callable[_Arguments, _Result], **roles: int) -> Callable[_Arguments, _Result]:
+    """Let a function repeat its calls without Python, if it passes all its work to `note`.
+
+    `roles` names the parameters whose arrays are not data. The plan may depend on the values of a `SETTING`, such as a
+    footprint. A `TARGET` receives the result, and is returned.
+    """
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    table: dict[Any, int] = {index: roles[name] for index, name in enumerate(positional) if name in roles}
+    table.update(roles)
 
     @functools.wraps(function)
     def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        return _replays.call(function, arguments, keywords)
+        return _replays.call(function, arguments, keywords, table)
 
     return wrapper
+
+
+def replayed_with(**roles: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    return functools.partial(replayed, **roles)
 
 
 def _checked_threads(count: int) -> int:

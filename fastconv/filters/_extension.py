@@ -4,12 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._core.borders import EDGE, REFLECT, SYMMETRIC, WRAP
-from fastconv._core.shared import border_indices
+from fastconv._core.arrays import FLOAT64, empty
+from fastconv._core.borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
+from fastconv._core.replay import note, note_views, temporary
+from fastconv._core.shared import ADD, DIRECT, REPLACE
+from fastconv.filters import _engine
+from fastconv.filters._window import Rules, Window
 
 # Each mode starts from copies of the elements that a border picks.
 MODES = {
-    "constant": EDGE,
+    "constant": CONSTANT,
     "edge": EDGE,
     "wrap": WRAP,
     "symmetric": SYMMETRIC,
@@ -32,24 +36,40 @@ class Extension(NamedTuple):
         length = signals.shape[1]
         if start >= 0 and stop <= length:
             return signals[:, start:stop]
-        parts = [
-            self._beyond(signals, start, min(stop, 0), dtype),
-            signals[:, max(start, 0) : max(stop, 0)],
-            self._beyond(signals, max(start, length), stop, dtype),
-        ]
-        return np.concatenate(parts, axis=1, dtype=dtype)
+        out = temporary(empty((len(signals), stop - start, signals.shape[2]), dtype))
+        self._copy(signals, start, out, MODES[self.mode])
+        if self.mode == "antisymmetric" or (length > 1 and self.mode in ("antireflect", "smooth", "line")):
+            for first, last in ((start, min(stop, 0)), (max(start, length), stop)):
+                if first < last:
+                    self._adjust(signals, first, out[:, first - start : last - start])
+        return out
 
-    def _beyond(self, signals: np.ndarray, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
-        """A range that lies wholly before or after the signals."""
-        outer, length, inner = signals.shape
-        if self.mode == "constant" or stop <= start:
-            return np.full((outer, max(stop - start, 0), inner), self.fill, dtype)
-        values = signals[:, border_indices(start, stop, length, MODES[self.mode])].astype(dtype, copy=False)
-        places = np.arange(start, stop)[:, None]
+    def _copy(
+        self, signals: np.ndarray, start: int, out: np.ndarray, border: int, gain: float = 1, writing: int = REPLACE
+    ) -> None:
+        """By a filter of one tap, which can be replayed."""
+        window, parts = Window((1,), (-start,), border, method=DIRECT), [(signals.real, out.real, self.fill.real)]
+        if out.dtype.kind == "c":
+            imaginary = signals.imag if signals.dtype.kind == "c" else np.broadcast_to(0.0, signals.shape)
+            parts.append((imaginary, out.imag, self.fill.imag))
+        for source, target, fill in parts:
+            note_views(source, target)
+            _engine.correlate(source, np.array([gain], FLOAT64), target, window, Rules(fill, writing=writing))
+
+    def _adjust(self, signals: np.ndarray, start: int, out: np.ndarray) -> None:
+        """Flip or tilt the copies in a range that lies wholly before or after the signals."""
+        length, stop = signals.shape[1], start + out.shape[1]
+        if self.mode == "antireflect" and -length < start and stop < 2 * length:
+            self._copy(signals, start, out, EDGE, 2)
+            self._copy(signals, start, out, REFLECT, -1, ADD)
+        else:
+            note(None)
+            out[...] = self._adjusted(signals, np.arange(start, stop)[:, None], out)
+
+    def _adjusted(self, signals: np.ndarray, places: np.ndarray, values: np.ndarray) -> np.ndarray:
+        length, start, dtype = signals.shape[1], places[0, 0], values.dtype
         if self.mode == "antisymmetric":
             return np.where(places // length % 2, -values, values)
-        if length == 1 or self.mode not in ("antireflect", "smooth", "line"):
-            return values
         near, neighbour, far = (
             signals[:, index, None].astype(dtype) for index in ((0, 1, -1) if start < 0 else (-1, -2, 0))
         )

@@ -4,8 +4,12 @@ import numpy as np
 
 from fastconv._core.replay import BoundKernel
 
+class FiniteCheck(BoundKernel):
+    def __init__(self, array: np.ndarray) -> None: ...
+
 class Module(Protocol):
     lanes: int
+    FiniteCheck: type[FiniteCheck]
     def bind(
         self,
         input: np.ndarray,

@@ -290,6 +290,36 @@ def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pa
     return call
 
 
+@cython.final
+cdef class FiniteCheck(RowKernel):
+    """It returns 1 if an array of `real` holds a NaN or an infinity."""
+
+    def __init__(self, array):
+        cdef Format format
+        self.describe(array, array, &format, &format)
+        if not is_real(format):
+            raise ValueError(f"the elements must be native, and have {sizeof(real)} bytes")
+        self.rank = arrange(self.axes, self.rank)
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        return not are_finite(self.axes, self.rank, <const char*>arrays[0])
+
+
+cdef bint are_finite(const StencilAxis* axes, int rank, const char* elements) noexcept nogil:
+    cdef Size index, whole = axes.size // LANES * LANES if axes.stride == sizeof(real) else 0
+    cdef vec zeros = splat(0)
+    cdef bint is_finite = True
+    if rank > 1:
+        for index in range(axes.size):
+            is_finite &= are_finite(axes + 1, rank - 1, elements + index * axes.stride)
+        return is_finite
+    for index in range(whole // LANES):
+        zeros += load(<const real*>elements + index * LANES) * splat(0)
+    for index in range(whole, axes.size):
+        is_finite &= isfinite(<double>(<const real*>(elements + index * axes.stride))[0]) != 0
+    return is_finite and (not whole or lane_sum(zeros) == 0)
+
+
 cdef int measure_axes(
     Format format, int rank, const Size* shape, const Size* strides, char* elements, Measure* found,
 ) except -1 nogil:

@@ -12,6 +12,8 @@ from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, empty
 from fastconv._core.borders import CONSTANT, EDGE, REFLECT, WRAP
 from fastconv._core.geometry import divide_up
 from fastconv._core.handover import hand_over
+from fastconv._core.replay import SETTING, constant, note
+from fastconv._core.runtime import replayed, replayed_with
 from fastconv._core.shared import SCIPY
 from fastconv.filters import _engine
 from fastconv.filters._extension import MODES, Extension
@@ -59,6 +61,7 @@ def _extension(mode: str, cval: Any, dtype: np.dtype) -> Extension:
     return Extension(mode, complex(cval) if dtype.kind == "c" else float(cval))
 
 
+@replayed_with(h=SETTING)
 def upfirdn(
     h: ArrayLike, x: ArrayLike, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: complex = 0
 ) -> np.ndarray:
@@ -95,6 +98,7 @@ def upfirdn(
     return filtered(fir, x, axis, count, dtype, _extension(mode.lower(), cval, dtype))
 
 
+@replayed_with(window=SETTING)
 def resample_poly(
     x: ArrayLike,
     up: int,
@@ -149,6 +153,7 @@ def resample_poly(
         return hand_over("signal.resample_poly", case, x, up, down, axis, window, padtype, cval)
     count, background = divide_up(x.shape[axis] * up, down), None
     if padtype in _BACKGROUNDS:
+        note(None)
         background = _BACKGROUNDS[padtype](x, axis=axis, keepdims=True)
         dtype = np.result_type(dtype, background)
         x, padtype = np.subtract(x, background, dtype=dtype), "constant"
@@ -159,6 +164,7 @@ def resample_poly(
     return out
 
 
+@replayed
 def decimate(
     x: ArrayLike, q: int, n: int | None = None, ftype: Any = "iir", axis: int = -1, zero_phase: bool = True
 ) -> np.ndarray:
@@ -203,6 +209,7 @@ def decimate(
     return filtered(fir, x, axis, divide_up(x.shape[axis], q), dtype)
 
 
+@replayed_with(b=SETTING, a=SETTING)
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
     """Apply a causal filter along one axis.
 
@@ -239,11 +246,13 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayL
         raise ValueError(f"Dimensions of parameters x and zi must match, but x.ndim={x.ndim}, zi.ndim={state.ndim}!")
     if state.shape[axis] != delays or any(own not in (1, size) for own, size in zip(state.shape, shape, strict=True)):
         raise ValueError(f"Unexpected shape for parameter zi: expected {shape}, found {state.shape}.")
-    full, leading = filtered(Fir(taps), x, axis, length + delays, dtype), (slice(None),) * axis
+    # The state is added in NumPy, but this much can be replayed.
+    full, leading = upfirdn(taps, x, 1, 1, axis).astype(dtype, copy=False), (slice(None),) * axis
     full[*leading, :delays] += state
     return full[*leading, :length], full[*leading, length:].copy()
 
 
+@replayed_with(b=SETTING, a=SETTING)
 def filtfilt(
     b: ArrayLike,
     a: ArrayLike,
@@ -290,8 +299,9 @@ def filtfilt(
     taps = _as_taps(b, wide) / _as_taps(a, wide)
     if margin >= delays:
         # No output sees past the padding, so the two passes are one filter.
-        both = filtered(Fir(taps), taps[::-1], 0, len(b) + delays, taps.dtype)
+        both = constant(filtered, Fir(taps), taps[::-1], 0, len(b) + delays, taps.dtype)
         return filtered(Fir(_as_taps(both, dtype), shift=delays), x, axis, length, dtype, extension)
+    note(None)
     # Each pass starts as if the first element that it meets had always been there.
     taps, steady = _as_taps(taps, dtype), Extension("edge")
     padded = extension.read(as_signals(x, axis), -margin, length + margin, dtype)
@@ -299,6 +309,7 @@ def filtfilt(
     return filtered(Fir(taps[::-1], shift=delays), forward, 1, length, dtype, steady).reshape(x.shape)
 
 
+@replayed
 def savgol_filter(
     x: ArrayLike,
     window_length: int,
@@ -352,6 +363,7 @@ def savgol_filter(
     window = Window((axis,), ((taps - 1) // 2,), _SAVGOL_BORDERS[mode], method=SCIPY)
     _engine.correlate(x, fit.centre, out, window, Rules(float(cval)))
     if mode == "interp":
+        note(None)
         signals, target = x.swapaxes(axis, -1), out.swapaxes(axis, -1)
         ends = (slice(taps), slice(half)), (slice(length - taps, None), slice(taps - half, None))
         with np.errstate(all="ignore"):

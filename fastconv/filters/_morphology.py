@@ -1,17 +1,18 @@
 """What morphology builds on extremes: structures that are not flat, chains, differences, and repeated binary steps."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fastconv._core.arrays import FLOAT32, FLOAT64, empty, magnitude
+from fastconv._core.arrays import FLOAT32, FLOAT64, empty, is_native, magnitude
 from fastconv._core.borders import CONSTANT
-from fastconv._core.replay import note
+from fastconv._core.replay import note, temporary
 from fastconv.filters._linear import Filter
 from fastconv.filters._numbers import DoesNotFitError, value_range
-from fastconv.filters._ranks import Neighbourhood, Rank, convert, rank_kernels, without_mask
+from fastconv.filters._ranks import COPY, Neighbourhood, Rank, convert, rank_kernels, subtract, without_mask
 from fastconv.filters._window import Rules
 
 _MOST_WHOLE_STEPS = 32  # for more, it pays to follow only the elements that change
@@ -84,7 +85,7 @@ class Chain(Filter):
 
 
 class Difference(Filter):
-    """One filter's result less another's. None stands for the input."""
+    """One filter's result less another's. None stands for the input. An overflow may leave `out` written."""
 
     __slots__ = ("terms",)
 
@@ -101,67 +102,49 @@ class Difference(Filter):
         input = without_mask(input)
         left, right = (_intermediate(term, input, rules) if term else input for term in self.terms)
         dtype = np.result_type(left, right)
-        if input.dtype == out.dtype == bool:
-            np.logical_xor(left, right, out=out)
-        elif out.dtype.kind == "f":
-            with np.errstate(all="ignore"):
+        if left.dtype.kind == right.dtype.kind and dtype == out.dtype.newbyteorder("=") and dtype.char != "e":
+            is_direct = out.flags.c_contiguous and is_native(out, dtype)
+            result = out if is_direct else temporary(empty(out.shape, dtype))
+            if subtract(_in_c_order(left, dtype), _in_c_order(right, dtype), result):
+                return None if is_direct else COPY.write(result, out, Rules())
+        note(None)
+        with np.errstate(all="ignore"):
+            if out.dtype.kind == "f":
                 np.subtract(left, right, out=out, dtype=np.result_type(dtype, out))
-        elif dtype == out.dtype and _differences_fit(left, right, dtype):
-            np.subtract(left, right, out=out)
-        else:
+                return None
             is_float = "f" in (left.dtype.kind, right.dtype.kind)
             wide = dtype if is_float else _INT64 if max(magnitude(left), magnitude(right)) < 2**62 else object
-            with np.errstate(all="ignore"):
-                convert(left.astype(wide) - right.astype(wide), out)
+            return convert(left.astype(wide) - right.astype(wide), out)
 
 
-def _differences_fit(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> bool:
-    """False may also mean that they are not sure to."""
-    if dtype.kind == "u":
-        return not np.less(left, right).any()
-    lowest, highest = value_range(dtype)
-    return lowest <= int(left.min()) - int(right.max()) and int(left.max()) - int(right.min()) <= highest
-
-
-def new_result(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray:
-    """A filter's result in the dtype of `input`, which has elements and no mask. Its ranks can be replayed."""
-    note(None)
-    dtype = input.dtype.newbyteorder("=")
-    if isinstance(filter, Chain):
-        input, filter = _intermediate(filter.first, input, rules), filter.second
-    if isinstance(filter, Repeated) and filter.is_one_rank and input.dtype == bool:
-        filter = filter.step
-    if isinstance(filter, Rank) and input.dtype == dtype:
-        return filter.result(input, rules.fill)
-    filter.write(input, result := empty(input.shape, dtype), rules)
+def _in_c_order(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.flags.c_contiguous and is_native(array, dtype):
+        return array
+    COPY.write(array, result := temporary(empty(array.shape, dtype)), Rules())
     return result
 
 
 def _intermediate(filter: Filter, input: np.ndarray, rules: Rules) -> np.ndarray:
     """A filter's result in the input's dtype, as in SciPy, or in a wider one if it does not fit."""
     input = without_mask(input)
-    try:
-        return new_result(filter, input, rules)
-    except DoesNotFitError:
-        pass
-    try:
-        filter.write(input, result := empty(input.shape, _INT64), rules)
-    except DoesNotFitError:
-        filter.write(input, result := empty(input.shape, FLOAT64), rules)
+    for dtype in (input.dtype.newbyteorder("="), _INT64):
+        with contextlib.suppress(DoesNotFitError):
+            filter.write(input, result := temporary(empty(input.shape, dtype)), rules)
+            return result
+    filter.write(input, result := empty(input.shape, FLOAT64), rules)
     return result
 
 
 class Repeated(Filter):
     """A binary erosion or dilation, so many times, or for 0 until nothing changes. It changes only within `mask`."""
 
-    __slots__ = ("is_highest", "is_one_rank", "iterations", "mask", "neighbourhood", "step")
+    __slots__ = ("is_highest", "iterations", "mask", "neighbourhood", "step")
 
     def __init__(
         self, neighbourhood: Neighbourhood, is_highest: bool, iterations: int, mask: np.ndarray | None = None
     ) -> None:
         self.neighbourhood, self.is_highest, self.iterations, self.mask = neighbourhood, is_highest, iterations, mask
         self.step = Rank(neighbourhood, -is_highest)
-        self.is_one_rank = iterations == 1 and mask is None and neighbourhood.size > 0
 
     def extents(self) -> Iterator[tuple[int, int, int, int]]:
         return self.neighbourhood.extents()
@@ -170,15 +153,16 @@ class Repeated(Filter):
         return [reach * self.iterations for reach in super().halo(rank)]
 
     def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
-        if input.dtype != bool or out.dtype != bool or self.iterations != 1 or self.mask is not None:
+        is_few = 0 < self.iterations <= _MOST_WHOLE_STEPS
+        if input.itemsize > 1 or out.dtype != bool or not is_few or self.mask is not None:
             note(None)
         input = input.view(bool) if input.itemsize == 1 else input != 0
         result = out if out.dtype == bool else empty(out.shape, _BOOL)
-        if self.neighbourhood.holds_centre and not 0 < self.iterations <= _MOST_WHOLE_STEPS:
+        if self.neighbourhood.holds_centre and not is_few:
             self._step(input, result, rules)
             self._spread(input, result)
-        elif 0 < self.iterations <= _MOST_WHOLE_STEPS:
-            arrays = result, empty(out.shape, _BOOL) if self.iterations > 1 else result
+        elif is_few:
+            arrays = result, temporary(empty(out.shape, _BOOL)) if self.iterations > 1 else result
             for remaining in reversed(range(self.iterations)):
                 self._step(input, arrays[remaining % 2], rules)
                 input = arrays[remaining % 2]

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.handover import hand_over
-from fastconv._core.runtime import replayed
 from fastconv.filters import _rank_arguments as _arguments
 from fastconv.filters._linear import Filter
 from fastconv.filters._morphology import Chain, Difference
 from fastconv.filters._ndimage_arguments import Ints, Modes, Output
-from fastconv.filters._rank_arguments import as_real_input, run, run_binary
+from fastconv.filters._rank_arguments import as_real_input, replayed, run, run_binary
 
 _FROM_EROSION_AND_DILATION: dict[str, Callable[[Filter, Filter], Filter]] = {
     "grey_erosion": lambda erosion, _: erosion,
@@ -106,6 +105,7 @@ def grey_dilation(
     return _grey("grey_dilation", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def grey_opening(
     input: ArrayLike,
     size: Ints | None = None,
@@ -123,6 +123,7 @@ def grey_opening(
     return _grey("grey_opening", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def grey_closing(
     input: ArrayLike,
     size: Ints | None = None,
@@ -140,6 +141,7 @@ def grey_closing(
     return _grey("grey_closing", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def morphological_gradient(
     input: ArrayLike,
     size: Ints | None = None,
@@ -159,6 +161,7 @@ def morphological_gradient(
     )
 
 
+@replayed
 def white_tophat(
     input: ArrayLike,
     size: Ints | None = None,
@@ -184,6 +187,7 @@ def white_tophat(
     return _grey("white_tophat", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def black_tophat(
     input: ArrayLike,
     size: Ints | None = None,
@@ -201,6 +205,7 @@ def black_tophat(
     return _grey("black_tophat", input, size, footprint, structure, output, mode, cval, origin, axes, nan_policy)
 
 
+@replayed
 def binary_erosion(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -244,6 +249,7 @@ def binary_erosion(
     return run_binary(steps, input, mask, output, border_value)
 
 
+@replayed
 def binary_dilation(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -262,6 +268,7 @@ def binary_dilation(
     return run_binary(steps, input, mask, output, border_value)
 
 
+@replayed
 def binary_opening(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -280,6 +287,7 @@ def binary_opening(
     return run_binary(steps, input, mask, output, border_value)
 
 
+@replayed
 def binary_closing(
     input: ArrayLike,
     structure: ArrayLike | None = None,

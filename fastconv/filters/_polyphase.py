@@ -14,12 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastconv._conv.functions import conv2d, conv3d
+from fastconv._conv.forward import convolve
+from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
+from fastconv._core.replay import note, note_views
 from fastconv._core.shared import DIRECT
 from fastconv.filters import _engine
 from fastconv.filters._extension import Extension
+from fastconv.filters._numbers import stencil
 from fastconv.filters._window import Rules, Window
 
 _FEWEST_TRANSFORMED_TAPS = 256  # from which the FFT may beat the stencil
@@ -88,6 +91,7 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         _write_complex(fir, signals.astype(out.dtype, copy=False) if signals.dtype.kind == "c" else signals, out)
     elif fir.up == fir.down == 1 and len(fir.taps) < _FEWEST_TRANSFORMED_TAPS:
         window = Window((1,), (len(fir.taps) - 1 - fir.shift,), is_flipped=True, skips_border=True, method=DIRECT)
+        note_views(signals, out)
         _engine.correlate(signals, fir.taps.astype(out.dtype, copy=False), out, window, Rules())
     else:
         (outer, count, inner), whole = out.shape, out.shape[1] // fir.up * fir.up
@@ -151,10 +155,13 @@ def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
 
 def _confine_nan(fir: Fir, signals: np.ndarray, out: np.ndarray, size: int) -> None:
     """A NaN or an infinity in a bank's window spoils all its phases, through their zeros. Redo those one by one."""
-    is_finite = np.isfinite(out[:, :, ::size])
-    if is_finite.all():
+    firsts = out[:, :, ::size]
+    check = stencil(out.dtype).FiniteCheck(firsts)
+    if not check():
+        note(check)
         return
-    for bank, is_spoilt in enumerate(~is_finite.all(axis=(0, 3)).T):
+    note(None)
+    for bank, is_spoilt in enumerate(~np.isfinite(firsts).all(axis=(0, 3)).T):
         periods = np.flatnonzero(is_spoilt).tolist()
         for phase in range(bank * size, (bank + 1) * size) if periods else ():
             alone = out[:, periods[0] : periods[-1] + 1, phase : phase + 1]
@@ -173,6 +180,7 @@ def _write_bank(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     first, last = fir.reach(0, phases)
     stop = last + (periods - 1) * fir.down
     if first >= min(last, length) or stop <= 0:
+        note(None)
         out[...] = 0
         return
     if phases == 1:  # it needs no zeros, and finding their places would take as long as a small job
@@ -184,7 +192,7 @@ def _write_bank(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     if inner < _WIDE:  # the kernels' vectors lie along the last axis
         arrays, stride, padding = [array.swapaxes(2, 3) for array in arrays], stride[::-1], padding[::-1]
     algorithm = "auto" if fir.up == fir.down == 1 else "direct"
-    conv2d(arrays[0], arrays[1], None, stride, padding, algorithm=algorithm, out=arrays[2])
+    _convolve(ConvSpec(2, stride, padding, algorithm=algorithm), *arrays)
 
 
 def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> None:
@@ -211,4 +219,9 @@ def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> 
         strides = outer_step, step * element, fir.down * element, element, inner_step
         rows = as_strided(part, (outer, banks, stop - start, width, inner), strides).transpose(order)
         target = out[:, start:stop, :, None].swapaxes(1, 2).transpose(order)
-        conv3d(rows, weights, groups=banks, data_format=data_format, algorithm="direct", out=target)
+        _convolve(ConvSpec(3, groups=banks, data_format=data_format, algorithm="direct"), rows, weights, target)
+
+
+def _convolve(spec: ConvSpec, input: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    note_views(input, out)
+    convolve(spec, input, weights, None, out)

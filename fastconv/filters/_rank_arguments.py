@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastconv._core.arrays import as_array, is_dask_array
-from fastconv._core.replay import note
-from fastconv._core.runtime import planned
+from fastconv._core.arrays import as_array, empty, is_dask_array
+from fastconv._core.replay import SETTING, TARGET, note, temporary
+from fastconv._core.runtime import planned, replayed_with
 from fastconv.filters._linear import Filter, as_input, omits_nan
-from fastconv.filters._morphology import Chain, Repeated, Structured, new_result
+from fastconv.filters._morphology import Chain, Difference, Repeated, Structured
 from fastconv.filters._ndimage_arguments import (
     as_fill,
     as_output,
@@ -27,11 +27,13 @@ from fastconv.filters._ndimage_arguments import (
     per_axis,
 )
 from fastconv.filters._numbers import DoesNotFitError
-from fastconv.filters._ranks import Neighbourhood, Rank, Span
+from fastconv.filters._ranks import COPY, Neighbourhood, Rank, Span
 from fastconv.filters._window import Rules
 
 _Filter = TypeVar("_Filter", bound=Filter)
 _LARGEST_KEPT_FOOTPRINT = 4096  # in bytes; among the plans, of which only the number is capped
+
+replayed = replayed_with(footprint=SETTING, structure=SETTING, size=SETTING, kernel_size=SETTING, output=TARGET)
 
 
 def _kept(build: Callable[..., _Filter]) -> Callable[..., _Filter]:
@@ -39,10 +41,7 @@ def _kept(build: Callable[..., _Filter]) -> Callable[..., _Filter]:
 
     @planned
     def from_bytes(shape: tuple[int, ...] | None, dtype: str, elements: bytes, *arguments: Any) -> _Filter:
-        filter = build(None if shape is None else np.frombuffer(elements, dtype).reshape(shape), *arguments)
-        if isinstance(filter, Rank):
-            filter.is_from_array = shape is not None
-        return filter
+        return build(None if shape is None else np.frombuffer(elements, dtype).reshape(shape), *arguments)
 
     def lookup(footprint: Any, *arguments: Any) -> _Filter:
         if footprint is None:
@@ -72,28 +71,23 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, nan_policy: s
     if type(input) is not np.ndarray and is_dask_array(input):
         in_memory = functools.partial(_run_block, filter, output=output, cval=cval, nan_policy=nan_policy)
         return filter.map_chunks(in_memory, input, output)
-    is_replayed_whole = isinstance(filter, Rank) and not filter.is_from_array
-    if output is None and type(input) is np.ndarray and input.size and input.ndim and not is_replayed_whole:
-        try:
-            return new_result(filter, input, Rules(as_fill(cval, input.dtype)))
-        except DoesNotFitError:
-            raise _overflow(input.dtype) from None
     is_fresh = output is None or isinstance(output, type | np.dtype | str)
     out = as_output(input.dtype.newbyteorder("=") if output is None else output, input.shape, False, is_fresh)
     if out.dtype.kind not in "biuf":
         raise RuntimeError(f"output must hold real numbers, got dtype {out.dtype}")
     if not is_fresh and np.may_share_memory(input, out):
         input = input.copy()
-    try:
-        if out.size:
-            filter.write(np.atleast_1d(input), np.atleast_1d(out), Rules(as_fill(cval, input.dtype)))
-    except DoesNotFitError:
-        raise _overflow(out.dtype) from None
+    if out.size:
+        source, target, rules = np.atleast_1d(input), np.atleast_1d(out), Rules(as_fill(cval, input.dtype))
+        may_spoil = not is_fresh and isinstance(filter, Difference) and out.dtype.kind in "iu"
+        result = temporary(empty(target.shape, np.dtype(out.dtype.name))) if may_spoil else target
+        try:
+            filter.write(source, result, rules)
+        except DoesNotFitError:
+            raise OverflowError(f"the result does not fit {out.dtype}; ask for output=np.float64") from None
+        if may_spoil:
+            COPY.write(result, target, Rules())
     return output if isinstance(output, np.ndarray) else out
-
-
-def _overflow(dtype: np.dtype) -> OverflowError:
-    return OverflowError(f"the result does not fit {dtype}; ask for output=np.float64")
 
 
 def _run_block(filter: Filter, block: Any, output: Any, cval: Any, nan_policy: str) -> np.ndarray:
@@ -270,6 +264,5 @@ def _run_masked(steps: list[Repeated], input: np.ndarray, mask: np.ndarray | Non
         mask = np.atleast_1d(mask if is_usable else mask != 0)
     for step in steps:
         masked = step if mask is None else Repeated(step.neighbourhood, step.is_highest, step.iterations, mask)
-        target = output if step is steps[-1] else bool
-        input = run(masked, input, None if target is bool and input.dtype == bool else target, fill)
+        input = run(masked, input, output, fill) if step is steps[-1] else temporary(run(masked, input, bool, fill))
     return input

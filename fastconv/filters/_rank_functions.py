@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.replay import note
-from fastconv._core.runtime import replayed
 from fastconv.filters import _rank_arguments as _arguments
 from fastconv.filters._linear import as_input
 from fastconv.filters._ndimage_arguments import Ints, Modes, Output, callers_level, frozen, per_axis
-from fastconv.filters._rank_arguments import as_real_input, run
+from fastconv.filters._rank_arguments import as_real_input, replayed, run
 
 
 @replayed

@@ -30,7 +30,11 @@ class RankKernel(BoundKernel):
         threads: int,
     ) -> None: ...
 
+class Subtraction(BoundKernel):
+    def __init__(self, left: np.ndarray, right: np.ndarray, out: np.ndarray, encoding: int, threads: int) -> None: ...
+
 class Module(Protocol):
     lanes: int
     RankKernel: type[RankKernel]
+    Subtraction: type[Subtraction]
     def spread(self, is_open: np.ndarray, offsets: np.ndarray, queue: np.ndarray, count: int, steps: int) -> None: ...

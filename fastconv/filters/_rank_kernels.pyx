@@ -5,7 +5,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from fastconv._core.parallel cimport Task, check_signals, run_tasks
-from fastconv._native.base.simd cimport LANES, real
+from fastconv._core.replay cimport BoundKernel
+from fastconv._native.base.simd cimport LANES, divide_up, real
 from fastconv._native.base.tensor cimport Size
 from fastconv.filters.operations cimport Encoding
 
@@ -19,6 +20,7 @@ include "../_native/ranks/job.pxi"
 include "../_native/ranks/sliding.pxi"
 include "../_native/ranks/ordinals.pxi"
 include "../_native/ranks/histograms.pxi"
+include "../_native/ranks/differences.pxi"
 
 cdef enum:
     SPREAD_BETWEEN_SIGNAL_CHECKS = 1024  # elements
@@ -133,6 +135,29 @@ cdef inline int window_number(const StencilAxis* axis) noexcept:
 
 cdef inline Edges edges_at(const int64_t* offsets, Size count) noexcept:
     return Edges(offsets, offsets + count // 2, count // 2)
+
+
+@cython.final
+cdef class Subtraction(BoundKernel):
+    """`left` less `right`, which are the bytes of arrays like `out`. It returns 1 if an integer does not fit."""
+
+    cdef DifferenceJob job
+    cdef int threads
+
+    def __init__(
+        self, const uint8_t[::1] left, const uint8_t[::1] right, uint8_t[::1] out, Encoding encoding, int threads
+    ):
+        if not left.shape[0] == right.shape[0] == out.shape[0] > 0:
+            raise ValueError("the arrays must have the same size, and hold elements")
+        self.arrays[0], self.arrays[1], self.arrays[2] = <void*>&left[0], <void*>&right[0], &out[0]
+        self.job.count, self.job.encoding, self.threads = out.shape[0] // sizeof(real), encoding, threads
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef DifferenceJob job = self.job
+        cdef bint overflows = False
+        job.left, job.right, job.out, job.overflows = <key*>arrays[0], <key*>arrays[1], <key*>arrays[2], &overflows
+        run_tasks(difference_task, &job, divide_up(job.count * sizeof(real), SUBTRACTED_BYTES), 0, self.threads)
+        return overflows
 
 
 def spread(uint8_t[::1] is_open, const int64_t[::1] offsets, int64_t[::1] queue, Size count, Size steps):

@@ -10,7 +10,7 @@ import numpy as np
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64, empty, is_native
 from fastconv._core.borders import BORDERS, CONSTANT, read_padded
-from fastconv._core.replay import note
+from fastconv._core.replay import note, temporary
 from fastconv.filters._linear import Filter
 from fastconv.filters._numbers import rounding_for, store, value_range
 from fastconv.filters._programs import program
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from fastconv.filters._rank_kernels import Module, RankKernel
 
 _BUILDS: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: FLOAT32, 8: FLOAT64}
+_ENCODINGS = {"u": UNSIGNED, "b": BOOLEAN, "i": SIGNED}
 _MOST_PLAIN_BOX_ROWS = 8  # above which folding them is quicker
 _MOST_BOX_PLANES = 5  # above which they get a pass of their own
 _LONGEST_SHORT_AXIS = 12
-_WORD_BYTES = 7  # a replay takes ints of up to 59 bits
 _LARGEST_NETWORK = 512  # in elements of the footprint
 _PLANNING_CYCLES = 3000  # of an exchange: a tenth of the real cost, since a plan is kept
 
@@ -81,28 +81,13 @@ class Neighbourhood(NamedTuple):
 class Rank(Filter):
     """Picks one element of each window. An int counts from the lowest, or the highest; a float is a percentile."""
 
-    __slots__ = ("is_from_array", "neighbourhood", "omits", "place", "rank", "spelling")
+    __slots__ = ("neighbourhood", "omits", "place", "rank")
 
     def __init__(self, neighbourhood: Neighbourhood, place: float, omits: bool = False) -> None:
         self.neighbourhood, self.place, self.omits = neighbourhood, place, omits
         count = neighbourhood.size
         rank = int(self._rank_among(count)) if place not in (0, -1) else int(place)
         self.rank = -1 if rank == count - 1 else rank
-        self.is_from_array = False  # so the public function's call cannot be replayed, and `result` should be
-        self.spelling: tuple[tuple[Any, ...], tuple[int, ...] | None, float, bool] | None = None
-
-    def result(self, input: np.ndarray, fill: Any) -> np.ndarray:
-        """Filter into a new array of the input's dtype, by a call that can be replayed."""
-        spans, footprint = self.neighbourhood
-        if self.spelling is None:
-            words = None
-            if footprint is not None:
-                packed = np.packbits(footprint).tobytes()
-                words = tuple(
-                    int.from_bytes(packed[at : at + _WORD_BYTES], "little") for at in range(0, len(packed), _WORD_BYTES)
-                )
-            self.spelling = tuple(map(tuple, spans)), words, self.place, self.omits
-        return _spelt_rank(input, *self.spelling, fill)
 
     def _rank_among(self, count: Any) -> np.ndarray:
         if isinstance(self.place, float):
@@ -186,7 +171,7 @@ class Rank(Filter):
     def _kernel(self, input: np.ndarray, out: np.ndarray, spans: Any, fill: np.generic) -> "RankKernel":
         # A NaN is the key that wins, unless it is to be left out. Among ranks it is the highest.
         nan = NAN_LOWEST if self.rank == (-1 if self.omits else 0) else NAN_HIGHEST
-        encoding = {"u": UNSIGNED, "b": BOOLEAN, "i": SIGNED, "f": nan}[out.dtype.kind]
+        encoding = _ENCODINGS.get(out.dtype.kind, nan)
         return rank_kernels(out.itemsize).RankKernel(input, out, spans, encoding, _infinity(out.dtype), fill.tobytes())
 
     def _run_program(
@@ -241,8 +226,7 @@ class Rank(Filter):
                 depths = np.arange(planes, dtype=np.int64)
                 return self._run_program(kernel, out.size, depths, box, rank_kernels(out.itemsize).lanes, folds)
             alone = kernel.roles[0]
-        note(None)
-        middle = np.empty_like(out)
+        middle = temporary(np.empty_like(out))
         self._pick_in_box(input, middle, [spans[alone]], fill)
         return self._pick_in_box(middle, out, spans[:alone] + spans[alone + 1 :], fill)
 
@@ -261,18 +245,8 @@ class Rank(Filter):
             target[...] = result[tuple(map(slice, target.shape))]
 
 
-@runtime.replayed
-def _spelt_rank(
-    input: np.ndarray, spans: tuple[Any, ...], words: tuple[int, ...] | None, place: float, omits: bool, fill: Any
-) -> np.ndarray:
-    """A replay compares plain numbers and not the values in arrays, so the footprint comes as words of bits."""
-    footprint, shape = None, [length for _, length, *_ in spans]
-    if words is not None:
-        packed = np.frombuffer(b"".join(word.to_bytes(_WORD_BYTES, "little") for word in words), np.uint8)
-        footprint = np.unpackbits(packed, count=math.prod(shape)).view(bool).reshape(shape)
-    out = empty(input.shape, input.dtype.newbyteorder("="))
-    Rank(Neighbourhood(tuple(Span(*span) for span in spans), footprint), place, omits).write(input, out, Rules(fill))
-    return out
+#: Copies an array, in a way that can be replayed.
+COPY = Rank(Neighbourhood(()), 0)
 
 
 class _MetNanError(Exception):
@@ -282,6 +256,16 @@ class _MetNanError(Exception):
 @runtime.per_instruction_set
 def rank_kernels(itemsize: int) -> "Module":
     return runtime.kernels(_BUILDS[itemsize], "_rank_kernels")
+
+
+def subtract(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> bool:
+    """For arrays of one native dtype in C order. Returns whether all the differences fit."""
+    cycles, encoding = out.nbytes / 8, _ENCODINGS.get(out.dtype.kind, NAN_HIGHEST)
+    as_bytes = [array.reshape(-1).view(np.uint8) for array in (left, right, out)]
+    kernel = rank_kernels(out.itemsize).Subtraction(*as_bytes, encoding, runtime.threads_for(cycles))
+    fits = not kernel()
+    note(kernel if fits else None, cycles)
+    return fits
 
 
 @functools.cache

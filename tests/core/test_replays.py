@@ -22,9 +22,10 @@ import fastconv as fc
 from fastconv import ndimage, signal
 from fastconv._core import runtime
 from fastconv._core.frame import Frame
-from fastconv.filters import _direct
+from fastconv.filters import _direct, _ranks
 
 IMAGES, WEIGHTS, PICTURE = (2, 4, 9, 8), (6, 4, 3, 3), (14, 17)
+CROSS, TAPS = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]]), np.float32([1, -2, 0.5, 3, 1, 2, -1])
 WINOGRAD = {"padding": 1, "algorithm": "winograd"}
 
 # Each is a function of arrays alone, and their shapes. All are repeated without Python.
@@ -61,6 +62,17 @@ CALLS = {
     "uniform_filter": (partial(ndimage.uniform_filter, size=4), PICTURE),
     "sobel": (ndimage.sobel, PICTURE),
     "laplace": (ndimage.laplace, PICTURE),
+    "median_filter": (partial(ndimage.median_filter, footprint=CROSS), PICTURE),
+    "long box": (partial(ndimage.maximum_filter, size=np.int64(7)), (8, 9, 20)),
+    "white_tophat": (partial(ndimage.white_tophat, footprint=CROSS), PICTURE),
+    "gradient": (partial(ndimage.morphological_gradient, size=3, mode="constant"), PICTURE),
+    "upfirdn": (partial(signal.upfirdn, TAPS, up=3, down=2), (2, 51)),
+    "upfirdn, extended": (partial(signal.upfirdn, TAPS, down=3, mode="wrap", axis=0), (50, 2)),
+    "resample_poly": (partial(signal.resample_poly, up=20, down=17, window=TAPS.repeat(9)), (100,)),
+    "decimate": (partial(signal.decimate, q=2, ftype="fir"), (90,)),
+    "lfilter": (partial(signal.lfilter, TAPS, np.float32(2)), (50,)),
+    "filtfilt": (partial(signal.filtfilt, TAPS, np.ones(1)), (2, 50)),
+    "savgol_filter": (partial(signal.savgol_filter, window_length=5, polyorder=2, mode="wrap"), (50,)),
 }
 every_call = pytest.mark.parametrize("name", CALLS)
 
@@ -74,7 +86,11 @@ def nothing_is_recorded():
 def replays_only():
     """Fail any call that takes the long way."""
     refuse = mock.Mock(side_effect=AssertionError("the call was not repeated"))
-    with mock.patch.object(Frame, "view", refuse), mock.patch.object(_direct, "_is_done", refuse):
+    with (
+        mock.patch.object(Frame, "view", refuse),
+        mock.patch.object(_direct, "_is_done", refuse),
+        mock.patch.object(_ranks, "rank_kernels", refuse),
+    ):
         yield
 
 
@@ -318,6 +334,9 @@ def test_a_list_that_is_changed_in_place():
         lambda out: ndimage.correlate(P, K, out),
         lambda out: ndimage.laplace(P, out),
         lambda out: ndimage.sobel(P, output=out),
+        lambda out: ndimage.minimum_filter(P, None, CROSS, out),
+        lambda out: ndimage.black_tophat(P.astype(np.int16), 3, output=out),
+        lambda out: ndimage.binary_closing(P > 0, output=out),
     ],
 )
 def test_a_given_output_is_written_on_every_call(function):
@@ -327,6 +346,49 @@ def test_a_given_output_is_written_on_every_call(function):
         assert function(out) is out
         np.testing.assert_array_equal(out, expected)
         assert not np.shares_memory(function(None), out)
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda footprint: ndimage.grey_opening(P, None, footprint), CROSS),
+        (lambda structure: ndimage.grey_dilation(P, structure=structure - 1), np.ones((3, 3))),
+        (lambda structure: ndimage.binary_opening(P > -1, structure, 2), CROSS > 0),
+        (lambda size: ndimage.median_filter(P, size + 2), np.array([1, 1])),
+        (lambda taps: signal.upfirdn(taps, P), TAPS),
+        (lambda taps: signal.upfirdn(x=P, h=taps, up=2), TAPS),
+        (lambda taps: signal.lfilter(taps, 1, P, zi=np.ones((1, 6))), TAPS),
+        (lambda taps: signal.filtfilt(taps, 1, P.ravel()), TAPS),
+    ],
+)
+def test_footprints_and_taps_that_are_changed_in_place(function, values):
+    changed = values.copy()
+    changed.flat[1] = 0
+    array, expected = values.copy(), [first_outcome(function, each) for each in (values, changed)]
+    assert expected[0] != expected[1]
+    for index in 0, 1, 0, 1:
+        array[...] = (values, changed)[index]
+        assert outcome(function, array) == expected[index]
+    with replays_only():
+        assert outcome(function, values) == expected[0]
+
+
+def test_a_repeated_call_checks_its_output():
+    picture, out = np.arange(12, dtype=np.int8).reshape(3, 4), np.empty((3, 4), np.int8)
+    gradient = partial(ndimage.morphological_gradient, size=3)
+    expected = gradient(picture, output=out).copy()
+    with replays_only():
+        assert gradient(picture, output=out) is out
+    with pytest.raises(OverflowError):
+        gradient(np.where(picture % 2, 100, -100).astype(np.int8), output=out)
+    np.testing.assert_array_equal(out, expected)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        gradient(picture, output=out)
+
+    expected = ndimage.maximum_filter(P, 3, output=np.empty_like(P))
+    memory = np.concatenate([P, P])
+    np.testing.assert_array_equal(ndimage.maximum_filter(memory[:14], 3, output=memory[5:19]), expected)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,20 @@ def test_results_that_do_not_fit_are_refused():
         ndimage.black_tophat(np.uint8([5, 5, 5]), 3, mode="constant")
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"])
+def test_a_difference_that_does_not_fit_is_noticed_anywhere(instruction_set, dtype):
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    for place in 0, 69_000, 70_000:
+        array = np.zeros(70_001, dtype)
+        array[place] = highest
+        assert_array_equal(ndimage.white_tophat(array, 3, mode="wrap"), array)
+        array[place] = lowest or highest
+        # Each output is the element before it less the one after.
+        with pytest.raises(OverflowError, match=dtype):
+            ndimage.morphological_gradient(array, footprint=[0, 0, 1], mode="wrap")
+
+
 def test_heights_on_booleans_are_left_to_scipy(theirs):
     array, keywords = np.random.default_rng(5).random((9, 9)) < 0.7, {"structure": np.ones((3, 3))}
     assert_array_equal(ndimage.white_tophat(array, **keywords), theirs.white_tophat(array, **keywords), strict=True)
