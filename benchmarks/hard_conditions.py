@@ -1,4 +1,4 @@
-"""Time convolution on hard data, beside a busy process and at ten times the size, and count its tasks for 64 cores.
+"""Time convolution on hard data and beside a busy process, and count its tasks for 64 cores.
 
 Run it with nothing else running: python benchmarks/hard_conditions.py
 """
@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -68,24 +67,6 @@ def busy_core():
         print(f"  {beside / alone:5.2f}  batch, channels and size {shape}: {alone * 1e3:.2f} ms alone")
 
 
-def growth():
-    print("Time and peak memory at ten times the positions, over those at 1x64x224x224")
-    for name, run in {
-        "forward": lambda input, weight: fc.conv2d(input, weight, padding=1),
-        "backward": lambda input, weight: fc.conv2d_backward(input, input, weight, padding=1),
-        "max pool": lambda input, _: fc.max_pool2d(input, 3, 2, 1),
-    }.items():
-        figures = []
-        for size in (224, 708):
-            call = partial(run, *layer(1, 64, size))
-            taken = seconds(call)
-            tracemalloc.start()
-            call()
-            figures.append((taken, tracemalloc.get_traced_memory()[1]))
-            tracemalloc.stop()
-        print(f"  {figures[1][0] / figures[0][0]:5.1f} {figures[1][1] / figures[0][1]:5.1f}  {name}")
-
-
 def tasks(cores=64):
     print(f"A model, not a measurement: tasks, and the share of {cores} cores that equal tasks would keep busy")
     print("  forward       input         weight")
@@ -103,5 +84,4 @@ def tasks(cores=64):
 if __name__ == "__main__":
     hard_data()
     busy_core()
-    growth()
     tasks()

@@ -1,6 +1,6 @@
 """Blur an array on disk that is four times as large as all the memory of a local Dask cluster's workers.
 
-Needs `pip install ".[dask]" distributed`, and temporary disk space of twice the array's size.
+Needs `pip install ".[dask]" "distributed>=2024.8"`, and temporary disk space of twice the array's size.
 """
 
 import argparse

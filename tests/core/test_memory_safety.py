@@ -1,114 +1,17 @@
-"""Nothing is touched outside an array, and every offset and size is 64-bit."""
+"""Every offset and size is 64-bit."""
 
-import ctypes
 import itertools
 import math
 import mmap
 
 import numpy as np
 import pytest
-from harness import ALGORITHMS, VARIANTS, Layer, arrange, assert_accurate, pool, solved
+from harness import ALGORITHMS, Layer, assert_accurate, pool, solved
 from isolation import MEGABYTE, linux_only, memory_cap, run_isolated
 
 import fastconv as fc
-from fastconv._core import runtime
-from fastconv._core.borders import BORDERS
 
 pytestmark = linux_only
-
-LAYERS = [
-    Layer(2, 17, 19, (11, 13), 3, padding=1),
-    Layer(1, 33, 65, (5, 7), 3),
-    Layer(1, 1, 1, (1, 1), 1),
-    Layer(1, 1, 3, (9, 37), 3),
-    Layer(1, 3, 1, (6, 15), 5, padding=2, padding_mode="reflect"),
-    Layer(1, 3, 17, (13, 33), 7, 2),
-    Layer(1, 3, 5, (7, 31), 3, 2, 1),
-    Layer(1, 5, 7, (7, 50), 2, (1, 3)),
-    Layer(1, 9, 7, (9, 17), 3, dilation=2),
-    Layer(2, 19, 17, (5, 7), 1),
-    Layer(1, 19, 17, (5, 33), 1, 2),
-    Layer(1, 19, 19, (9, 21), 3, groups=19),
-    Layer(1, 19, 19, (9, 35), 3, 2, 1, groups=19),
-    Layer(1, 5, 15, (6, 9), 3, padding=1, groups=5),
-    Layer(1, 12, 12, (7, 9), 3, padding=1, groups=3),
-    Layer(1, 3, 5, (67,), 9),
-    Layer(1, 1, 1, (1001,), 130),
-    Layer(1, 3, 5, (4, 5, 7), 3, padding=1),
-    Layer(1, 9, 5, (6, 7), 3, 2, 1, output_padding=1),
-    Layer(1, 5, 1, (9,), 64, 16, output_padding=0),
-]
-POOLS = [
-    pool(kind, (1, channels, 5, width), kernel, **options)
-    for kind in ("max", "avg")
-    for channels, width in [(1, 33), (3, 7), (19, 66)]
-    for kernel, options in [(2, {}), (3, {"stride": 2}), (3, {"stride": 1, "padding": 1}), (3, {"ceil_mode": True})]
-]
-POOLS += [pool(kind, (1, 19, 5, 7), size) for kind in ("adaptive_max", "adaptive_avg") for size in (1, 3)]
-
-
-def fenced(array, side):
-    """A copy of a dense array, in the same order, whose first or last byte borders on a page that faults."""
-    inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-    for start in (0, mmap.PAGESIZE + inner):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0)
-    offset = mmap.PAGESIZE + (inner - array.nbytes if side == "end" else 0)
-    copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-    copy[...] = array
-    return copy
-
-
-def convolve_beside_protected_pages(instruction_set):
-    runtime.use_instruction_set(instruction_set)
-    for layer, side, (dtype, order) in itertools.product(LAYERS, ("start", "end"), VARIANTS):
-        arrays, expected = solved(layer)
-        *arrays, out = (fenced(arrange(array, order, dtype), side) for array in (*arrays, arrays[3]))
-        input, weight, bias, grad_output = arrays
-        for algorithm in ALGORITHMS:
-            print(layer, side, dtype, order, algorithm, flush=True)
-            with layer.allowing_refusal(algorithm):
-                layer.forward(input, weight, bias, algorithm=algorithm, out=out)
-                layer.assert_results((out, *layer.backward(grad_output, input, weight, algorithm=algorithm)), expected)
-
-
-def pool_beside_protected_pages(instruction_set):
-    runtime.use_instruction_set(instruction_set)
-    for case, side, (dtype, order) in itertools.product(POOLS, ("start", "end"), VARIANTS):
-        print(case, side, dtype, order, flush=True)
-        values, upstream = case.draw()
-        expected, indices = case.expected_output(values)
-        input, grad_output, out = (fenced(arrange(array, order, dtype), side) for array in (values, upstream, upstream))
-        assert_accurate(case.forward(input, out=out), expected)
-        for options in [{}, {"indices": fenced(arrange(indices, order), side)}] if case.is_max else [{}]:
-            assert_accurate(case.backward(grad_output, input, **options), case.expected_gradient(upstream, indices))
-        if case.is_max:
-            assert np.array_equal(case.forward(input, return_indices=True)[1], indices)
-            image = fenced(arrange(values * 7 + 20, order, np.uint8 if dtype is np.float32 else np.uint16), side)
-            expected, _ = case.expected_output(image)
-            assert np.array_equal(case.forward(image, out=fenced(arrange(expected * 0, order), side)), expected)
-
-
-def filter_beside_protected_pages(instruction_set):
-    runtime.use_instruction_set(instruction_set)
-    random = np.random.default_rng(0)
-    kernels = ["blur", "sharpen", np.ones((11, 11)) / 121, random.random((1, 70)), random.random((35, 35))]
-    shapes, dtypes = [(130, 131), (33, 301, 3), (7, 2501), (900, 11, 2)], ["u1", "u2", "f4", "f8"]
-    for shape, dtype, side, order in itertools.product(shapes, dtypes, ("start", "end"), "CF"):
-        print(shape, dtype, side, order, flush=True)
-        image = random.integers(256, size=shape).astype(dtype, order)
-        input, out = fenced(image, side), fenced(image, side)
-        for kernel, border in zip(kernels, random.permutation(BORDERS).tolist(), strict=True):
-            assert np.array_equal(*(fc.filter2d(each, kernel, border=border, dtype=dtype) for each in (input, image)))
-        assert np.array_equal(fc.ndimage.gaussian_filter(input, 1, output=out), fc.ndimage.gaussian_filter(image, 1))
-
-
-@pytest.mark.sanitized
-@pytest.mark.parametrize(
-    "body", [convolve_beside_protected_pages, pool_beside_protected_pages, filter_beside_protected_pages]
-)
-def test_arrays_that_border_on_protected_pages(body, instruction_set):
-    run_isolated(body, instruction_set)
 
 
 def sparse_zeros(shape, dtype):

@@ -39,6 +39,7 @@ def layer(kind, units, direction="forward", lengths=None, dtype=np.float32, **at
 
 @pytest.mark.parametrize(("kind", "attributes"), VARIANTS)
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.sanitized
 def test_layers(kind, attributes, direction, instruction_set):
     for units, lengths in [(1, [6]), (19, [6, 1, 3, 6, 2]), (70, [*range(1, 7)] * 3), (32, None)]:
         model, input = layer(kind, units, direction, lengths, **attributes), random(6, len(lengths or "ab"), 5)

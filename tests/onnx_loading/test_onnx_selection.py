@@ -10,6 +10,7 @@ from fastconv.onnx import load
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.sanitized
 def test_grid_sample(mode, padding_mode, align_corners, instruction_set):
     torch = pytest.importorskip("torch")
     b = Builder(20)
@@ -32,6 +33,7 @@ def test_grid_sample_far_outside():
 @pytest.mark.parametrize(
     ("most", "overlap", "score"), [(1000, 0.3, 0.0), (17, 0.0, -9.0), (5, 0.5, 9.0), (0, 0.5, 0.0)]
 )
+@pytest.mark.sanitized
 def test_non_max_suppression(center_point_box, most, overlap, score, instruction_set):
     b = Builder()
     kept = b.NonMaxSuppression("boxes", "scores", [most], [overlap], [score], center_point_box=center_point_box)
