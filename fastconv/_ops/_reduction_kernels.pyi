@@ -5,6 +5,7 @@ import numpy as np
 
 from fastconv._core.activation import Activation
 from fastconv._core.program import Work
+from fastconv._core.replay import BoundKernel
 
 class BoundReduction(Work):
     def __init__(
@@ -20,7 +21,11 @@ class BoundReduction(Work):
         activation: Activation,
         threads: int,
     ) -> None: ...
+    def for_replays(self) -> BoundKernel | None: ...
+
+class ReplayedReduction(BoundKernel): ...
 
 class Module(Protocol):
     lanes: int
     BoundReduction: type[BoundReduction]
+    ReplayedReduction: type[ReplayedReduction]

@@ -2,8 +2,9 @@
 
 from cpython.mem cimport PyMem_Free
 
-from fastconv._core.parallel cimport Task
+from fastconv._core.parallel cimport Round, Task, run_tasks
 from fastconv._core.program cimport Work, new_zeros
+from fastconv._core.replay cimport BoundKernel
 from fastconv._native.base.activation cimport activation_from
 from fastconv._native.base.simd cimport LANES, divide_up, real, whole_vectors
 from fastconv._native.base.tensor cimport Size
@@ -38,6 +39,18 @@ cdef Size fold_for(Size rows, Size columns) noexcept:
     while fold * columns % LANES:
         fold += 1
     return fold if fold * columns <= MOST_COLUMNS and rows >= 16 * fold else 1
+
+
+cdef class ReplayedReduction(BoundKernel):
+    cdef Reduction job
+    cdef Round round
+    cdef size_t scratch_bytes
+    cdef int threads
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Reduction job = self.job
+        job.input.data, job.output.data = <real*>arrays[0], <real*>arrays[1]
+        return run_tasks(self.round.task, &job, self.round.count, self.scratch_bytes, self.threads)
 
 
 cdef class BoundReduction(Work):
@@ -84,6 +97,14 @@ cdef class BoundReduction(Work):
 
     def __dealloc__(self):
         PyMem_Free(self.job.partials)
+
+    def for_replays(self):
+        """The same work for any arrays of these layouts, or None if it keeps partial results."""
+        cdef ReplayedReduction kernel = ReplayedReduction()
+        kernel.job, kernel.round = self.job, self.rounds[0]
+        kernel.scratch_bytes, kernel.threads = self.scratch_bytes, self.threads
+        kernel.arrays[0], kernel.arrays[1] = self.job.input.data, self.job.output.data
+        return kernel if self.round_count == 1 else None
 
     cdef int plan_along_rows(self) except -1:
         cdef Reduction* job = &self.job

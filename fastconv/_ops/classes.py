@@ -6,10 +6,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._core.arrays import as_array, as_native, check_real, tracer_among, working_dtype
 from fastconv._core.geometry import whole_number
+from fastconv._core.replay import note
+from fastconv._core.runtime import replayed
 from fastconv._ops.operations import Operation
-from fastconv._ops.reduction import bind_reduction
+from fastconv._ops.reduction import bind_reduction, reduction_cycles
 
 
+@replayed
 def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
     """Turn scores into probabilities along an axis: ``exp(input) / sum(exp(input))``, without overflow.
 
@@ -26,7 +29,9 @@ def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
     result = np.empty_like(scores)
     if result.size:
         order = sorted(range(result.ndim), key=lambda axis: -result.strides[axis])
-        bind_reduction(Operation.SOFTMAX, result, scores, (axis,), order)()
+        work = bind_reduction(Operation.SOFTMAX, result, scores, (axis,), order)
+        work()
+        note(work.for_replays(), reduction_cycles(Operation.SOFTMAX, result.size))
     return result
 
 

@@ -4,19 +4,26 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.activation import IDENTITY, Activation
 from fastconv._core.geometry import Shape
-from fastconv._core.program import Work
 from fastconv._ops import reduction_kernels
 from fastconv._ops.operations import Operation
+
+if TYPE_CHECKING:
+    from fastconv._ops._reduction_kernels import BoundReduction
 
 _LONGEST_ROW = 16384  # that stays in the cache between its passes
 _LONGEST_RUN = 128
 _SMALLEST_MATRIX = 256
+
+
+def reduction_cycles(operation: Operation, size: int) -> float:
+    return size * (1.5 if operation >= Operation.NORMALIZE else 0.4)
 
 
 def bind_reduction(
@@ -33,7 +40,7 @@ def bind_reduction(
     epsilon: float = 0,
     centers: bool = True,
     activation: Activation = IDENTITY,
-) -> Work:
+) -> "BoundReduction":
     """Work on an input that is not empty. `out` keeps all its axes, and may be the input itself.
 
     `order` lists the axes as they lie in memory, from the outermost. With the shape it fixes the order of each sum.
@@ -44,7 +51,7 @@ def bind_reduction(
         weight = np.ones((), input.dtype) if weight is None else weight
         bias = np.full((), -0.0, input.dtype) if bias is None else bias
     grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), module.lanes)
-    threads = runtime.threads_for(input.size * (1.5 if operation >= Operation.NORMALIZE else 0.4))
+    threads = runtime.threads_for(reduction_cycles(operation, input.size))
     extras = (weight, bias, slopes, addend)
     return module.BoundReduction(operation, out, input, extras, grouped, run, epsilon, centers, activation, threads)
 

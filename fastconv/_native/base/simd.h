@@ -171,6 +171,8 @@ static __attribute__((noinline, cold)) void store_lanes(real *target, vec value,
 }
 PRIMITIVE vec load_part(const real *source, int count) {
 #if X86_FLOAT_BYTES == 32
+    /* A masked load takes the turn of a multiplication, and GCC keeps it even when it knows that no lane is masked. */
+    if (__builtin_constant_p(count) && count == LANES) return load(source);
     return INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count));
 #else
     return count == LANES ? load(source) : load_lanes(source, count);

@@ -150,6 +150,7 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
     cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
     cdef Size width = job.plan.axes[X].kernel, spacing = job.plan.spacing, member, tap, left
     cdef bint is_wide = TILE_VECTORS > 2 and not form.permuted
+    cdef bint holds_five = is_wide or (sizeof(vec) == 32 and not (form.permuted or form.gradient))  # taps in registers
     cdef int output
     if depthwise.fetches_input:
         fetch_strips(
@@ -179,7 +180,7 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
         strip.order, tap = depthwise.orders[member], 0
         while tap < width:
             left = width - tap
-            if depthwise.slide == 2 and left >= 5 and is_wide:
+            if depthwise.slide == 2 and left >= 5 and holds_five:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, 2, form)
             elif depthwise.slide == 2 and left >= 3 and not form.permuted:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 2, form)
@@ -189,7 +190,7 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 2, 1, form)
             elif is_wide and left >= 7:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 7, 1, form)
-            elif is_wide and left == 5:
+            elif holds_five and (left == 5 or left == 7):
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 5, 1, form)
             else:
                 tap += slide_rows(depthwise, &strip, tap, 1, outputs, 3, 1, form)
@@ -207,7 +208,12 @@ cdef inline void run_vectors(const Depthwise* depthwise, Strip strip, Size group
     while groups > 0:
         strip.input_lanes = min(groups, per_vector) * inputs
         strip.output_lanes = min(groups, per_vector) * outputs
-        run_strip(depthwise, strip, form)
+        if sizeof(vec) < 64 and form.length >= STRIP and not form.permuted and groups >= LANES:
+            # Only AVX-512 masks its loads for nothing.
+            strip.input_lanes = strip.output_lanes = LANES
+            run_strip(depthwise, strip, form)
+        else:
+            run_strip(depthwise, strip, form)
         strip.input_channel += strip.input_lanes
         strip.out += strip.output_lanes
         strip.residual += strip.output_lanes if strip.residual else 0

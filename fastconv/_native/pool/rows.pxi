@@ -61,9 +61,9 @@ cdef inline void reduce_down(
     cdef const real* ahead = source + (depth - 1) * band.depth_step + height * band.height_step + band.ahead
     cdef Size z, y, x = 0
     cdef vec result
-    cdef int lanes
+    cdef int lanes = min(band.inputs, LANES)
     while x < band.inputs:
-        lanes = min(band.inputs - x, LANES)
+        x = min(x, band.inputs - lanes)  # the last vector overlaps the one before, since masked stores can be slow
         result = load_part(source + x, lanes)
         for z in range(depth):
             for y in range(z == 0, height):
@@ -103,7 +103,8 @@ cdef inline void reduce_along(
                 result /= splat(band.divisor)
             elif averages:
                 result /= load(band.counted + x) * splat(band.rows[row].counted)
-            store_part(plane + band.rows[row].target + x, result, min(band.outputs - x, band.per_vector))
+            # The next store overwrites the spare lanes.
+            store_part(plane + band.rows[row].target + x, result, min(band.outputs - x, LANES))
             x += band.per_vector
             elements += band.per_vector * band.stride
             left -= band.per_vector * band.stride

@@ -7,7 +7,9 @@ from libc.string cimport memcpy
 from fastconv._native.base.narrow cimport (
     Division, divided, load_bytes, load_words, nearest_floats, store_bytes, store_floats, store_words,
 )
-from fastconv._native.base.simd cimport LANES, TILE_VECTORS, divide_up, load, prefetch, real, rounded, splat, store, vec
+from fastconv._native.base.simd cimport (
+    LANES, TILE_VECTORS, divide_up, load, opaque, prefetch, real, rounded, splat, store, vec,
+)
 from fastconv._native.base.tensor cimport Size
 
 cdef enum:
@@ -249,6 +251,10 @@ cdef inline void add_row(
     cdef vec weight
     cdef Size tap
     cdef int row, column
+    # Or the compiler would carry weights and offsets from row to row, in more registers than there are.
+    weights = <const real*>opaque(weights)
+    if grid.source == REALS:
+        elements, start = <const real*>opaque(elements + start), 0
     for tap in range(grid.width):
         for column in range(grid.vectors):
             loaded[column] = rounded(load_as(grid.source, elements, start + tap * step + column * LANES))
