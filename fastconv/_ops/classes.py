@@ -1,15 +1,20 @@
 """From scores to probabilities, and from labels to one-hot targets."""
 
+import math
+
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._core.arrays import as_array, as_native, check_real, tracer_among, working_dtype
+from fastconv._core.arrays import as_array, as_native, check_real, empty, tracer_among, working_dtype
 from fastconv._core.geometry import whole_number
 from fastconv._core.replay import note
-from fastconv._core.runtime import replayed
+from fastconv._core.runtime import replayed, threads_for
+from fastconv._ops.labels import mark_classes
 from fastconv._ops.operations import Operation
 from fastconv._ops.reduction import bind_reduction, reduction_cycles
+
+_COMPILED_LABELS = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 @replayed
@@ -59,13 +64,27 @@ def one_hot(
     labels = as_array(labels, "labels")
     check_real(labels.dtype, "labels")
     axis = normalize_axis_index(axis, labels.ndim + 1)
-    right = (labels >= 0) & np.isfinite(labels) & (labels == np.floor(labels))
+    one = np.ones(1, dtype)
+    if one.dtype.kind not in "biufc":
+        raise TypeError(f"dtype must be one of numbers, got {one.dtype}")
+    count = None if num_classes is None else whole_number(num_classes, "num_classes", 1)
+    if count is None or labels.dtype not in _COMPILED_LABELS:
+        count = _checked_classes(labels, count)
+    result = empty((*labels.shape[:axis], count, *labels.shape[axis:]), one.dtype)
+    if result.size:
+        numbers = np.require(labels, labels.dtype if labels.dtype in _COMPILED_LABELS else np.int64, "CA")
+        outer, threads = math.prod(labels.shape[:axis]), threads_for(3 * labels.size + result.nbytes / 16)
+        if not mark_classes(result, numbers, one, outer, count, threads):
+            _checked_classes(labels, count)
+    return result
+
+
+def _checked_classes(labels: np.ndarray, count: int | None) -> int:
+    """The number of classes, if all labels name one."""
+    right = (labels >= 0) & (np.isfinite(labels) & (labels == np.floor(labels)) if labels.dtype.kind == "f" else True)
     if not right.all():
         raise ValueError(f"labels must be whole numbers from 0, got {labels[~right][0]}")
     needed = int(labels.max()) + 1 if labels.size else 0
-    count = needed if num_classes is None else whole_number(num_classes, "num_classes", 1)
-    if needed > count:
+    if count is not None and needed > count:
         raise ValueError(f"label {needed - 1} is not one of the {count} classes, 0 to {count - 1}")
-    result = np.zeros((*labels.shape[:axis], count, *labels.shape[axis:]), dtype)
-    np.put_along_axis(result, np.expand_dims(labels.astype(np.intp), axis), 1, axis)
-    return result
+    return count or needed

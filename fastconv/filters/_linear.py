@@ -8,7 +8,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import CONSTANT, WRAP
-from fastconv._core.replay import note
+from fastconv._core.replay import note, temporary
 from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
 from fastconv._core.slabs import Box
 from fastconv.filters import _engine
@@ -29,6 +29,7 @@ from fastconv.filters._numbers import (
 from fastconv.filters._window import AxisFilter, Rules, Window, blocks
 
 _LARGE_BLOCKS = 8  # times the usual size, where the work on a block is compiled and its halo is what costs
+_MOST_UNCUT_ELEMENTS = 1 << 16  # such a call can be replayed
 
 Bounds = tuple[float, float]
 
@@ -152,6 +153,8 @@ class Separable(Filter):
         may_fuse = module and (self.is_fusable or len(self.passes) == 1)
         if may_fuse and run_passes(module, input, self.passes, out, rules, self.method, truncates):
             return None
+        if module and self.passes and out.size <= _MOST_UNCUT_ELEMENTS:
+            return self._write_block(module, input, tuple(slice(0, size) for size in out.shape), out, rules, truncates)
         for block, kept, target in self.blocks(input, out, _LARGE_BLOCKS if module else 1):
             if module and self.passes:
                 self._write_block(module, block, kept, target, rules, truncates)
@@ -175,7 +178,7 @@ class Separable(Filter):
                 axes = [step.axis for step in passes[:count]]
                 shape = [(target if axis in axes else block).shape[axis] for axis in range(block.ndim)]
                 is_last = count == len(passes) and is_writable(target)
-                result = target if is_last else np.empty(shape, dtype)
+                result = target if is_last else temporary(np.empty(shape, dtype))
                 own = rules._replace(fill=inner.fill, reading=inner.reading) if is_last else inner
                 if run_passes(module, block, passes[:count], result, own, self.method, truncates):
                     break
@@ -183,6 +186,7 @@ class Separable(Filter):
                 raise AssertionError("the stencil declined one pass")
             block, passes, inner = result, passes[count:], inner._replace(fill=_as_read(inner), reading=PLAIN)
         if block is not target:
+            note(None)
             store(block, target, rules)
 
 
@@ -309,7 +313,8 @@ class _Omitting(Filter):
         return has_weights and has_arrays and is_writable(out)
 
     def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
-        note(None)
+        if isinstance(self.inner, Dense):
+            note(None)  # `total` follows from weights that may be data
         if self._is_compiled(input, out):
             self.inner.write(input, out, Rules(rules.fill, reading=NAN_AS_ZERO))
             return self.inner.write(input, out, Rules(rules.fill, KEEP, PRESENCE, DIVIDE, self.total))

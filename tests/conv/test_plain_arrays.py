@@ -93,6 +93,22 @@ def test_softmax_at_its_edges():
         fc.softmax([[1.0]], 2)
 
 
+@pytest.mark.kernel
+@pytest.mark.sanitized
+@pytest.mark.parametrize("label_dtype", ["int32", "int64", ">i4"])
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_one_hot_of_many_labels(axis, dtype, label_dtype):
+    labels = np.random.default_rng(0).integers(21, size=(41, 301)).astype(label_dtype)
+    for view in (labels, labels.T, labels[::-2]):
+        expected = np.moveaxis(np.eye(21, dtype=dtype)[view], -1, axis)
+        np.testing.assert_array_equal(fc.one_hot(view, 21, axis=axis, dtype=dtype), expected, strict=True)
+    for label, message in [(21, "label 21 is not one of the 21"), (-1, "from 0, got -1")]:
+        labels[-1, -1] = label
+        with pytest.raises(ValueError, match=message):
+            fc.one_hot(labels, 21, axis=axis, dtype=dtype)
+
+
 def test_one_hot():
     masks = RANDOM.integers(256, size=(2, 30, 40), dtype=np.uint8)
     masks[0, 0, 0] = 255

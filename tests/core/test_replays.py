@@ -22,6 +22,7 @@ import fastconv as fc
 from fastconv import ndimage, signal
 from fastconv._core import runtime
 from fastconv._core.frame import Frame
+from fastconv._ops import classes
 from fastconv.filters import _direct, _ranks
 
 IMAGES, WEIGHTS, PICTURE = (2, 4, 9, 8), (6, 4, 3, 3), (14, 17)
@@ -61,6 +62,10 @@ CALLS = {
     "gaussian_filter": (partial(ndimage.gaussian_filter, sigma=(1.5, 0.7)), PICTURE),
     "uniform_filter": (partial(ndimage.uniform_filter, size=4), PICTURE),
     "sobel": (ndimage.sobel, PICTURE),
+    "three passes": (partial(ndimage.gaussian_filter, sigma=1, mode="wrap"), (6, 7, 9)),
+    "omitting NaN": (partial(ndimage.uniform_filter, size=3, nan_policy="omit"), PICTURE),
+    "softmax": (partial(fc.softmax, axis=1), IMAGES),
+    "softmax of rows": (fc.softmax, (5, 37)),
     "laplace": (ndimage.laplace, PICTURE),
     "median_filter": (partial(ndimage.median_filter, footprint=CROSS), PICTURE),
     "long box": (partial(ndimage.maximum_filter, size=np.int64(7)), (8, 9, 20)),
@@ -89,6 +94,7 @@ def replays_only():
     with (
         mock.patch.object(Frame, "view", refuse),
         mock.patch.object(_direct, "_is_done", refuse),
+        mock.patch.object(classes, "bind_reduction", refuse),
         mock.patch.object(_ranks, "rank_kernels", refuse),
     ):
         yield
