@@ -156,10 +156,12 @@ PRIMITIVE unsigned lanes_at_least(vec left, vec right) {
 #endif
 }
 
-/* These touch only the first `count` lanes of memory, 0 to LANES. The other lanes load as zero. */
 #if X86_FLOAT_BYTES == 64
-PRIMITIVE vec load_part(const real *source, int count) { return INTRINSIC(maskz_loadu)((1u << count) - 1, source); }
-PRIMITIVE void store_part(real *target, vec value, int count) { INTRINSIC(mask_storeu)(target, (1u << count) - 1, value); }
+#define load_lanes(source, count) INTRINSIC(maskz_loadu)((1u << count) - 1, source)
+#define store_lanes(target, value, count) INTRINSIC(mask_storeu)(target, (1u << count) - 1, value)
+#elif X86_FLOAT_BYTES == 32
+#define load_lanes(source, count) INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count))
+#define store_lanes(target, value, count) INTRINSIC(maskstore)(target, (__m256i)(LANE_NUMBERS < count), value)
 #else
 static __attribute__((noinline, cold)) vec load_lanes(const real *source, int count) {
     vec value = {0};
@@ -169,24 +171,27 @@ static __attribute__((noinline, cold)) vec load_lanes(const real *source, int co
 static __attribute__((noinline, cold)) void store_lanes(real *target, vec value, int count) {
     for (int i = 0; i < count; i++) target[i] = value[i];
 }
-PRIMITIVE vec load_part(const real *source, int count) {
-#if X86_FLOAT_BYTES == 32
-    /* A masked load takes the turn of a multiplication, and GCC keeps it even when it knows that no lane is masked. */
-    if (__builtin_constant_p(count) && count == LANES) return load(source);
-    return INTRINSIC(maskload)(source, (__m256i)(LANE_NUMBERS < count));
-#else
-    return count == LANES ? load(source) : load_lanes(source, count);
 #endif
+
+/* These touch only the first `count` lanes of memory, 0 to LANES. The other lanes load as zero.
+   With AVX2, a masked load takes the turn of a multiplication, and a masked store is slower than a branch. */
+#define IS_CONSTANT(count, value) (__builtin_constant_p(count) && count == value)
+PRIMITIVE vec load_part(const real *source, int count) {
+    if (IS_CONSTANT(count, 1)) return (vec){*source};
+#if X86_FLOAT_BYTES >= 32
+    if (IS_CONSTANT(count, LANES)) return load(source);
+#else
+    if (count == LANES) return load(source);
+#endif
+    return load_lanes(source, count);
 }
 PRIMITIVE void store_part(real *target, vec value, int count) {
-    if (count == LANES) store(target, value);
-#if X86_FLOAT_BYTES == 32
-    else INTRINSIC(maskstore)(target, (__m256i)(LANE_NUMBERS < count), value);
-#else
+    if (IS_CONSTANT(count, 1)) *target = value[0];
+#if X86_FLOAT_BYTES != 64
+    else if (count == LANES) store(target, value);
+#endif
     else store_lanes(target, value, count);
-#endif
 }
-#endif
 
 #if defined(__clang__)
 #define SHUFFLE(left, right, ...) __builtin_shufflevector(left, right, __VA_ARGS__)

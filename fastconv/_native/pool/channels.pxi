@@ -181,6 +181,9 @@ cdef inline void pool_pixels(
         if backward and reduction == AVERAGE and channels == 1:
             spread_average(pixel.gradient, &pixel.owned, pixel.output[0] / pixel.divisor)
             channel = 1
+        elif reduction == LARGEST_WITH_INDEX and channels == 1:
+            pool_vectors(pool, &pixel, 0, 1, reduction, 1, backward)  # the constant makes scalar loads and stores
+            channel = 1
         while channel + TOGETHER * LANES <= channels:
             pool_vectors(pool, &pixel, channel, LANES, reduction, TOGETHER, backward)
             channel += TOGETHER * LANES

@@ -77,9 +77,10 @@ cdef inline void reduce_down(
 
 
 cdef inline void reduce_along(
-    const PoolBand* band, const real* source, real* plane, Size taps, bint averages, bint in_place,
+    const PoolBand* shared, const real* source, real* plane, Size taps, bint averages, bint in_place,
 ) noexcept nogil:
     """Read the patch, or else the `source` of windows that have one row and no padding."""
+    cdef PoolBand band = shared[0]  # or each store would have its fields read again
     cdef const real* elements
     cdef Size row, tap, x, left
     cdef vec result
@@ -98,7 +99,8 @@ cdef inline void reduce_along(
                         result, load_part(elements + tap * band.tap_step, min(left - tap * band.tap_step, LANES)),
                         averages,
                     )
-            result = permute(result, band.order)
+            if band.stride > 1:
+                result = permute(result, band.order)
             if averages and band.divisor:
                 result /= splat(band.divisor)
             elif averages:
