@@ -77,7 +77,7 @@ cdef void plan_reader(
         reader.slots[axis] = reader.spans[axis].count * reader.spans[axis].pieces
     if arrangement == CHANNELS_LAST:
         pitch = channels if channels < LANES else whole_vectors(channels)
-        if pitch * sizeof(real) % 512 == 0:
+        if pitch % (8 * LANES) == 0:  # a tile's columns would use few of the cache's sets
             pitch = off_power_of_two(pitch)
         dense_steps(reader.slots, pitch, reader.step)
         reader.channel_step, reader.size = 1, volume(reader.slots) * pitch
