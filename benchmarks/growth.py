@@ -24,8 +24,8 @@ def gradients(side):
     return partial(fc.conv2d_backward, input, input, weight, padding=1)
 
 
-def inference(side, **options):
-    return partial(fc.nn.freeze(networks.build("mobilenet_v2").eval(), **options), layer(1, 3, side)[0])
+def inference(side):
+    return partial(networks.build("mobilenet_v2").freeze(), layer(1, 3, side)[0])
 
 
 def training(side):

@@ -31,6 +31,7 @@ cdef Size MOST_ROUNDED_BYTES = 640 << 10  # of weights that are rounded together
 cdef double PIXEL_GRADIENT_HANDICAP = 1.5
 cdef Size PIXEL_GRADIENT_PANEL = 16, PIXEL_GRADIENT_POSITIONS = 2048, FEWEST_GROUP_GRADIENT_BOXES = 8
 cdef Size MOST_GRADIENT_ROWS = 640, MOST_GRADIENT_CHUNK = 256, FEW_GRADIENT_ROWS = 64, GRADIENT_POSITIONS = 128
+cdef Size SQUARE_GRADIENT_BYTES = 768  # of input channels, and of output channels
 
 # The cycles of each kind of vectors.
 ctypedef struct Estimates:
@@ -348,6 +349,10 @@ cdef Candidate plan_direct_gradient(const Problem* problem, bint unfold):
         found.panel *= problem.outputs
     else:
         panel = even_split(problem.outputs, PIXEL_GRADIENT_PANEL) if by_pixels else panel_of(problem, problem.outputs)
+        if problem.taps == 1 and not (by_pixels or problem.may_round):
+            # No other tap uses a copied pixel, so a square of channels copies least for its products.
+            most = SQUARE_GRADIENT_BYTES // problem.itemsize
+            panel = even_split(problem.outputs, most, problem.lanes)
         chunk = even_split(problem.inputs, min(most, MOST_GRADIENT_CHUNK), max(min(problem.lanes, most), 1))
         chunk = min(chunk, problem.inputs)
         found = candidate(cycles, PIXEL_VECTORS if by_pixels else CHANNEL_VECTORS, RAW, panel, chunk)
