@@ -140,7 +140,7 @@ def replayed(function: Callable[_Arguments, _Result], **roles: int) -> Callable[
 
 
 def replayed_with(**roles: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    return functools.partial(replayed, **roles)
+    return lambda function: replayed(function, **roles)
 
 
 def _checked_threads(count: int) -> int:

@@ -72,7 +72,7 @@ def one_hot(
         count = _checked_classes(labels, count)
     result = empty((*labels.shape[:axis], count, *labels.shape[axis:]), one.dtype)
     if result.size:
-        numbers = np.require(labels, labels.dtype if labels.dtype in _COMPILED_LABELS else np.int64, "CA")
+        numbers = np.require(labels, labels.dtype if labels.dtype in _COMPILED_LABELS else np.int64, ["C", "A"])
         outer, threads = math.prod(labels.shape[:axis]), threads_for(3 * labels.size + result.nbytes / 16)
         if not mark_classes(result, numbers, one, outer, count, threads):
             _checked_classes(labels, count)

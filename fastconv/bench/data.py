@@ -52,6 +52,12 @@ def _counts(shape: Shape, random: Generator) -> np.ndarray:
     return random.poisson(0.1 * 1000 ** _photo(shape, random))
 
 
+def _bell(shape: Shape, _: Generator) -> np.ndarray:
+    """exp(-t²/2), out to where it underflows. Its peak is 1 even where few samples all miss the centre."""
+    squares = _squared_radius(shape, 40)
+    return np.exp((squares.min() - squares) / 2)
+
+
 def _audio(shape: Shape, random: Generator) -> np.ndarray:
     """Loud tones and noise along the last axis, limited to full scale."""
     seconds = np.arange(shape[-1]) / SAMPLE_RATE
@@ -79,8 +85,7 @@ INPUTS: dict[str, Callable[[Shape, Generator], np.ndarray]] = {
     # A faint signal on a large background, as from a camera's dark level or a barometer.
     "offset": lambda shape, random: 0.8 + random.normal(0, 0.01, shape),
     **SOUNDS,
-    # exp(-t²/2), out to where it underflows.
-    "bell": lambda shape, _: np.exp(-_squared_radius(shape, 40) / 2),
+    "bell": _bell,
 }
 WEIGHTS: dict[str, Callable[[Shape, Generator], np.ndarray]] = {
     "box": lambda shape, _: _normalized(np.ones(shape)),

@@ -261,8 +261,8 @@ def rank_kernels(itemsize: int) -> "Module":
 def subtract(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> bool:
     """For arrays of one native dtype in C order. Returns whether all the differences fit."""
     cycles, encoding = out.nbytes / 8, _ENCODINGS.get(out.dtype.kind, NAN_HIGHEST)
-    as_bytes = [array.reshape(-1).view(np.uint8) for array in (left, right, out)]
-    kernel = rank_kernels(out.itemsize).Subtraction(*as_bytes, encoding, runtime.threads_for(cycles))
+    first, second, target = (array.reshape(-1).view(np.uint8) for array in (left, right, out))
+    kernel = rank_kernels(out.itemsize).Subtraction(first, second, target, encoding, runtime.threads_for(cycles))
     fits = not kernel()
     note(kernel if fits else None, cycles)
     return fits
