@@ -86,9 +86,23 @@ cdef class Recording:
     cdef object kind  # of the result
     cdef list outputs
     cdef Py_ssize_t temporary_bytes
+    cdef Py_ssize_t size  # that it keeps, in bytes
     cdef list kernels
     cdef bytes places  # a `Place` for each array of each kernel
     cdef list constants
+    cdef list settings  # the numbers of the arrays whose values the plan followed from, each with its memory
+
+    cdef bint matches(self, const Signature* signature) except -1:
+        cdef bytes memory
+        cdef int index
+        if len(self.signature) != signature.length * sizeof(int64_t):
+            return False
+        if memcmp(<const char*>self.signature, signature.words, len(self.signature)):
+            return False
+        for index, memory in self.settings:
+            if memcmp(<const char*>memory, <const char*>signature.starts[index], len(memory)):
+                return False
+        return True
 
     cdef object run(self, Signature* signature):
         cdef void** arrays = signature.arrays
@@ -125,13 +139,14 @@ cdef class Recording:
 cdef class Notes:
     """What a call says of its work. It keeps the arrays alive, so that no other can take the address of one."""
 
-    cdef list kernels, named, views, temporaries
+    cdef list kernels, named, views, temporaries, sole_data
     cdef double cycles  # of the longest kernel
     cdef Py_ssize_t temporary_bytes
     cdef bint is_void
 
     cdef void reset(self, bint is_void):
-        self.kernels, self.named, self.views, self.temporaries, self.is_void = [], [], [], [], is_void
+        self.kernels, self.named, self.views, self.temporaries, self.sole_data = [], [], [], [], []
+        self.is_void = is_void
 
 
 cdef Notes open_notes():
@@ -161,6 +176,13 @@ def note_data(*arrays):
     cdef Notes notes = open_notes()
     if notes is not None:
         notes.named += arrays
+
+
+def note_sole_data(array):
+    """Say that the work may follow from the values of every argument but this one. A replay then needs the same."""
+    cdef Notes notes = open_notes()
+    if notes is not None:
+        notes.sole_data.append(array)
 
 
 def note_views(*arrays):
@@ -211,7 +233,7 @@ cdef Recording record(Notes notes, const Signature* signature, list inputs, resu
         return None
     outputs = [] if signature.target != NULL else list(result) if isinstance(result, tuple) else [result]
     for output in outputs:
-        if output is not None and not (type(output) is ndarray and output.size and output.dtype.kind != "c"):
+        if output is not None and not (type(output) is ndarray and output.size):
             return None
     named = [array for array in notes.named if array is not None]
     addresses = [<size_t>kernel.arrays[index] for kernel in notes.kernels for index in range(BOUND_ARRAYS)]
@@ -225,15 +247,25 @@ cdef Recording record(Notes notes, const Signature* signature, list inputs, resu
     for array, offset in notes.temporaries:
         places[<size_t>address_of(array)] = MOST_ARRAYS - 1, offset
         given.append(array)
-    used = set(addresses)
-    for array in notes.views:
+    used, views, data, recording.settings = set(addresses), notes.views, [], []
+    for index, array in enumerate(inputs):
+        if signature.roles[index] != DATA:
+            continue
+        if all([_np.may_share_memory(array, other) for other in notes.sole_data]):
+            data.append(array)
+            continue
+        size = signature.stops[index] - signature.starts[index]
+        if size > MOST_SETTING_BYTES:
+            return None
+        recording.settings.append((index, PyBytes_FromStringAndSize(<char*>signature.starts[index], size)))
+        views += [other for other in named if _np.may_share_memory(array, other)]
+    for array in views:
         whole = overlapped(array, given)
         if whole is None:
             return None
         start, address = <size_t>address_of(whole), <size_t>address_of(array)
         places[address] = places[start][0], places[start][1] + address - start
         used.add(start)
-    data = [array for index, array in enumerate(inputs) if signature.roles[index] == DATA]
     for array in data:
         # An array that no kernel reads, such as one of sigmas, would be ignored from now on.
         if <size_t>address_of(array) not in used and not any([array is other for other in named]):
@@ -283,15 +315,13 @@ cdef class Replays:
         key = sign(&signature, function, arguments, keywords, roles)
         if key is None:
             return function(*arguments, **keywords)
-        cdef Py_ssize_t length = signature.length * sizeof(int64_t)
-        cdef Recording recording = self.recordings.get(key)
+        cdef Recording recording, earlier = self.recordings.get(key)
         if (
-            recording is not None
-            and len(recording.signature) == length
-            and not memcmp(<const char*>recording.signature, signature.words, length)
-            and (not recording.threads or recording.threads == self.count_threads())
+            earlier is not None
+            and earlier.matches(&signature)
+            and (not earlier.threads or earlier.threads == self.count_threads())
         ):
-            result = recording.run(&signature)
+            result = earlier.run(&signature)
             if result is not None:
                 return result
         notes = Notes.__new__(Notes)
@@ -301,16 +331,19 @@ cdef class Replays:
         recording = record(notes, &signature, inputs, result) if notes.kernels else None
         if recording is None:
             return result
-        recording.signature = PyBytes_FromStringAndSize(<char*>signature.words, length)
+        recording.signature = PyBytes_FromStringAndSize(<char*>signature.words, signature.length * sizeof(int64_t))
         if notes.cycles >= self.fewest_shared_cycles:
             recording.threads = self.count_threads()
         size = RECORDING_BYTES + sum([_getsizeof(kernel) + kernel.held_bytes for kernel in recording.kernels])
         size += sum(map(len, key[1])) if type(key) is tuple else 0
+        size += sum([len(memory) for _, memory in recording.settings])
         if not PyMethod_Check(function):  # whose object owns its constants
             size += sum([array.nbytes for array in recording.constants])
         if size <= MOST_KEPT_BYTES // 8:
+            # Weights that change at every call must not push out the other recordings.
+            self.kept_bytes -= earlier.size if earlier is not None and self.recordings.get(key) is earlier else 0
             if self.kept_bytes + size > MOST_KEPT_BYTES:
                 self.clear()
-            self.recordings[key] = recording
+            self.recordings[key], recording.size = recording, size
             self.kept_bytes += size
         return result

@@ -40,6 +40,8 @@ ctypedef struct Signature:
 
 cdef object ndarray = _np.ndarray
 cdef frozenset SCALARS = frozenset([_np.bool_, _np.int32, _np.int64, _np.float32, _np.float64])
+cdef frozenset TYPES = frozenset([bool, int, float, complex, *_np.sctypeDict.values()])
+cdef object dtype_class = _np.dtype
 
 
 cdef inline void add_word(Signature* signature, int64_t word) noexcept:
@@ -82,6 +84,12 @@ cdef bint add_value(Signature* signature, value) except -1:
         add_word(signature, ARRAY)
         add_word(signature, <size_t>Py_TYPE(value))
         return add_value(signature, value.item())
+    elif type(value) is type and value in TYPES:
+        add_word(signature, ARRAY + 8)
+        add_word(signature, <size_t><void*>value)
+    elif isinstance(value, dtype_class) and value.isbuiltin == 1:
+        add_word(signature, ARRAY + 16)
+        add_word(signature, value.num)
     else:
         return False
     return True
@@ -96,14 +104,15 @@ cdef bint add_array(Signature* signature, array, int role, list settings) except
         PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
     except ValueError:
         return False
-    is_plain = not view.format[1] and view.len and signature.length + 3 * view.ndim + 8 <= MOST_WORDS
+    cdef bint is_complex = view.format[0] == b"Z"
+    is_plain = not view.format[1 + is_complex] and view.len and signature.length + 3 * view.ndim + 8 <= MOST_WORDS
     if index == MOST_INPUTS or (view.len > MOST_SETTING_BYTES if role == SETTING else role == TARGET and view.readonly):
         is_plain = False
     if is_plain:
         signature.arrays[index], signature.roles[index] = view.buf, role
         signature.starts[index], signature.stops[index] = <size_t>view.buf, <size_t>view.buf + view.itemsize
         signature.array_count += 1
-        add_word(signature, ARRAY + 8 * (view.format[0] + 256 * view.ndim))
+        add_word(signature, ARRAY + 8 * (view.format[is_complex] + 128 * is_complex + 256 * view.ndim))
         for axis in range(view.ndim):
             add_word(signature, view.shape[axis])
             add_word(signature, view.strides[axis])

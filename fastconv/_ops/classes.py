@@ -10,7 +10,7 @@ from fastconv._core.arrays import as_array, as_native, check_real, empty, tracer
 from fastconv._core.geometry import whole_number
 from fastconv._core.replay import note
 from fastconv._core.runtime import replayed, threads_for
-from fastconv._ops.labels import mark_classes
+from fastconv._ops.labels import Marking
 from fastconv._ops.operations import Operation
 from fastconv._ops.reduction import bind_reduction, reduction_cycles
 
@@ -40,6 +40,7 @@ def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
     return result
 
 
+@replayed
 def one_hot(
     labels: ArrayLike, num_classes: int | None = None, *, axis: int = -1, dtype: DTypeLike = np.float32
 ) -> np.ndarray:
@@ -69,13 +70,16 @@ def one_hot(
         raise TypeError(f"dtype must be one of numbers, got {one.dtype}")
     count = None if num_classes is None else whole_number(num_classes, "num_classes", 1)
     if count is None or labels.dtype not in _COMPILED_LABELS:
+        note(None)
         count = _checked_classes(labels, count)
     result = empty((*labels.shape[:axis], count, *labels.shape[axis:]), one.dtype)
     if result.size:
         numbers = np.require(labels, labels.dtype if labels.dtype in _COMPILED_LABELS else np.int64, ["C", "A"])
-        outer, threads = math.prod(labels.shape[:axis]), threads_for(3 * labels.size + result.nbytes / 16)
-        if not mark_classes(result, numbers, one, outer, count, threads):
+        outer, cycles = math.prod(labels.shape[:axis]), 3 * labels.size + result.nbytes / 16
+        marking = Marking(result, numbers, one.tobytes(), outer, count, threads_for(cycles))
+        if marking():
             _checked_classes(labels, count)
+        note(marking, cycles)
     return result
 
 

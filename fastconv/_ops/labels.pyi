@@ -1,5 +1,8 @@
 import numpy as np
 
-def mark_classes(
-    out: np.ndarray, labels: np.ndarray, one: np.ndarray, outer: int, classes: int, threads: int
-) -> bool: ...
+from fastconv._core.replay import BoundKernel
+
+class Marking(BoundKernel):
+    def __init__(
+        self, out: np.ndarray, labels: np.ndarray, one: bytes, outer: int, classes: int, threads: int
+    ) -> None: ...

@@ -1,9 +1,11 @@
 """The loop of `one_hot`."""
 
+cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 from fastconv._core.parallel cimport Worker, run_tasks
+from fastconv._core.replay cimport BoundKernel
 
 cdef enum:
     TASK_BYTES = 1 << 15
@@ -48,18 +50,28 @@ cdef void mark_task(const void* shared, Py_ssize_t index, Worker* worker) noexce
         mark_row(job, row, start, stop)
 
 
-def mark_classes(out, labels, one, Py_ssize_t outer, Py_ssize_t classes, int threads):
-    """Returns whether all labels name a class. They are int32 or int64. The arrays are in C order, and not empty."""
-    cdef const uint8_t[::1] label_bytes = labels.reshape(-1).view("u1"), one_bytes = one.view("u1")
-    cdef uint8_t[::1] out_bytes = out.reshape(-1).view("u1")
-    cdef bint is_right = True
-    cdef Job job = Job(
-        &label_bytes[0], &out_bytes[0], &one_bytes[0], labels.itemsize, out.itemsize, outer, classes,
-        labels.size // outer, 0, 0, 0, &is_right,
-    )
-    cdef Py_ssize_t per_task = max(TASK_BYTES // (classes * job.out_bytes), 1)
-    job.height, job.width = max(per_task // job.inner, 1), max(per_task, <Py_ssize_t>FEWEST_LABELS)
-    job.strips = (job.inner - 1) // job.width + 1
-    with nogil:
-        run_tasks(mark_task, &job, ((outer - 1) // job.height + 1) * job.strips, 0, threads)
-    return is_right
+@cython.final
+cdef class Marking(BoundKernel):
+    """It returns 1 if a label names no class. They are int32 or int64. The arrays are in C order, and not empty."""
+
+    cdef Job job
+    cdef bytes one
+    cdef int threads
+
+    def __init__(self, out, labels, bytes one, Py_ssize_t outer, Py_ssize_t classes, int threads):
+        cdef const uint8_t[::1] label_bytes = labels.reshape(-1).view("u1")
+        cdef uint8_t[::1] out_bytes = out.reshape(-1).view("u1")
+        cdef Job* job = &self.job
+        self.arrays[0], self.arrays[1], self.one, self.threads = <void*>&label_bytes[0], &out_bytes[0], one, threads
+        job.one, job.label_bytes, job.out_bytes = one, labels.itemsize, out.itemsize
+        job.outer, job.classes, job.inner = outer, classes, labels.size // outer
+        cdef Py_ssize_t per_task = max(TASK_BYTES // (classes * job.out_bytes), 1)
+        job.height, job.width = max(per_task // job.inner, 1), max(per_task, <Py_ssize_t>FEWEST_LABELS)
+        job.strips = (job.inner - 1) // job.width + 1
+
+    cdef int run(self, void** arrays) except -1 nogil:
+        cdef Job job = self.job
+        cdef bint is_right = True
+        job.labels, job.out, job.is_right = <const uint8_t*>arrays[0], <uint8_t*>arrays[1], &is_right
+        run_tasks(mark_task, &job, ((job.outer - 1) // job.height + 1) * job.strips, 0, self.threads)
+        return not is_right

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, CONSTANT, read_padded
-from fastconv._core.replay import note
+from fastconv._core.replay import note, note_sole_data, note_views
 from fastconv._core.runtime import per_instruction_set
 from fastconv._core.shared import ADD, DIRECT, FASTEST, PLAIN, REPLACE, SATURATE, SCIPY
 from fastconv.filters._direct import direct_cycles, run_dense, run_passes
@@ -45,15 +45,14 @@ def correlate(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: W
         cycles, is_float = direct_cycles(module, out.size, weights.size), input.dtype.kind == "f"
         is_small = cycles < _SMALL_JOB_CYCLES or (is_float and weights.size <= _SMALL_KERNEL)
         if is_small and rules.rounding and not is_float:
-            # The values choose the precision.
-            note(None)
+            note_sole_data(input)  # the weights choose the precision
             whole = measure(weights)
             module = exact_stencil(module, integer_bound(input, whole and whole.total, rules.fill), rules)
         is_plain = is_small or (is_float and not _may_be_faster(input, weights, out, window, rules, cycles))
         declines_products = not is_small and window.method == FASTEST
         if module and is_plain and run_dense(module, input, weights, out, window, rules, None, declines_products):
             return
-    note(None)
+    note_sole_data(input)
     if window.is_flipped:
         weights, window = np.flip(weights), window._replace(is_flipped=False)
     with np.errstate(all="ignore"):
@@ -170,6 +169,7 @@ def _without_float16(array: np.ndarray) -> np.ndarray:
 def _correlate_complex(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules) -> None:
     """By real parts, in the order of `scipy.ndimage`."""
     real, imaginary = rules._replace(fill=rules.fill.real), rules._replace(fill=rules.fill.imag)
+    note_views(out.imag, input.imag if input.dtype.kind == "c" else input)
     if weights.dtype.kind != "c":
         correlate(input.real, weights, out.real, window, real)
         return correlate(input.imag, weights, out.imag, window, imaginary)
@@ -244,6 +244,7 @@ def _correlate_bad_weights(
     input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window, rules: Rules
 ) -> None:
     """Add each NaN or infinite weight only to the outputs where it meets an element of the input."""
+    note(None)
     is_finite = np.isfinite(weights)
     correlate(input, np.where(is_finite, weights, 0), out, window, rules)
     for tap in np.argwhere(~is_finite).tolist():

@@ -52,7 +52,7 @@ cdef class Stencil(RowKernel):
     cdef StencilJob job
     cdef int method
     cdef StencilWeights dense
-    cdef bint is_dense, declines_products
+    cdef bint is_dense, declines_products, is_laplacian
     cdef char* passes[2]
 
     def __dealloc__(self):
@@ -106,12 +106,18 @@ cdef class Stencil(RowKernel):
         cdef bint is_scipys = self.method == SCIPY
         cdef bint may_skip = self.job.source.format.kind < FLOAT32 and self.job.source.columns.border != ZEROS
         sum.fuses = not is_scipys
+        if self.is_laplacian:
+            order_as_cross(sum, &taps, terms, array.rank)
+            sum.fuses = self.job.out_format.kind == FLOAT64
+            return
         if is_scipys and not array.skips_zeros:
             order_as_line(sum, &taps, terms, symmetry(&taps, negligible(&taps)))
             return
         list_terms(sum, &taps, terms, negligible(&taps) if is_scipys else 0 if array.skips_zeros or may_skip else -1)
         if sum.count == array.count:
             share_loads(sum, &taps, <real*>(terms + array.count), has_group)
+        if sum.form == GRID or sum.form == NARROW_GRID:
+            sum.fuses |= has_exact_products(&self.job.source, &taps)
 
     cdef int run(self, void** arrays) except -1 nogil:
         cdef StencilJob job = self.job
@@ -130,6 +136,15 @@ cdef class Stencil(RowKernel):
         finally:
             free(memory)
         return DONE if fits else OVERFLOWED
+
+
+cdef bint has_exact_products(const RowSource* source, const StencilTaps* taps) noexcept nogil:
+    """Two numbers that float32 holds have a product that float64 holds, so fusing it changes no bit."""
+    cdef bint is_exact = source.format.size <= 2 or source.format.kind == FLOAT32
+    cdef Size index
+    for index in range(taps.count):
+        is_exact &= <float>taps.weights[index] == taps.weights[index]
+    return is_exact and <float>source.rows.fill == source.rows.fill
 
 
 cdef inline char* allocate_terms(Size count) except NULL nogil:
@@ -218,9 +233,8 @@ def bind(input, weights, out, window, rules, int threads, division=None, bint de
     cdef Border border
     cdef Stencil call = Stencil.__new__(Stencil)
     cdef int index, method
-    axes, before, border, call.dense.is_flipped, call.dense.skips_zeros, call.dense.skips_border, method = (
-        <tuple>window
-    )
+    axes, before, border, call.dense.is_flipped, call.dense.skips_zeros, call.dense.skips_border = (<tuple>window)[:6]
+    method, call.is_laplacian = (<tuple>window)[6:]
     call.is_dense, call.declines_products = True, declines_products and len(axes) > 0
     if len(axes) > 3 or not call.open(input, out, rules, method):
         return None

@@ -8,11 +8,11 @@ import numpy as np
 
 from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import CONSTANT, WRAP
-from fastconv._core.replay import note, temporary
+from fastconv._core.replay import note, note_sole_data, note_views, temporary
 from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
 from fastconv._core.slabs import Box
 from fastconv.filters import _engine
-from fastconv.filters._direct import run_passes
+from fastconv.filters._direct import run_dense, run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
 from fastconv.filters._numbers import (
     EXACT_IN_FLOAT64,
@@ -143,11 +143,10 @@ class Separable(Filter):
 
     def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
         if input.dtype.kind == "c":
+            note_views(input.imag, out.imag)
             self.write(input.real, out.real, rules._replace(fill=rules.fill.real))
             return self.write(input.imag, out.imag, rules._replace(fill=rules.fill.imag))
         bound = integer_bound(input, self.whole_gain, rules.fill)
-        if bound is not None and bound >= EXACT_IN_FLOAT64 / 256**input.itemsize:
-            note(None)  # the values were measured
         module = _engine.exact_stencil(stencil(FLOAT64), bound, rules)
         truncates = rules.rounding != KEEP and bound is None
         may_fuse = module and (self.is_fusable or len(self.passes) == 1)
@@ -186,7 +185,6 @@ class Separable(Filter):
                 raise AssertionError("the stencil declined one pass")
             block, passes, inner = result, passes[count:], inner._replace(fill=_as_read(inner), reading=PLAIN)
         if block is not target:
-            note(None)
             store(block, target, rules)
 
 
@@ -229,6 +227,20 @@ class Combined(Filter):
                     term.write(block, part, rules)
                     total += np.square(part, out=part) if self.is_magnitude else part
                 store((np.sqrt(total, out=total) if self.is_magnitude else total)[kept], target, rules)
+
+
+class Laplacian(Combined):
+    """Second differences with one border, which a `cross` of weights adds in one pass."""
+
+    __slots__ = ("cross", "window")
+
+    def __init__(self, terms: Sequence[Separable], cross: np.ndarray, window: Window) -> None:
+        super().__init__(terms, False)
+        self.cross, self.window = cross, window
+
+    def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
+        if not (out.dtype.kind == "f" and run_dense(stencil(FLOAT64), input, self.cross, out, self.window, rules)):
+            super().write(input, out, rules)
 
 
 def apply(filter: Filter, input: np.ndarray, out: np.ndarray, rules: Rules, omits: bool, is_fresh: bool) -> None:
@@ -314,7 +326,7 @@ class _Omitting(Filter):
 
     def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
         if isinstance(self.inner, Dense):
-            note(None)  # `total` follows from weights that may be data
+            note_sole_data(input)  # `total` follows from the weights
         if self._is_compiled(input, out):
             self.inner.write(input, out, Rules(rules.fill, reading=NAN_AS_ZERO))
             return self.inner.write(input, out, Rules(rules.fill, KEEP, PRESENCE, DIVIDE, self.total))

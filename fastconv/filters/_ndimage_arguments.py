@@ -14,9 +14,10 @@ from numpy.typing import DTypeLike
 from fastconv._core.arrays import FLOAT64, as_array, empty, is_dask_array
 from fastconv._core.borders import CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP
 from fastconv._core.caches import capped_cache
+from fastconv._core.replay import note
 from fastconv._core.runtime import planned
 from fastconv._core.shared import SCIPY, WIDE
-from fastconv.filters._linear import Combined, Dense, Filter, Separable, apply, as_input
+from fastconv.filters._linear import Combined, Dense, Filter, Laplacian, Separable, apply, as_input
 from fastconv.filters._numbers import rounding_for
 from fastconv.filters._window import AxisFilter, Rules, Window
 
@@ -55,6 +56,7 @@ def run(filter: Filter, input: np.ndarray, output: Any, cval: Any, omits: bool, 
     is_widened = out.dtype.kind == "c" and dtype.kind != "c"
     apply(filter, input, out.real if is_widened else out, Rules(cval, rounding), omits, is_fresh)
     if is_widened:
+        note(None)
         out.imag[...] = 0
     return output if isinstance(output, np.ndarray) else out
 
@@ -91,6 +93,7 @@ def as_output(output: Any, shape: tuple[int, ...], is_complex: bool, is_dtype: b
     else:
         dtype = np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
+            note(None)
             warnings.warn("promoting specified output dtype to complex", stacklevel=callers_level())
             dtype = np.promote_types(dtype, np.complex64)
         out = empty(shape, dtype)
@@ -282,11 +285,13 @@ def laplacian(rank: int, axes: Any, mode: Any, is_exact: bool) -> Filter:
     borders = [border_of(border) for border in per_axis(mode, len(axes), "mode")]
     if not axes:
         return Separable(())
-    if len(axes) > 3 or len(set(borders)) > 1 or not is_exact:
-        passes = [
-            AxisFilter(axis, np.array([1.0, -2.0, 1.0]), 1, border) for axis, border in zip(axes, borders, strict=True)
-        ]
-        return Combined([Separable([step]) for step in passes], is_magnitude=False)
+    line = np.array([1.0, -2.0, 1.0])
+    terms = [Separable([AxisFilter(axis, line, 1, border)]) for axis, border in zip(axes, borders, strict=True)]
+    if len(axes) > 3 or len(set(borders)) > 1:
+        return Combined(terms, is_magnitude=False)
     steps_from_centre = np.abs(np.indices((3,) * len(axes)) - 1).sum(axis=0)
     cross = np.select([steps_from_centre == 0, steps_from_centre == 1], [-2 * len(axes), 1])
-    return Dense(cross, Window(tuple(sorted(axes)), (1,) * len(axes), borders[0], skips_zeros=True, method=SCIPY))
+    window = Window(axes, (1,) * len(axes), borders[0], skips_zeros=True, method=SCIPY)
+    if is_exact:
+        return Dense(cross, window._replace(axes=tuple(sorted(axes))))
+    return Laplacian(terms, cross, window._replace(is_laplacian=True))

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64
+from fastconv._core.replay import note
 from fastconv._core.shared import ADD, DIRECT, DONE, KEEP, REPLACE, SATURATE, TRUNCATE
 from fastconv.filters._window import Rules, Window
 
@@ -82,12 +83,14 @@ def integer_bound(input: np.ndarray, gain: float | None, fill: Any) -> float | N
         return None
     gain, largest = max(gain, 1), float(max(map(abs, value_range(input.dtype))))
     if gain * largest >= EXACT_IN_FLOAT64:
+        note(None)
         largest = stencil(FLOAT64).measure(input)[0]  # type: ignore[index]
     return gain * max(largest, abs(fill), 1)
 
 
 def store(values: np.ndarray, out: np.ndarray, rules: Rules) -> None:
     """Write sums into `out`, or raise `DoesNotFitError`."""
+    note(None)
     if rules.writing != REPLACE:
         values = out + values if rules.writing == ADD else out / np.where(values, values / rules.divisor, np.nan)
     if values.dtype.kind in "biuO" and out.dtype.kind in "iu":

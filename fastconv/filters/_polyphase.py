@@ -110,8 +110,10 @@ def _write_complex(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         _write(real, signals.imag, out.imag)
     else:
         _write(real, signals, out.real)
+        note(None)
         out.imag = 0
     if fir.taps.dtype.kind == "c":
+        note(None)
         imaginary, term = fir._replace(taps=fir.taps.imag), empty(out.shape, out.real.dtype)
         with np.errstate(all="ignore"):
             _write(imaginary, signals.real, term)

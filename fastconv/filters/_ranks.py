@@ -318,7 +318,6 @@ def without_mask(array: np.ndarray) -> np.ndarray:
 
 def convert(values: np.ndarray, out: np.ndarray) -> None:
     """Copy into another dtype. Fractions are truncated for an integer, and one that does not fit is an error."""
-    note(None)
     rounding = rounding_for(out.dtype)
     if rounding and values.dtype.kind == "f":
         # Floats are checked as they are written, and an error must leave `out` untouched.

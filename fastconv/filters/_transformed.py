@@ -12,6 +12,7 @@ from fastconv import _fft
 from fastconv._core.arrays import FLOAT32, FLOAT64
 from fastconv._core.borders import BORDERS, Margins
 from fastconv._core.geometry import Shape
+from fastconv._core.replay import note
 from fastconv._core.runtime import per_instruction_set
 from fastconv._core.shared import FASTEST, KEEP, NO_GUARD, OUTLIERS, PLAIN, REPLACE, WIDE
 from fastconv._fft import FftProblem, Output, Spectra
@@ -221,6 +222,7 @@ def correlate_if_faster(
     working = working_dtype(input.real.dtype, out.real.dtype, rules.rounding, window.method)
     if not is_writable(out.real) or job.cycles(working if input.dtype.kind in "fc" else FLOAT32) >= cycles:
         return False
+    note(None)
     whole = measure(weights) if is_whole_fill(rules.fill) else None
     size = measure(input, is_rough=True) if whole else None
     is_float = input.dtype.kind in "fc"

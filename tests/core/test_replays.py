@@ -95,6 +95,7 @@ def replays_only():
         mock.patch.object(Frame, "view", refuse),
         mock.patch.object(_direct, "_is_done", refuse),
         mock.patch.object(classes, "bind_reduction", refuse),
+        mock.patch.object(classes, "Marking", refuse),
         mock.patch.object(_ranks, "rank_kernels", refuse),
     ):
         yield
@@ -308,6 +309,13 @@ ARGUMENTS = {
     "divisor": (lambda value: fc.avg_pool2d(X, 2, divisor_override=value), (*ONES, 0)),
     "kernel": (lambda value: fc.filter2d(P, value), ("blur", "edges", "blurs", [[1, 2]], [[1, 3]], [[1], [2]], [1, 2])),
     "cval": (lambda value: ndimage.convolve(P, K, None, "constant", value), (0, 0.0, 1, True, 1j, np.nan, 1e300)),
+    "output": (
+        lambda value: ndimage.sobel(P, 0, value),
+        (float, np.float32, np.dtype("f4"), np.dtype(">f4"), np.dtype("f8"), int, complex, np.complex64, "f", object),
+    ),
+    "output of complex numbers": (lambda value: ndimage.sobel(P * 1j, 0, value), (float, np.float32, complex, "f")),
+    "complex taps": (lambda value: signal.upfirdn(TAPS * value, P * value.conjugate()), (1, 1j, 1 + 0j, 2j)),
+    "complex taps on real data": (lambda value: signal.upfirdn(TAPS * value, P), (1, 1j, 1 + 0j, 2j)),
     "sigma": (lambda value: ndimage.gaussian_filter(P, value), (1, 1.0, True, 1.01, (1, 2), [2, 1], 0)),
     "keyword": (lambda name: ndimage.gaussian_filter(P, 2, **{name: 1}), ("order", "radius", "axes", "truncate", "x")),
     "keyword or not": (
@@ -377,6 +385,64 @@ def test_footprints_and_taps_that_are_changed_in_place(function, values):
         assert outcome(function, array) == expected[index]
     with replays_only():
         assert outcome(function, values) == expected[0]
+
+
+def numbers(shape, seed, dtype):
+    real, imaginary = np.random.default_rng(seed).uniform(0, 9, (2, *shape))
+    return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
+# The work of these follows from the weights' values. Each has the dtypes of its input and its weights.
+WEIGHTED = {
+    "bytes": (partial(fc.filter2d, dtype=np.uint8), "uint8", "float64"),
+    "counts": (partial(ndimage.convolve, output=np.dtype("int32")), "uint16", "int64"),
+    "integers": (signal.correlate2d, "int16", "int16"),
+    "omitting NaN": (partial(ndimage.correlate, nan_policy="omit"), "float32", "float64"),
+    "complex input": (ndimage.convolve, "complex128", "float64"),
+    "complex weights": (ndimage.correlate, "float32", "complex64"),
+    "complex convolution": (signal.convolve, "complex64", "complex64"),
+    "complex correlation": (partial(signal.correlate2d, boundary="symm"), "complex128", "complex128"),
+}
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("name", WEIGHTED)
+@pytest.mark.parametrize("shape", [PICTURE, (200, 210)])
+def test_work_that_follows_from_the_weights_is_repeated_only_with_them(name, shape):
+    function, input_dtype, weights_dtype = WEIGHTED[name]
+    inputs = [numbers(shape, seed, input_dtype) for seed in range(2)]
+    kernels = [numbers((3, 3), seed, weights_dtype) for seed in range(2)]
+    kernels += [np.ones((3, 3), weights_dtype), np.ones((3, 3), weights_dtype) * 3000]
+    check_order_is_immaterial(function, [(input, kernel) for kernel in kernels for input in inputs])
+
+    expected = [first_outcome(function, inputs[1], kernel) for kernel in kernels[:2]]
+    weights = kernels[0].copy()
+    function(inputs[0], weights)
+    weights[...] = kernels[1]
+    with replays_only():
+        assert outcome(function, inputs[1], kernels[0]) == expected[0]
+    assert outcome(function, inputs[1], weights) == expected[1]
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("name", ["sobel", "three passes", "laplace", "uniform_filter", "lfilter", "upfirdn"])
+def test_complex_data_is_read_without_python(name, dtype):
+    function, shape = CALLS[name]
+    old, new = (numbers(shape, seed, dtype) for seed in range(2))
+    expected = first_outcome(function, new)
+    runtime.forget_plans()
+    function(old)
+    with replays_only():
+        assert outcome(function, new) == expected
+
+
+def test_new_labels_are_read_and_checked():
+    fc.one_hot(np.array([0, 1]), 3, dtype=bool)
+    with replays_only():
+        assert fc.one_hot(np.array([2, 0]), 3, dtype=bool).tolist() == [[False, False, True], [True, False, False]]
+    with pytest.raises(ValueError, match="label 3 is not one of the 3 classes"):
+        fc.one_hot(np.array([2, 3]), 3, dtype=bool)
+    assert [fc.one_hot(np.array([0, last])).shape[1] for last in (1, 4)] == [2, 5]
 
 
 def test_a_repeated_call_checks_its_output():

@@ -28,6 +28,7 @@ cdef enum TermForm:
     NARROW_GRID  # the same, three taps wide
     COLUMN  # the same, one tap wide and one plane deep, for GROUP rows
     SPACED  # every weight of long rows, with each load shared by taps that lie LANES apart
+    CROSS  # the first term added to each pair, and then those sums; each rounded to float32 unless `fuses`
 
 cdef enum Store:
     REALS, NEAREST_FLOATS, FLOATS, BYTES, WORDS
@@ -165,6 +166,25 @@ cdef inline void add_terms(vec* sums, const Sum* sum, const real** rows, Size st
         term += 1 if form == LISTED else 2
 
 
+cdef inline void add_cross(vec* sums, const Sum* sum, const real** rows, Size start, int vectors) noexcept nogil:
+    cdef const real* centre = rows[sum.terms.row] + sum.terms.offset + start
+    cdef const real* left
+    cdef const real* right
+    cdef const Term* term = sum.terms + 1
+    cdef vec weight = splat(sum.terms.weight), value
+    cdef int index
+    while term < sum.terms + sum.count:
+        left, right = rows[term.row] + term.offset + start, rows[term[1].row] + term[1].offset + start
+        for index in range(vectors):
+            value = load(left + index * LANES) + load(right + index * LANES)
+            value += rounded(weight * load(centre + index * LANES))
+            sums[index] += value if sum.fuses else nearest_floats(value)
+        term += 2
+        # The last sum is rounded as it is stored.
+        for index in range(vectors if not sum.fuses and sum.terms + 3 < term < sum.terms + sum.count else 0):
+            sums[index] = nearest_floats(sums[index])
+
+
 cdef inline void add_spaced_taps(vec* sums, const real* elements, const real* weights, int count) noexcept nogil:
     """Add `count` taps, a constant, that lie LANES apart: neighbouring sums then need the same vectors."""
     cdef vec factors[4]
@@ -216,6 +236,8 @@ cdef inline void sum_block(
                     sum.weights + (plane * sum.height + row) * sum.width,
                     sum.width,
                 )
+    elif form == CROSS:
+        add_cross(sums, sum, rows, start, vectors)
     else:
         add_terms(sums, sum, rows, start, vectors, form, fuses)
     emit(output, sums, vectors, outs, index_of_row, start, stop)
@@ -262,8 +284,8 @@ cdef inline void add_row(
             weight = splat(weights[tap - (row - first) * grid.width])
             for column in range(grid.vectors):
                 sums[row * grid.vectors + column] += product(weight, loaded[column], grid.fuses)
-                if sizeof(real) == 2:
-                    # Or the compiler would reorder sums of integers, until they spill from the registers.
+                if sizeof(real) == 2 or not grid.fuses:
+                    # Or the compiler would put the additions off, until the products spill from the registers.
                     sums[row * grid.vectors + column] = rounded(sums[row * grid.vectors + column])
 
 
@@ -320,6 +342,11 @@ cdef void sum_odd(const RowSum* call) noexcept nogil:
     sum_blocks(call, ODD, False)
 
 
+cdef void sum_cross(const RowSum* call) noexcept nogil:
+    if sizeof(real) == 8:
+        sum_blocks(call, CROSS, False)
+
+
 cdef void sum_spaced(const RowSum* call) noexcept nogil:
     sum_blocks(call, SPACED, True)
 
@@ -349,8 +376,8 @@ cdef void sum_column(const RowSum* call) noexcept nogil:
         sum_tiles(call, Grid(GROUP, TILE_VECTORS, 1, True, REALS))
 
 
-cdef Summer SUMMERS[8]
-SUMMERS[:] = [NULL, sum_listed, sum_even, sum_odd, sum_grid, sum_narrow_grid, sum_column, sum_spaced]  # by `TermForm`
+cdef Summer SUMMERS[9]  # by `TermForm`
+SUMMERS[:] = [NULL, sum_listed, sum_even, sum_odd, sum_grid, sum_narrow_grid, sum_column, sum_spaced, sum_cross]
 
 
 cdef inline void sum_rows(

@@ -90,6 +90,18 @@ cdef void order_as_line(Sum* sum, const StencilTaps* taps, Term* terms, TermForm
         terms[1 + index] = term_at(taps, index if form == LISTED else last - index // 2 if index % 2 else index // 2)
 
 
+cdef void order_as_cross(Sum* sum, const StencilTaps* taps, Term* terms, int rank) noexcept nogil:
+    """As `scipy.ndimage.laplace`, for three taps on each axis: a second difference along one axis after another."""
+    cdef Size centre = taps.count // 2, step = taps.count
+    cdef int axis
+    sum.form, sum.terms, sum.count, sum.start = CROSS, terms, 1 + 2 * rank, -0.0
+    terms[0] = term_at(taps, centre)
+    terms[0].weight = as_real(-2)
+    for axis in range(rank):
+        step //= 3
+        terms[1 + 2 * axis], terms[2 + 2 * axis] = term_at(taps, centre - step), term_at(taps, centre + step)
+
+
 cdef void share_loads(Sum* sum, const StencilTaps* taps, real* weights, bint has_group) noexcept nogil:
     """Give a sum of every weight a quicker form, if its axes lie in the order of the memory's."""
     cdef Size sizes[3]
