@@ -93,7 +93,9 @@ cdef Size vectors_of(const Problem* problem, Size channels):
 
 
 cdef Size panel_of(const Problem* problem, Size columns):
-    return even_split(columns, <Size>PANEL_BYTES // problem.itemsize, problem.lanes)
+    """Several panels are whole cache lines wide, so that a tile's weights take no more lines than they must."""
+    cdef Size most = PANEL_BYTES // problem.itemsize
+    return even_split(columns, most, problem.lanes if columns <= most else CACHE_LINE // problem.itemsize)
 
 
 cdef double multiplying(const Machine* machine, Size rows, Size vectors, Size depth):
