@@ -33,7 +33,8 @@ ctypedef struct RankJob:
     Size instructions, slots
     bint folds_rows, is_highest  # the program sees a tall box as two rows
     bint reads_in_place
-    Size group, ring_rows
+    bint joins_rows  # the program runs on a group of short rows as on one, borders included
+    Size group, ring_rows, slot_rows
 
     # Of ordinals.pxi. histograms.pxi reads `count` and the first rank.
     const int64_t* ranks  # for each number of NaN in a window

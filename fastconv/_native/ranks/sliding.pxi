@@ -1,6 +1,8 @@
 # Slides a table of rows down a band, through a program or a small median.
 # Builds on stencil/rows.pxi, stencil/axes.pxi, programs.pxi, medians.pxi and job.pxi.
 
+from libc.string cimport memmove
+
 from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._native.base.keys cimport key
 from fastconv._native.base.simd cimport LANES, divide_up, prefetch_far, whole_vectors
@@ -14,6 +16,9 @@ cdef enum:
     PREFETCHED_STRIP_BYTES = 3072  # a longer run is left to the CPU's own prefetcher
     MOST_ROWS_IN_PLACE = 10  # more would crowd the cache's sets
     FEWEST_VECTORS_IN_PLACE = 48  # that repay the extra passes down the borders
+    MOST_JOINED_VECTORS = 16  # in a row
+    FEWEST_JOINED_ROWS = 4
+    SPARE_ROWS = 2  # after joined ones, for the vectors that are read and written past their end
 
 ctypedef struct Rows:
     key* ring  # for each plane
@@ -22,13 +27,13 @@ ctypedef struct Rows:
 
 
 cdef inline Size table_height(const RankJob* job) noexcept nogil:
-    return 2 if job.folds_rows else job.ring_rows
+    return 2 if job.folds_rows else job.source.rows.length if job.joins_rows else job.ring_rows
 
 
 cdef Size lay_out_rows(const RankJob* job, Feed* feed, Rows* rows, Size address) noexcept nogil:
     cdef Size step = job.source.row_step
     rows.ring = <key*>take(&address, job.depth_count * job.ring_rows * step, sizeof(key))
-    rows.results = <key*>take(&address, (job.group + job.slots) * step, sizeof(key))
+    rows.results = <key*>take(&address, (MEDIAN_ROWS + (1 + job.slots) * job.slot_rows) * step, sizeof(key))
     rows.table = <key**>take(&address, job.depth_count * table_height(job) + job.slots + 1, sizeof(key*))
     return lay_out_feed(job, feed, address)
 
@@ -59,7 +64,22 @@ cdef Size cut_bands(RankJob* job, int threads) noexcept:
         job.strip = even_share(columns, min(job.strip, share(columns * count * job.bands, width, threads)), unit)
     job.strips = divide_up(columns, job.strip)
     source.row_step = off_power_of_two(whole_vectors((job.strip + width) * channels) + 2 * LANES)
+    join_rows(job)
     return count * job.bands * job.strips
+
+
+cdef void join_rows(RankJob* job) noexcept:
+    """On a short row, an instruction takes longer to start than to run."""
+    cdef RowSource* source = &job.source
+    cdef Size step = whole_vectors((job.strip + source.columns.length - 1) * source.channels.size)
+    cdef Size group = min(BUSY_BYTES // (2 * (job.depth_count + job.slots + 1) * step * <Size>sizeof(key)), job.band)
+    job.slot_rows = 1
+    job.joins_rows = step <= MOST_JOINED_VECTORS * LANES and group >= FEWEST_JOINED_ROWS and not (
+        job.folds_rows or job.median_side
+    )
+    if job.joins_rows:
+        source.row_step, job.group, job.slot_rows, job.reads_in_place = step, group, group + SPARE_ROWS, False
+        job.ring_rows = source.rows.length - 1 + job.slot_rows
 
 
 cdef inline void prefetch_row(const RankTask* task, Size position) noexcept nogil:
@@ -156,6 +176,31 @@ cdef void slide_down(
         done += count
 
 
+cdef void slide_joined(RankTask* task, const Rows* rows, Worker* worker) noexcept nogil:
+    cdef const RankJob* job = task.job
+    cdef const RowSource* source = &job.source
+    cdef Size step = source.row_step, height = source.rows.length, pixels = task.stop - task.first
+    cdef Size done = 0, kept = 0, count, depth, row, elements
+    cdef char* out = task.out + task.first * source.columns.out_stride
+    cdef key* ring
+    open_columns(&task.feed, task.first, task.stop, False)
+    rows.table[job.depth_count * height + job.slots] = rows.results
+    while done < task.height and not is_stopped(worker, (1 + job.instructions) * job.group * step):
+        count = min(job.group, task.height - done)
+        for depth in range(job.depth_count):
+            ring = rows.ring + depth * job.ring_rows * step
+            memmove(ring, ring + job.group * step, kept * step * sizeof(key))
+            for row in range(kept, height - 1 + count):
+                fetch_keys(task, depth, done + row, ring + row * step)
+            for row in range(height):
+                rows.table[depth * height + row] = ring + row * step
+        elements = (count - 1) * step + pixels * source.channels.size
+        run_program(job.program, job.instructions, rows.table, elements, source.channels.size)
+        for row in range(count):
+            write_keys(job, rows.results + row * step, out + (done + row) * source.rows.out_stride, pixels)
+        done, kept = done + count, height - 1
+
+
 cdef void sliding_task(const void* shared, Size index, Worker* worker) noexcept nogil:
     cdef const RankJob* job = <const RankJob*>shared
     cdef const StencilAxis* columns = &job.source.columns
@@ -165,7 +210,12 @@ cdef void sliding_task(const void* shared, Size index, Worker* worker) noexcept 
     locate_task(job, index, &task)
     lay_out_rows(job, &task.feed, &rows, <Size>worker.scratch)
     for slot in range(job.slots):
-        rows.table[job.depth_count * table_height(job) + slot] = rows.results + (job.group + slot) * job.source.row_step
+        rows.table[job.depth_count * table_height(job) + slot] = rows.results + job.source.row_step * (
+            MEDIAN_ROWS + (1 + slot) * job.slot_rows
+        )
+    if job.joins_rows:
+        slide_joined(&task, &rows, worker)
+        return
 
     # The middle, away from the borders by a vector that may be read ahead, needs no copy.
     cdef Size first = task.first, left = max(first, whole_vectors(columns.before))
