@@ -21,6 +21,7 @@ _OUTLIER_RATIO = 250
 _PIECE_ELEMENTS = 1 << 17  # threads queue for the GIL between NumPy's calls, so those should be long
 _CYCLES_PER_PIECE = 600_000  # of Python
 _CYCLES_PER_GUARDED_ELEMENT = 10
+_CYCLES_PER_WEIGHT = 40  # to add up the pieces, and to check and store the result
 
 
 def _piece(batch: int, weight_shape: Shape, out_size: Shape) -> Shape:
@@ -47,7 +48,7 @@ def gradient_cycles(batch: int, weight_shape: Shape, out_size: Shape, dtype: np.
     problem = problem_for(region, (groups, out_channels, samples, *sides), tuple(taps), Margins([0] * len(taps)), dtype)
     guard = _CYCLES_PER_GUARDED_ELEMENT * math.prod(region) * (1 + out_channels / channels)
     count = math.prod(map(divide_up, (batch, weight_shape[0], *out_size), piece))
-    return count * (best_tile(problem).cycles + guard + _CYCLES_PER_PIECE)
+    return count * (best_tile(problem).cycles + guard + _CYCLES_PER_PIECE) + _CYCLES_PER_WEIGHT * math.prod(weight_shape)
 
 
 def weight_gradient(
