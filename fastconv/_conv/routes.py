@@ -15,13 +15,15 @@ from fastconv._core.geometry import LayerShape, stride_phases
 from fastconv._core.machine import Setting, current_machine
 from fastconv._core.replay import BoundKernel
 from fastconv._core.runtime import FEWEST_SHARED_CYCLES
-from fastconv._core.shared import GROUP_VECTORS
+from fastconv._core.shared import GROUP_VECTORS, MOST_DEPTH
 
 if TYPE_CHECKING:
     from fastconv._kernels import BoundConv, ConvKernel
 
 _MOST_SEPARATE_PHASES = 64
 _KERNEL_CYCLES = 6000
+_CYCLES_PER_LONE_STORE = 4  # of one channel into pixels that hold many
+_WIDEST_ORDERED_WINDOW = 3  # group vectors take wider ones a few columns at a time, down all rows
 
 
 class Options(NamedTuple):
@@ -72,6 +74,13 @@ def _total_cycles(chosen: Chosen) -> float:
     return sum(choice.cycles + _KERNEL_CYCLES for _, choice in chosen)
 
 
+def _sums_in_order(phase: LayerShape, choice: Choice) -> bool:
+    """Whether a plan adds the taps one by one in C order. All such plans give the same bits."""
+    row = phase.axes[-1]
+    is_narrow = row.kernel == phase.taps or (row.kernel <= _WIDEST_ORDERED_WINDOW and row.dilation == 1)
+    return choice.algorithm == "direct" and phase.inputs == 1 and phase.taps <= MOST_DEPTH and is_narrow
+
+
 def _choose_transposed(layer: LayerShape, setting: Setting, algorithm: str) -> tuple[Chosen, bool]:
     """Also says whether the kernels write every output. With a border other than zeros there may be none."""
 
@@ -84,8 +93,10 @@ def _choose_transposed(layer: LayerShape, setting: Setting, algorithm: str) -> t
     phases, covered = stride_phases(layer, merged=True)
     chosen = choose_all(phases)
     count = sum(phase.columns // phase.outputs for phase in phases)
+    separate: Chosen = []
     if layer.groups > 1 and len(phases) < count <= _MOST_SEPARATE_PHASES:
-        chosen = min(chosen, choose_all(stride_phases(layer, merged=False)[0]), key=_total_cycles)
+        separate = choose_all(stride_phases(layer, merged=False)[0])
+        chosen = min(chosen, separate, key=_total_cycles)
     # What NumPy would add: folding the border, or filling the outputs that no tap reaches.
     pixels = math.prod(layer.input_shape)
     extra = 0 if covered else 50_000 + pixels / 2
@@ -94,6 +105,10 @@ def _choose_transposed(layer: LayerShape, setting: Setting, algorithm: str) -> t
         extra = 150_000 + (padded - 1) * _total_cycles(chosen) + pixels * padded * (0.5 + 10 / layer.axes[-1].input)
     if scattered and _total_cycles([scattered]) < _total_cycles(chosen) + extra:
         return [scattered], True
+    # Merged phases store a group at a time. The memory order may choose only among plans that give the same bits.
+    if separate and setting.channels_last and all(_sums_in_order(*plan) for plan in chosen + separate):
+        is_cheaper = _total_cycles(separate) < _total_cycles(chosen) + _CYCLES_PER_LONE_STORE * pixels
+        chosen = separate if is_cheaper and separate[0][1].method == GROUP_VECTORS else chosen
     return (chosen, covered) if layer.border == "zeros" else ([], False)
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import VARIANTS, Layer, arrange_all
+from harness import ORDERS, VARIANTS, Layer, arrange_all
 
 import fastconv as fc
 from fastconv._conv import conv_kernels
@@ -71,3 +71,25 @@ def test_similar_sizes_share_a_format_where_sizes_vary(instruction_set):
 def test_a_layer_whose_positions_cannot_be_counted_is_refused():
     with pytest.raises(MemoryError, match="too large"):
         fc.Convolution(np.ones((4, 4, 3, 3, 3), np.float32)).explain((1, 4, 1 << 30, 1 << 30, 1 << 30))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("filters", "size", "kernel", "stride", "dilation"),
+    [
+        (40, (700,), 12, 2, 1),
+        (40, (700,), 4, 4, 1),
+        (80, (23, 37), 4, 2, 1),
+        (40, (23, 37), 9, 3, 1),
+        (40, (23, 37), 4, 2, 3),
+        (40, (23, 37), 8, 2, 1),
+        (40, (7, 9, 17), 4, 2, 1),
+    ],
+)
+def test_depthwise_upsampling_is_alike_in_both_orders(filters, size, kernel, stride, dilation, instruction_set):
+    """The memory order decides whether the stride phases run together or one by one."""
+    layer = Layer(1, 40, filters, size, kernel, stride, 1, dilation, groups=40, output_padding=0)
+    drawn = layer.draw()
+    first, last = (layer.forward(*arrange_all(drawn, order, np.float32)[:3]) for order in ORDERS)
+    assert first.tobytes() == last.tobytes()
+    np.testing.assert_allclose(last, layer.expected_output(*drawn[:3]), atol=1e-5)

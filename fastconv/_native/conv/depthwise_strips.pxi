@@ -115,11 +115,16 @@ cdef inline void store_strip(
 ) noexcept nogil:
     cdef const Clamp* activation = &depthwise.job.plan.clamp
     cdef real* out = strip.out + offset
+    cdef vec bias
     cdef int output
     if strip.residual:
         for output in range(length):
             if output < strip.outputs:
                 outputs[output] += load_part(strip.residual + offset + output * strip.out_step, strip.output_lanes)
+    if strip.bias:  # last, as in the micro-kernel, whose bits small windows then share
+        bias = load_part(strip.bias, strip.output_lanes)
+        for output in range(length):
+            outputs[output] += bias
     if activation.leaks:
         for output in range(length):
             outputs[output] = leak(outputs[output], activation)
@@ -147,7 +152,7 @@ cdef inline void fetch_strips(const real* first, Size row_step, Size step, Form 
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
     cdef const ConvJob* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
-    cdef vec bias = load_part(strip.bias, strip.output_lanes) if strip.bias and not form.gradient else splat(0)
+    cdef vec total = splat(0)
     cdef Size width = job.plan.axes[X].kernel, spacing = job.plan.spacing, member, tap, left
     cdef bint is_wide = TILE_VECTORS > 2 and not form.permuted
     cdef bint holds_five = is_wide or (sizeof(vec) == 32 and not (form.permuted or form.gradient))  # taps in registers
@@ -160,13 +165,13 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
     if depthwise.fetches_output or (form.gradient and depthwise.fetches_input):
         fetch_strips(strip.out, strip.next_out, strip.out_step, form)
     for output in range(form.rows * form.length):
-        outputs[output] = bias
+        outputs[output] = splat(0)
     if form.gradient:
         for output in range(form.length):
             if output < strip.outputs:
                 outputs[output] = load_part(strip.out + output * strip.out_step, strip.output_lanes)
-                bias += outputs[output]
-        store(strip.bias_sums, load(strip.bias_sums) + bias)
+                total += outputs[output]
+        store(strip.bias_sums, load(strip.bias_sums) + total)
     if form.rows == 2:
         if job.taps == 9:
             slide_twice(depthwise, &strip, 0, outputs)
