@@ -33,18 +33,21 @@ class Extension(NamedTuple):
 
     def read(self, signals: np.ndarray, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
         """The elements from `start` to `stop`, as a view if all lie inside."""
+        is_inside = start >= 0 and stop <= signals.shape[1]
+        return signals[:, start:stop] if is_inside else self.copy(signals, start, stop, dtype)
+
+    def copy(self, signals: np.ndarray, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+        """The elements from `start` to `stop`, in a new array of this `dtype`."""
         length = signals.shape[1]
-        if start >= 0 and stop <= length:
-            return signals[:, start:stop]
         out = temporary(empty((len(signals), stop - start, signals.shape[2]), dtype))
-        self._copy(signals, start, out, MODES[self.mode])
+        self._write(signals, start, out, MODES[self.mode])
         if self.mode == "antisymmetric" or (length > 1 and self.mode in ("antireflect", "smooth", "line")):
             for first, last in ((start, min(stop, 0)), (max(start, length), stop)):
                 if first < last:
                     self._adjust(signals, first, out[:, first - start : last - start])
         return out
 
-    def _copy(
+    def _write(
         self, signals: np.ndarray, start: int, out: np.ndarray, border: int, gain: float = 1, writing: int = REPLACE
     ) -> None:
         """By a filter of one tap, which can be replayed."""
@@ -60,8 +63,8 @@ class Extension(NamedTuple):
         """Flip or tilt the copies in a range that lies wholly before or after the signals."""
         length, stop = signals.shape[1], start + out.shape[1]
         if self.mode == "antireflect" and -length < start and stop < 2 * length:
-            self._copy(signals, start, out, EDGE, 2)
-            self._copy(signals, start, out, REFLECT, -1, ADD)
+            self._write(signals, start, out, EDGE, 2)
+            self._write(signals, start, out, REFLECT, -1, ADD)
         else:
             note(None)
             out[...] = self._adjusted(signals, np.arange(start, stop)[:, None], out)

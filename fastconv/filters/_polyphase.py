@@ -95,8 +95,8 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         _engine.correlate(signals, fir.taps.astype(out.dtype, copy=False), out, window, Rules())
     else:
         (outer, count, inner), whole = out.shape, out.shape[1] // fir.up * fir.up
-        if fir.up >= _WIDE:
-            signals = signals.astype(out.dtype, copy=False)  # or each element would be converted for several windows
+        if fir.up >= _WIDE and signals.dtype != out.dtype:  # or each element would be converted for several windows
+            signals = ZEROS.copy(signals, 0, signals.shape[1], out.dtype)
         if whole:
             _write_phases(fir, signals, out[:, :whole].reshape(outer, -1, fir.up, inner))
         if whole < count:
