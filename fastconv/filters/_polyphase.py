@@ -28,6 +28,7 @@ from fastconv.filters._window import Rules, Window
 _FEWEST_TRANSFORMED_TAPS = 256  # from which the FFT may beat the stencil
 _MOST_EXTENDED_WHOLE = 1 << 15  # elements, whose copy costs less than separate calls for the ends
 _WIDE = 16  # so many phases, or elements of the inner axis, fill vectors
+_MOST_MIXED_TERMS = 256  # in a window of all interleaved signals; past it, the zeros cost more than scattered stores
 _MOST_GROUPS = 16  # evenly spaced windows drift from the banks' own, and must be wider for each one more
 _VECTOR_BYTES = 64  # on every CPU, so that the banks do not depend on it
 _CYCLES_PER_CALL = 300_000
@@ -189,8 +190,15 @@ def _write_bank(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         weights = fir.taps[None, fir.shift - first * fir.up :: -fir.up][:, : last - first].astype(out.dtype)
     else:
         weights = _weights(fir, phases, first, last - first, out.dtype)
-    arrays = [signals[:, None, max(first, 0) : stop], weights[:, None, :, None], out.swapaxes(1, 2)]
-    stride, padding = (fir.down, 1), ((max(-first, 0), max(stop - length, 0)), (0, 0))
+    signals, ends = signals[:, max(first, 0) : stop], (max(-first, 0), max(stop - length, 0))
+    if phases > 1 and 1 < inner < _WIDE and inner * (last - first) <= _MOST_MIXED_TERMS:
+        # Interleaved signals, such as stereo, are stored in order if they are channels with zeros between them.
+        mixed = np.where(np.eye(inner, dtype=bool)[..., None], weights[:, None, None], 0)
+        spec = ConvSpec(1, (fir.down,), (ends,), data_format="channels_last", algorithm="direct")
+        _convolve(spec, signals, mixed.reshape(phases * inner, inner, -1), out.reshape(len(out), periods, -1))
+        return
+    arrays = [signals[:, None], weights[:, None, :, None], out.swapaxes(1, 2)]
+    stride, padding = (fir.down, 1), (ends, (0, 0))
     if inner < _WIDE:  # the kernels' vectors lie along the last axis
         arrays, stride, padding = [array.swapaxes(2, 3) for array in arrays], stride[::-1], padding[::-1]
     algorithm = "auto" if fir.up == fir.down == 1 else "direct"
