@@ -96,7 +96,8 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         _engine.correlate(signals, fir.taps.astype(out.dtype, copy=False), out, window, Rules())
     else:
         (outer, count, inner), whole = out.shape, out.shape[1] // fir.up * fir.up
-        if fir.up >= _WIDE and signals.dtype != out.dtype:  # or each element would be converted for several windows
+        # The convolution would convert an element for each of many windows, and in a way that cannot be replayed.
+        if signals.dtype != out.dtype and (fir.up >= _WIDE or signals.size <= _MOST_EXTENDED_WHOLE):
             signals = ZEROS.copy(signals, 0, signals.shape[1], out.dtype)
         if whole:
             _write_phases(fir, signals, out[:, :whole].reshape(outer, -1, fir.up, inner))

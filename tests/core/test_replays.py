@@ -392,6 +392,17 @@ def numbers(shape, seed, dtype):
     return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
 
+@pytest.mark.parametrize(("up", "down"), [(2, 3), (160, 441)])
+@pytest.mark.parametrize("shape", [(4800,), (4800, 2)])
+def test_resampling_of_integers_is_repeated(shape, up, down):
+    first, second = (numbers(shape, seed, "int16") for seed in range(2))
+    function = partial(signal.resample_poly, up=up, down=down)
+    expected = first_outcome(function, second)
+    function(first)
+    with replays_only():
+        assert outcome(function, second) == expected
+
+
 # The work of these follows from the weights' values. Each has the dtypes of its input and its weights.
 WEIGHTED = {
     "bytes": (partial(fc.filter2d, dtype=np.uint8), "uint8", "float64"),
