@@ -19,6 +19,7 @@ _MOST_DILATED_BYTES = 8 << 20  # a dilated kernel is transformed with its holes
 # A correlation by FFTs of up to 2**32 points errs by under so many roundings of the product of its operands' 2-norms.
 _MOST_ROUNDINGS = 256
 _CYCLES_PER_STRIDED_ELEMENT = 3
+_CYCLES_PER_MIXED_WEIGHT = 20  # to bring several input channels to even units
 _FAINT = 1e-4  # of the largest result: anything smaller might be only rounding error
 _LEAST_MASKED = 0.1  # the share of zeros from which whole numbers count as a mask
 _direct_route = cached_routes(compiled_route)
@@ -56,6 +57,8 @@ class FFTRoute(Route):
             math.prod(shape) for shape in (input_shape, (batch, *weight_shape[:2], *size)) if max(shape[1:3]) > 1
         )
         self.cycles = self.tile.cycles + _CYCLES_PER_STRIDED_ELEMENT * strided
+        if self.layer.inputs > 1:
+            self.cycles += _CYCLES_PER_MIXED_WEIGHT * math.prod(weight_shape)
         if kind == "gradient":
             self.cycles = _fft.gradient_cycles(batch, weight_shape, size, options.dtype)
 
