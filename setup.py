@@ -132,7 +132,8 @@ def variants(extension: Extension) -> list[Extension]:
                     # `cdef inline` must inline, or loops with constant bounds would not unroll into registers.
                     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
                     "--param=max-completely-peeled-insns=4000",
-                    "--param=max-peel-branches=200",
+                    # A strided depthwise strip needs the larger figure to keep its sums in registers.
+                    f"--param=max-peel-branches={300 if leaf == '_kernels' else 200}",
                     "--param=max-completely-peel-times=40",
                 ]
                 Path(*variant.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
