@@ -48,7 +48,8 @@ def gradient_cycles(batch: int, weight_shape: Shape, out_size: Shape, dtype: np.
     problem = problem_for(region, (groups, out_channels, samples, *sides), tuple(taps), Margins([0] * len(taps)), dtype)
     guard = _CYCLES_PER_GUARDED_ELEMENT * math.prod(region) * (1 + out_channels / channels)
     count = math.prod(map(divide_up, (batch, weight_shape[0], *out_size), piece))
-    return count * (best_tile(problem).cycles + guard + _CYCLES_PER_PIECE) + _CYCLES_PER_WEIGHT * math.prod(weight_shape)
+    each = best_tile(problem).cycles + guard + _CYCLES_PER_PIECE
+    return count * each + _CYCLES_PER_WEIGHT * math.prod(weight_shape)
 
 
 def weight_gradient(
