@@ -112,6 +112,9 @@ cdef class Stencil(RowKernel):
             return
         if is_scipys and not array.skips_zeros:
             order_as_line(sum, &taps, terms, symmetry(&taps, negligible(&taps)))
+            # In float32, of the lines that `fits_float32_lanes` in _linear.py allows, only these need wider sums.
+            if sizeof(real) == 4 and self.job.source.format.kind == FLOAT32 and sum.form == EVEN and sum.count == 3:
+                sum.form = CROSS if terms[1].weight == 1 else EVEN
             return
         list_terms(sum, &taps, terms, negligible(&taps) if is_scipys else 0 if array.skips_zeros or may_skip else -1)
         if sum.count == array.count:

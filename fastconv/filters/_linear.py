@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._core.arrays import FLOAT64, as_array, is_dask_array
+from fastconv._core.arrays import FLOAT32, FLOAT64, as_array, is_dask_array
 from fastconv._core.borders import CONSTANT, WRAP
 from fastconv._core.replay import note, note_sole_data, note_views, temporary
 from fastconv._core.shared import ADD, DIRECT, DIVIDE, KEEP, NAN_AS_ZERO, PLAIN, PRESENCE, SATURATE, SCIPY
@@ -15,6 +15,7 @@ from fastconv.filters import _engine
 from fastconv.filters._direct import run_dense, run_passes
 from fastconv.filters._factors import LONGEST_FUSED_PASS
 from fastconv.filters._numbers import (
+    EXACT_IN_FLOAT32,
     EXACT_IN_FLOAT64,
     DoesNotFitError,
     integer_bound,
@@ -30,6 +31,9 @@ from fastconv.filters._window import AxisFilter, Rules, Window, blocks
 
 _LARGE_BLOCKS = 8  # times the usual size, where the work on a block is compiled and its halo is what costs
 _MOST_UNCUT_ELEMENTS = 1 << 16  # such a call can be replayed
+
+# One subtraction rounds in float32 as it does through float64, and the float32 stencil widens these sums of three.
+_FLOAT32_LINES = {(-1, 0, 1), (1, 0, -1), (1, 1, 1), (1, 2, 1), (1, -2, 1)}
 
 Bounds = tuple[float, float]
 
@@ -102,6 +106,11 @@ def _weighted_bounds(weights: np.ndarray, input: Bounds, fill: float) -> Bounds:
     return positive * low + negative * high, positive * high + negative * low
 
 
+def _is_all_float32(input: np.ndarray, out: np.ndarray, rules: Rules) -> bool:
+    has_float32_fill = abs(rules.fill) < EXACT_IN_FLOAT32 and float(np.float32(rules.fill)) == rules.fill
+    return input.dtype.char == out.dtype.char == "f" and has_float32_fill and rules.divisor == 1
+
+
 class Dense(Filter):
     """A correlation with a kernel of any number of axes."""
 
@@ -125,11 +134,14 @@ class Dense(Filter):
 class Separable(Filter):
     """One pass after another, each with its own border. As in SciPy, each is rounded to the output's dtype."""
 
-    __slots__ = ("is_fusable", "method", "passes", "whole_gain")
+    __slots__ = ("fits_float32_lanes", "is_fusable", "method", "passes", "whole_gain")
 
     def __init__(self, passes: Sequence[AxisFilter], method: int = SCIPY) -> None:
         self.passes, self.method = tuple(passes), method
         self.is_fusable = all(len(step.weights) <= LONGEST_FUSED_PASS for step in passes)
+        self.fits_float32_lanes = method == SCIPY and all(
+            len(step.weights) == 3 and tuple(step.weights) in _FLOAT32_LINES and step.divisor == 1 for step in passes
+        )
         wholes = [measure(step.weights) if step.divisor == 1 else None for step in passes]
         self.whole_gain = math.prod(max(whole.total, 1) for whole in wholes if whole) if all(wholes) else None
 
@@ -148,6 +160,8 @@ class Separable(Filter):
             return self.write(input.imag, out.imag, rules._replace(fill=rules.fill.imag))
         bound = integer_bound(input, self.whole_gain, rules.fill)
         module = _engine.exact_stencil(stencil(FLOAT64), bound, rules)
+        if self.fits_float32_lanes and _is_all_float32(input, out, rules):
+            module = stencil(FLOAT32)
         truncates = rules.rounding != KEEP and bound is None
         may_fuse = module and (self.is_fusable or len(self.passes) == 1)
         if may_fuse and run_passes(module, input, self.passes, out, rules, self.method, truncates):
@@ -239,7 +253,8 @@ class Laplacian(Combined):
         self.cross, self.window = cross, window
 
     def write(self, input: np.ndarray, out: np.ndarray, rules: Rules) -> None:
-        if not (out.dtype.kind == "f" and run_dense(stencil(FLOAT64), input, self.cross, out, self.window, rules)):
+        module = stencil(FLOAT32 if _is_all_float32(input, out, rules) else FLOAT64)
+        if not (out.dtype.kind == "f" and run_dense(module, input, self.cross, out, self.window, rules)):
             super().write(input, out, rules)
 
 

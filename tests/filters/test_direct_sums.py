@@ -58,6 +58,38 @@ def test_scipys_bits(name, dtype, order):
     assert result.tobytes() == expected.tobytes()
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="SciPy fuses its multiplications and additions elsewhere")
+@pytest.mark.parametrize("name", ["sobel", "prewitt", "laplace"])
+@pytest.mark.parametrize("shape", [(300,), (70, 5), (45, 150), (9, 40, 70)])
+@pytest.mark.parametrize("order", "CF")
+def test_differences_of_float32_keep_scipys_bits_at_any_magnitude(name, shape, order):
+    random = np.random.default_rng(1)
+    special = np.float32([0, -0.0, 1e-45, -3e-39, 3e38, -3.4e38, 2**24, 1, np.inf, np.nan])
+    image = (random.normal(size=shape) * 10.0 ** random.integers(-12, 12, shape)).astype(np.float32, order)
+    is_special = random.random(shape) < np.linspace(0, 1, shape[-1])
+    image[is_special] = random.choice(special, is_special.sum(), p=[0.124] * 8 + [0.004] * 2)
+    for options in ({}, {"mode": "constant", "cval": 0.5}, {"mode": "constant", "cval": 0.1}, {"mode": "wrap"}):
+        for axis in [()] if name == "laplace" else np.ndindex(len(shape)):
+            result = getattr(ndimage, name)(image, *axis, **options)
+            with np.errstate(all="ignore"):
+                expected = getattr(scipy.ndimage, name)(image, *axis, **options)
+            assert_array_equal(result, expected)
+            assert_array_equal(np.signbit(result[result == 0]), np.signbit(expected[result == 0]))
+
+
+@pytest.mark.parametrize("height", [8, 31, 33, 70, 300])
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "nearest"])
+def test_fortran_order_gives_the_bits_of_c_order(height, mode):
+    for dtype in (np.float32, np.float64, np.uint8):
+        image = np.resize(PHOTO / 2, (height, 85)).astype(dtype)
+        for call in (
+            lambda image: ndimage.gaussian_filter(image, (12, 1), mode=mode),
+            lambda image: ndimage.sobel(image, 0, np.float32, mode),
+            lambda image: ndimage.maximum_filter(image, (41, 3), mode=mode),
+        ):
+            assert_array_equal(call(np.asfortranarray(image)), call(image))
+
+
 def test_axes_of_one_tap_stay_compiled(monkeypatch):
     monkeypatch.delattr(_engine, "_plain_sums")
     assert (ndimage.convolve(np.ones((2, 9, 9, 3)), np.ones((1, 3, 3, 1))) == 9).all()

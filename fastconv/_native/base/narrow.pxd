@@ -12,6 +12,7 @@ cdef extern from "narrow.h" nogil:
     vec load_words(const uint16_t* source)
     vec load_floats(const float* source)
     vec nearest_floats(vec value)
+    vec wide_sum(vec left, vec right, vec weight, vec centre)
     vec divided(vec sums, const Division* by)
     void store_floats(float* target, vec value)
     void store_bytes(uint8_t* target, vec first, vec second)

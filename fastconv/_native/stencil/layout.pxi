@@ -9,6 +9,7 @@ from fastconv._native.base.tensor cimport Size
 
 cdef enum:
     RING_BYTES = 128 << 10  # stays in the second-level cache
+    CACHED_BYTES = 1 << 20  # of the input and the output, up to which fetching ahead only costs
     SHORTEST_STRIP_BYTES = 512
     STRIP_BYTES = 16 << 10
     MOST_ROWS_IN_PLACE = 20  # more would defeat the prefetcher and crowd the cache's sets
@@ -71,20 +72,24 @@ cdef Size cut_tasks(StencilJob* job, int threads) noexcept:
     cdef Size strip_bytes = max(min(RING_BYTES // (held + GROUP), <Size>STRIP_BYTES), <Size>SHORTEST_STRIP_BYTES)
     cdef Size strip = strip_bytes // (channels * <Size>sizeof(real))
     cdef Size unit = BLOCK_ELEMENTS if channels <= MOST_CHANNELS else 1
-    cdef Size band = max(256, 8 * height)
+    cdef Size band = max(256, 8 * height), overlap
     cdef Size taps = source.planes.length * height * width if job.across.form == ABSENT else width
     strip = max(strip, 0 if job.across.form == ABSENT else 2 * width)
     if not (job.across_levels.count or job.down_levels.count):
         strip = min(strip, max(MOST_ROW_PRODUCTS // (taps * channels), unit))
     job.strip = even_share(columns, strip, unit)
     if threads > 1:
-        band = min(band, share(rows * count * divide_up(columns, job.strip), height, threads))
+        overlap = height + TRANSPOSED_ROWS * source.is_transposed
+        band = min(band, share(rows * count * divide_up(columns, job.strip), overlap, threads))
     job.band = even_share(rows, band, job.group)
     job.bands = divide_up(rows, job.band)
     if threads > 1:
         job.strip = even_share(columns, min(job.strip, share(columns * count * job.bands, width, threads)), unit)
     job.strips = divide_up(columns, job.strip)
-    if is_packed(source.columns.stride, source.channels.stride, channels, source.format.size) and rows > 1:
+    cdef bint is_cached = count * rows * columns * channels * (source.format.size + job.out_format.size) <= CACHED_BYTES
+    if is_packed(source.columns.stride, source.channels.stride, channels, source.format.size) and rows > 1 and (
+        not is_cached
+    ):
         job.output.ahead_size, job.output.ahead_stride = source.format.size, source.rows.stride
         job.output.out_ahead = GROUP * source.rows.out_stride * job.writes_in_place
     # An odd number of cache lines keeps the rows in different sets of the cache.

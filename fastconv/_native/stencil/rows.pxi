@@ -3,7 +3,7 @@
 
 from fastconv._core.shared cimport PLAIN, PRESENCE, Border, Reading, source_index
 from fastconv._native.base.simd cimport (
-    LANES, divide_up, exchange_blocks, if_equal, load, prefetch, real, splat, store, vec,
+    LANES, divide_up, exchange_blocks, if_equal, load, opaque, prefetch_far, real, splat, store, vec,
 )
 from fastconv._native.base.tensor cimport ZEROS, Size
 
@@ -110,6 +110,10 @@ cdef inline void read_border(const Feed* feed, char* elements, real* row, Size s
             read_pixels(source, elements + origin * source.columns.stride, row + pixel * channels, 1)
         elif channels == 1:
             row[pixel] = row[place]
+        elif channels == 3:
+            memcpy(row + pixel * 3, row + place * 3, 3 * sizeof(real))
+        elif channels == 4:
+            memcpy(row + pixel * 4, row + place * 4, 4 * sizeof(real))
         else:
             for channel in range(channels):
                 row[pixel * channels + channel] = row[place * channels + channel]
@@ -128,38 +132,56 @@ cdef bint holds_its_border(const Feed* feed) noexcept nogil:
 cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target) noexcept nogil:
     """Read the inside of up to TRANSPOSED_ROWS rows, along the columns in which they lie together."""
     cdef const RowSource* source = feed.source
-    cdef real columns[LANES * TRANSPOSED_ROWS]
+    cdef real converted[LANES * TRANSPOSED_ROWS]
     cdef vec square[LANES]
     cdef Size channels = source.channels.size, count = (feed.inside_stop - feed.inside_start) * channels
-    cdef Size element, first, line, channel = 0, ahead = 4 * LANES * source.columns.stride
+    cdef Size element, first, line, channel = 0, ahead = 2 * LANES * source.columns.stride, step, row_step
+    cdef Size lines = rows * source.format.size // 64 + 1
+    cdef bint is_plain = is_real(source.format) and source.rows.stride == sizeof(real) and channels == 1
     cdef Run run = Run(NULL, source.rows.stride, NULL, 1, rows)
+    cdef const char* columns
+    cdef const char* column
+    cdef real* row
     cdef int index
     for element in range(divide_up(count, LANES)):
-        for index in range(lanes_within(count - element * LANES)):
-            run.elements, run.row = corner + channel * source.channels.stride, columns + index * TRANSPOSED_ROWS
-            for line in range(rows * source.format.size // 64 + 1):
-                prefetch(run.elements + ahead + 64 * line)
-            read_run(source.format, &run)
-            channel += 1
-            if channel == channels:
-                corner, channel = corner + source.columns.stride, 0
-        for first in range(divide_up(rows, LANES)):
+        if is_plain and rows == TRANSPOSED_ROWS and count - element * LANES >= LANES:
+            columns, step = corner, source.columns.stride
             for index in range(LANES):
-                square[index] = load(columns + index * TRANSPOSED_ROWS + first * LANES)
+                for line in range(TRANSPOSED_ROWS * sizeof(real) // 64 + 1):
+                    prefetch_far(corner + ahead + 64 * line)
+                corner += step
+        else:
+            columns, step = <char*>converted, TRANSPOSED_ROWS * sizeof(real)
+            for index in range(lanes_within(count - element * LANES)):
+                run.elements, run.row = corner + channel * source.channels.stride, converted + index * TRANSPOSED_ROWS
+                for line in range(lines):
+                    prefetch_far(run.elements + ahead + 64 * line)
+                read_run(source.format, &run)
+                channel += 1
+                if channel == channels:
+                    corner, channel = corner + source.columns.stride, 0
+        row, row_step = target + element * LANES, source.row_step
+        for first in range(divide_up(rows, LANES)):
+            column = columns + first * sizeof(vec)
+            for index in range(LANES):
+                square[index], column = load(<const real*>column), <char*>opaque(column + step)
             for index in range(4):
                 exchange_blocks(square, 8 >> index)
             for index in range(LANES):
-                store(target + (first * LANES + index) * source.row_step + element * LANES, square[index])
+                store(row, square[index])
+                row = <real*>opaque(row + row_step)
 
 
 cdef void read_transposed(const Feed* feed, Size depth, Size index, char* inside, real* row) noexcept nogil:
     cdef const RowSource* source = feed.source
-    cdef Size first = index - index % TRANSPOSED_ROWS
+    cdef Size first = feed.transposed_first[depth]
     cdef real* rows = feed.transposed + depth * TRANSPOSED_ROWS * source.row_step
-    if feed.transposed_first[depth] != first:
-        feed.transposed_first[depth] = first
+    if first < 0 or not first <= index < first + TRANSPOSED_ROWS:
+        # A reflected border runs backward.
+        first = index + 1 - TRANSPOSED_ROWS if index < max(first, TRANSPOSED_ROWS // 4) else index
+        first = feed.transposed_first[depth] = max(min(first, source.rows.size - TRANSPOSED_ROWS), 0)
         transpose_rows(
-            feed, inside - (index - first) * source.rows.stride, min(source.rows.size - first, TRANSPOSED_ROWS), rows
+            feed, inside - (index - first) * source.rows.stride, min(source.rows.size, TRANSPOSED_ROWS), rows
         )
     memcpy(
         row,

@@ -5,7 +5,7 @@ from libc.stdint cimport uint8_t, uint16_t
 from libc.string cimport memcpy
 
 from fastconv._native.base.narrow cimport (
-    Division, divided, load_bytes, load_words, nearest_floats, store_bytes, store_floats, store_words,
+    Division, divided, load_bytes, load_words, nearest_floats, store_bytes, store_floats, store_words, wide_sum,
 )
 from fastconv._native.base.simd cimport (
     LANES, TILE_VECTORS, divide_up, load, opaque, prefetch, real, rounded, splat, store, vec,
@@ -28,7 +28,7 @@ cdef enum TermForm:
     NARROW_GRID  # the same, three taps wide
     COLUMN  # the same, one tap wide and one plane deep, for GROUP rows
     SPACED  # every weight of long rows, with each load shared by taps that lie LANES apart
-    CROSS  # the first term added to each pair, and then those sums; each rounded to float32 unless `fuses`
+    CROSS  # the first term added to each pair in float64, and then those sums; each rounded to float32 unless `fuses`
 
 cdef enum Store:
     REALS, NEAREST_FLOATS, FLOATS, BYTES, WORDS
@@ -176,8 +176,9 @@ cdef inline void add_cross(vec* sums, const Sum* sum, const real** rows, Size st
     while term < sum.terms + sum.count:
         left, right = rows[term.row] + term.offset + start, rows[term[1].row] + term[1].offset + start
         for index in range(vectors):
-            value = load(left + index * LANES) + load(right + index * LANES)
-            value += rounded(weight * load(centre + index * LANES))
+            value = wide_sum(
+                load(left + index * LANES), load(right + index * LANES), weight, load(centre + index * LANES)
+            )
             sums[index] += value if sum.fuses else nearest_floats(value)
         term += 2
         # The last sum is rounded as it is stored.
@@ -243,6 +244,11 @@ cdef inline void sum_block(
     emit(output, sums, vectors, outs, index_of_row, start, stop)
 
 
+cdef inline Size within_row(Size start, Size stop, int vectors) noexcept nogil:
+    """A row's last block overlaps the one before it, which is quicker than storing a part of it."""
+    return max(min(start, stop - vectors * LANES), 0)
+
+
 cdef inline void sum_blocks(const RowSum* call, TermForm form, bint fuses) noexcept nogil:
     """The rows take turns, so that the input which they share is still in the first-level cache."""
     cdef Sum sum = call.sum[0]
@@ -252,11 +258,14 @@ cdef inline void sum_blocks(const RowSum* call, TermForm form, bint fuses) noexc
     cdef char** outs = call.outs
     cdef int row, count = call.count
     while start + (0 if form == SPACED else BLOCK_ELEMENTS // 2) < stop:
+        start = within_row(start, stop, BLOCK_VECTORS)
         for row in range(count):
             sum_block(&sum, rows + row, &output, outs, row, start, stop, BLOCK_VECTORS, form, fuses)
         start += BLOCK_ELEMENTS
-    for row in range(count if form != SPACED and start < stop else 0):
-        sum_block(&sum, rows + row, &output, outs, row, start, stop, BLOCK_VECTORS // 2, form, fuses)
+    if form != SPACED and start < stop:
+        start = within_row(start, stop, BLOCK_VECTORS // 2)
+        for row in range(count):
+            sum_block(&sum, rows + row, &output, outs, row, start, stop, BLOCK_VECTORS // 2, form, fuses)
 
 
 cdef inline vec load_as(Store source, const real* row, Size index) noexcept nogil:
@@ -310,13 +319,11 @@ cdef inline void sum_tile(const Sum* sum, const real** rows, vec* sums, Size sta
 cdef inline void sum_tiles(const RowSum* call, Grid grid) noexcept nogil:
     cdef vec sums[GRID_ROWS * GRID_VECTORS]
     cdef Sum sum = call.sum[0]
-    cdef RowStore output = call.output[0]
+    cdef RowStore output = call.output[0] if grid.source == REALS else scratch_output()
     cdef Size start = 0, stop = call.stop
     cdef int first, index, count = call.count
     while start < stop:
-        first = 0
-        if grid.source != REALS:
-            start, output = min(start, stop - grid.vectors * LANES), scratch_output()
+        first, start = 0, within_row(start, stop, grid.vectors)
         while first < (1 if grid.rows == GROUP else count):
             sum_tile(&sum, call.rows + first, sums, start, grid)
             for index in range(grid.rows):
@@ -343,7 +350,7 @@ cdef void sum_odd(const RowSum* call) noexcept nogil:
 
 
 cdef void sum_cross(const RowSum* call) noexcept nogil:
-    if sizeof(real) == 8:
+    if sizeof(real) > 2:
         sum_blocks(call, CROSS, False)
 
 
