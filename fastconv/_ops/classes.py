@@ -36,7 +36,7 @@ def softmax(input: ArrayLike, axis: int = -1) -> np.ndarray:
         order = sorted(range(result.ndim), key=lambda axis: -result.strides[axis])
         work = bind_reduction(Operation.SOFTMAX, result, scores, (axis,), order)
         work()
-        note(work.for_replays(), reduction_cycles(Operation.SOFTMAX, result.size))
+        note(work.for_replays(), reduction_cycles(Operation.SOFTMAX, result))
     return result
 
 

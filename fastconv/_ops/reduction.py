@@ -22,8 +22,8 @@ _LONGEST_RUN = 128
 _SMALLEST_MATRIX = 256
 
 
-def reduction_cycles(operation: Operation, size: int) -> float:
-    return size * (1.5 if operation >= Operation.NORMALIZE else 0.4)
+def reduction_cycles(operation: Operation, array: np.ndarray) -> float:
+    return array.nbytes * (0.5 if operation >= Operation.NORMALIZE else 0.1)
 
 
 def bind_reduction(
@@ -51,7 +51,7 @@ def bind_reduction(
         weight = np.ones((), input.dtype) if weight is None else weight
         bias = np.full((), -0.0, input.dtype) if bias is None else bias
     grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), module.lanes)
-    threads = runtime.threads_for(reduction_cycles(operation, input.size))
+    threads = runtime.threads_for(reduction_cycles(operation, input))
     extras = (weight, bias, slopes, addend)
     return module.BoundReduction(operation, out, input, extras, grouped, run, epsilon, centers, activation, threads)
 

@@ -8,8 +8,9 @@ from fastconv._core.geometry import Axis, divide_up, even_split, fit_box
 from fastconv._core.machine import FITTED_CACHE_BYTES, Setting
 from fastconv._core.shared import CHANNELS, LARGE_WINDOWS, ROWS
 
-# What lies in contiguous rows: nothing, the input, or also the output of regular windows without indices.
-NO_ROWS, INPUT_ROWS, REGULAR_ROWS = range(3)
+# What lies in contiguous rows: nothing, the input, an input whose indices are wanted, or also the output of regular
+# windows without indices.
+NO_ROWS, INPUT_ROWS, INDEXED_ROWS, REGULAR_ROWS = range(4)
 _MOST_SUMMED_ELEMENTS = 128  # in the working precision
 _MOST_WHOLE_ROW = 16
 _TASK_BYTES = 1 << 16  # small enough for any second-level cache
@@ -21,7 +22,8 @@ _MOST_ROW_REACH, _MOST_ROW_STRIDE = 4096, 256
 _LONG_ROW, _LONG_PLANE, _SHORT_STRIDE = 24, 192, 4
 _ROW_INPUTS, _BAND_INPUTS, _ROW_MARGIN = 4096, 8192, 32  # elements in a task
 # Cycles of large windows, and those that channel vectors take for each element of a window.
-_PER_VECTOR, _PER_ROW, _PER_WINDOW, _PER_POSITION, _PER_TRANSPOSED_VECTOR = 1.5, 3, 20, 60, 10
+_PER_VECTOR, _PER_WINDOW, _PER_POSITION, _PER_TRANSPOSED_VECTOR = 1.5, 20, 60, 10
+_PER_SUMMED_ROW, _PER_COMPARED_ROW = 3, 4
 _WINDOWS_IN_BOX, _LONGEST_WHOLE_AVERAGE = 4, 64  # along an axis of a gradient's box
 _LARGE_PLANE, _LARGE_WINDOW = 256, 16  # whose averages' gradients are filled in row by row
 
@@ -51,15 +53,16 @@ def _channels(channels: int, positions: int, setting: Setting) -> int:
     return even_split(channels, most, setting.lanes)
 
 
-def _suits_large_windows(axes: Sequence[Axis], channels: int, setting: Setting) -> bool:
+def _suits_large_windows(axes: Sequence[Axis], channels: int, averages: bool, rows: int, setting: Setting) -> bool:
     """Whether walking each window's contiguous rows takes less time than putting channels along the vectors."""
     elements, width = math.prod(axis.kernel for axis in axes), 1
     for axis in reversed(axes):
         width *= axis.kernel
         if axis.kernel < axis.input:
             break
-    per_row = _PER_VECTOR * setting.vectors(width) + _PER_ROW
-    by_rows = elements / width * per_row + _PER_WINDOW + _PER_POSITION / channels
+    per_row = _PER_VECTOR * setting.vectors(width) + (_PER_SUMMED_ROW if averages else _PER_COMPARED_ROW)
+    passes = 2 if rows == INDEXED_ROWS else 1
+    by_rows = passes * (elements / width * per_row + _PER_WINDOW) + _PER_POSITION / channels
     is_planar = (channels == 1 or not setting.channels_last) and all(axis.dilation == 1 for axis in axes)
     per_element = _PER_VECTOR if channels == 1 else _PER_TRANSPOSED_VECTOR * setting.vectors(channels) / channels
     return is_planar and by_rows < elements * per_element
@@ -73,7 +76,9 @@ def _forward_method(axes: Sequence[Axis], channels: int, averages: bool, rows: i
     is_long = (row.input >= _LONG_ROW and row.input * axes[2].output >= _LONG_PLANE) or channels < setting.lanes // 2
     by_rows = rows == REGULAR_ROWS and row.reach <= _MOST_ROW_REACH and row.stride <= _MOST_ROW_STRIDE
     by_rows = by_rows and (few or (is_long and row.stride <= _SHORT_STRIDE and not setting.channels_last))
-    if rows and not (by_rows and row.stride <= 2 * _SHORT_STRIDE) and _suits_large_windows(axes, channels, setting):
+    if by_rows and row.stride <= 2 * _SHORT_STRIDE:
+        return ROWS
+    if rows and _suits_large_windows(axes, channels, averages, rows, setting):
         return LARGE_WINDOWS
     return ROWS if by_rows else CHANNELS
 

@@ -116,6 +116,8 @@ class PoolPlan:
         is_regular = indices is None and not self.adaptive and output.strides[4] == row_step
         if rows and is_regular and (not channels_last or self.channels == 1 or output.strides[1] == input.itemsize):
             rows = planner.REGULAR_ROWS
+        elif rows and indices is not None:
+            rows = planner.INDEXED_ROWS
         return self.kernel(False, channels_last, rows).bind(input, output, indices, *offsets)
 
     def converted_parts(self, input: np.ndarray, with_indices: bool) -> Iterator[tuple[Box, np.ndarray, Any]]:

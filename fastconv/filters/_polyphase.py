@@ -8,7 +8,7 @@ each phase's taps to the bank's window. A *period* holds one output of each phas
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from fastconv._conv.forward import convolve
 from fastconv._conv.spec import ConvSpec
 from fastconv._core.arrays import empty
 from fastconv._core.geometry import divide_up
-from fastconv._core.replay import note, note_views
-from fastconv._core.shared import DIRECT
+from fastconv._core.replay import note, note_views, temporary
+from fastconv._core.shared import ADD, DIRECT
 from fastconv.filters import _engine
 from fastconv.filters._extension import Extension
 from fastconv.filters._numbers import stencil
@@ -88,8 +88,11 @@ def _parts(left: int, right: int, count: int, size: int) -> Iterator[tuple[int, 
 
 def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     """Filter signals that have zeros beyond their ends."""
-    if out.dtype.kind == "c":
-        _write_complex(fir, signals.astype(out.dtype, copy=False) if signals.dtype.kind == "c" else signals, out)
+    if signals.dtype.kind == "c":
+        signals = signals.astype(out.dtype, copy=False)
+    is_packed = signals.dtype == out.dtype and signals.strides[1] == out.strides[1] == out.itemsize
+    if out.dtype.kind == "c" and not (fir.up >= _WIDE and out.shape[2] == 1 and is_packed):
+        _by_parts(_write, fir, signals, out)
     elif fir.up == fir.down == 1 and len(fir.taps) < _FEWEST_TRANSFORMED_TAPS:
         window = Window((1,), (len(fir.taps) - 1 - fir.shift,), is_flipped=True, skips_border=True, method=DIRECT)
         note_views(signals, out)
@@ -105,24 +108,28 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
             _write_phases(fir.moved(whole, 0), signals, out[:, None, whole:])
 
 
-def _write_complex(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
-    real = fir._replace(taps=fir.taps.real)
-    if signals.dtype.kind == "c":
-        _write(real, signals.real, out.real)
-        _write(real, signals.imag, out.imag)
-    else:
-        _write(real, signals, out.real)
-        note(None)
-        out.imag = 0
-    if fir.taps.dtype.kind == "c":
-        note(None)
-        imaginary, term = fir._replace(taps=fir.taps.imag), empty(out.shape, out.real.dtype)
-        with np.errstate(all="ignore"):
-            _write(imaginary, signals.real, term)
-            out.imag += term
-            if signals.dtype.kind == "c":
-                _write(imaginary, signals.imag, term)
-                out.real -= term
+def _by_parts(write: Callable[..., None], fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
+    """Call `write`, which takes only real numbers, once for each product of a real or imaginary part."""
+    if out.dtype.kind != "c":
+        return write(fir, signals, out)
+    real, is_complex = fir._replace(taps=fir.taps.real), signals.dtype.kind == "c"
+    write(real, signals.real, out.real)
+    if is_complex:
+        write(real, signals.imag, out.imag)
+    if fir.taps.dtype.kind != "c":
+        if not is_complex:
+            note(None)
+            out.imag = 0
+        return None
+    imaginary = fir._replace(taps=fir.taps.imag)
+    if not is_complex:
+        return write(imaginary, signals, out.imag)
+    term = temporary(empty(out.shape, out.real.dtype))
+    for source, target, sign in ((signals.real, out.imag, 1), (signals.imag, out.real, -1)):
+        write(imaginary, source, term)
+        note_views(target)
+        _engine.correlate(term, np.array(sign, term.dtype), target, Window((), (), method=DIRECT), Rules(writing=ADD))
+    return None
 
 
 @functools.lru_cache(maxsize=256)
@@ -142,7 +149,7 @@ def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     """Write the first phases into ``(outer, periods, phases, inner)``."""
     phases, start = out.shape[2], 0
     if phases == 1:
-        _write_bank(fir, signals, out)
+        _by_parts(_write_bank, fir, signals, out)
         return
     size = _bank_size(phases, len(fir.taps), fir.up, fir.down, out.size // phases, out.itemsize)
     while start < phases:
@@ -152,7 +159,7 @@ def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
         if phases >= _WIDE:
             _write_banks(fir.moved(start, 0), signals, target, banks)
         else:
-            _write_bank(fir.moved(start, 0), signals, target)
+            _by_parts(_write_bank, fir.moved(start, 0), signals, target)
         _confine_nan(fir.moved(start, 0), signals, target, size)
         start += banks * size
 
@@ -160,16 +167,19 @@ def _write_phases(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
 def _confine_nan(fir: Fir, signals: np.ndarray, out: np.ndarray, size: int) -> None:
     """A NaN or an infinity in a bank's window spoils all its phases, through their zeros. Redo those one by one."""
     firsts = out[:, :, ::size]
-    check = stencil(out.dtype).FiniteCheck(firsts)
-    if not check():
-        note(check)
+    parts = [firsts.real, firsts.imag] if out.dtype.kind == "c" else [firsts]
+    checks = [stencil(part.dtype).FiniteCheck(part) for part in parts]
+    if not any(check() for check in checks):
+        note_views(*parts)
+        for check in checks:
+            note(check)
         return
     note(None)
     for bank, is_spoilt in enumerate(~np.isfinite(firsts).all(axis=(0, 3)).T):
         periods = np.flatnonzero(is_spoilt).tolist()
         for phase in range(bank * size, (bank + 1) * size) if periods else ():
             alone = out[:, periods[0] : periods[-1] + 1, phase : phase + 1]
-            _write_bank(fir.moved(phase + periods[0] * fir.up, 0), signals, alone)
+            _by_parts(_write_bank, fir.moved(phase + periods[0] * fir.up, 0), signals, alone)
 
 
 def _weights(fir: Fir, phases: int, starts: int | np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
@@ -210,6 +220,7 @@ def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> 
     """Many phases, as the groups of one convolution, so that all of them pass through the memory together.
 
     Its input is a view in which each bank's window of each period is a row. For that, the windows lie evenly apart.
+    A complex signal without an inner axis counts as a real one of twice the length, with twice the phases.
     """
     outer, periods, phases, inner = out.shape
     size = phases // banks
@@ -219,7 +230,8 @@ def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> 
     first = int(reaches.min())
     width = max(int(reaches.max()) - first, 1)
     last = first + (banks - 1) * step + width
-    weights = _weights(fir, phases, first + np.arange(phases) // size * step, width, out.dtype)[:, None, None, :, None]
+    weights = _weights(fir, phases, first + np.arange(phases) // size * step, width, out.dtype)
+    weights = (_as_real_matrix(weights) if out.dtype.kind == "c" else weights)[:, None, None, :, None]
     # The vectors lie along a wide inner axis, and otherwise along the phases.
     order, data_format = ((0, 1, 2, 3, 4), "channels_first") if inner >= _WIDE else ((0, 4, 2, 3, 1), "channels_last")
     weights = weights if inner >= _WIDE else weights.swapaxes(3, 4)
@@ -228,9 +240,18 @@ def _write_banks(fir: Fir, signals: np.ndarray, out: np.ndarray, banks: int) -> 
         part = ZEROS.read(signals, first + start * fir.down, last + (stop - 1) * fir.down, out.dtype)
         outer_step, element, inner_step = part.strides
         strides = outer_step, step * element, fir.down * element, element, inner_step
-        rows = as_strided(part, (outer, banks, stop - start, width, inner), strides).transpose(order)
-        target = out[:, start:stop, :, None].swapaxes(1, 2).transpose(order)
-        _convolve(ConvSpec(3, groups=banks, data_format=data_format, algorithm="direct"), rows, weights, target)
+        rows, target = as_strided(part, (outer, banks, stop - start, width, inner), strides), out[:, start:stop]
+        if out.dtype.kind == "c":
+            rows, target = (array[..., 0].view(weights.dtype)[..., None] for array in (rows, target))
+        spec = ConvSpec(3, groups=banks, data_format=data_format, algorithm="direct")
+        _convolve(spec, rows.transpose(order), weights, target[:, :, :, None].swapaxes(1, 2).transpose(order))
+
+
+def _as_real_matrix(matrix: np.ndarray) -> np.ndarray:
+    """The same linear map, on numbers whose real and imaginary parts alternate."""
+    pairs = np.stack([matrix.conj(), matrix.conj()], 1)
+    pairs[:, 1].real, pairs[:, 1].imag = matrix.imag, matrix.real
+    return pairs.view(matrix.real.dtype).reshape(2 * len(matrix), -1)
 
 
 def _convolve(spec: ConvSpec, input: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:

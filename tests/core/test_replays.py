@@ -447,6 +447,18 @@ def test_complex_data_is_read_without_python(name, dtype):
         assert outcome(function, new) == expected
 
 
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 3), (160, 147)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_complex_taps_run_without_python(up, down, axis):
+    function = partial(signal.upfirdn, numbers((20 + up,), 2, "complex64"), up=up, down=down, axis=axis)
+    old, new = (numbers((300, 300), seed, "complex64") for seed in range(2))
+    expected = first_outcome(function, new)
+    runtime.forget_plans()
+    function(old)
+    with replays_only():
+        assert outcome(function, new) == expected
+
+
 def test_new_labels_are_read_and_checked():
     fc.one_hot(np.array([0, 1]), 3, dtype=bool)
     with replays_only():

@@ -173,6 +173,21 @@ def test_a_nan_or_an_infinity_stays_in_its_windows(count, up, down):
     assert_allclose(signal.upfirdn(h, x.T.copy(), up, down, axis=0).T, expected, 1e-9, 1e-11)
 
 
+@pytest.mark.parametrize("taps_dtype", ["float64", "complex128"])
+@pytest.mark.parametrize(("count", "up", "down"), [(31, 160, 147), (400, 160, 441), (90, 17, 3), (31, 2, 3)])
+def test_complex_signals_keep_a_nan_in_its_windows_at_every_call(taps_dtype, count, up, down):
+    h, x = noise(count, taps_dtype), noise((2, 17_000), "complex128", 1)
+    for seed in (2, 3):
+        check("upfirdn", h, noise(x.shape, x.dtype, seed), up, down)
+    expected, touched = scipy.signal.upfirdn(h, x, up, down), np.zeros(x.shape)
+    x.real[0, 3000:3500], x.imag[1, 9000:9500] = np.nan, np.inf
+    touched[0, 3000:3500] = touched[1, 9000:9500] = 1
+    is_touched = scipy.signal.upfirdn(np.ones(count), touched, up, down) > 0
+    result = signal.upfirdn(h, x, up, down)
+    assert_array_equal(np.isfinite(result), ~is_touched)
+    assert_allclose(result[~is_touched], expected[~is_touched], 0, 1e-11)
+
+
 def test_a_nan_at_one_end_does_not_reach_the_other():
     x = noise(200)
     x[-1] = np.nan

@@ -1,6 +1,6 @@
 # Depthwise and narrow-group convolution, and its weight gradient. A vector holds the channels of several whole
 # groups. Pixels are reached through a grid of pointers, so a channels-last input is read where it lies.
-# Builds on depthwise_strips.pxi, job.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on depthwise_strips.pxi, epilogue.pxi, job.pxi, prefetch.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
@@ -264,8 +264,8 @@ cdef void depthwise_task(const void* shared, Size index, Worker* worker) noexcep
     else:
         run_box(depthwise, &box, groups, &first, staging.step, worker.scratch, True, False)
     if staged:
-        transfer(job, &box, &panel, &staging, False)
-    if job.has_epilogue:
+        store_outputs(job, &box, &panel, &staging)
+    elif job.has_epilogue:
         finish_outputs(job, &box, &panel, NULL)
 
 

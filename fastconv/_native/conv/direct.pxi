@@ -1,5 +1,5 @@
 # Direct and im2col convolution: a box of outputs times a panel of weights. They differ only in the patch's layout.
-# Builds on job.pxi, prefetch.pxi, reader.pxi, rounding.pxi, tile.pxi and weights.pxi.
+# Builds on epilogue.pxi, job.pxi, prefetch.pxi, reader.pxi, rounding.pxi, tile.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker, is_stopped
 from fastconv._core.shared cimport CHANNEL_VECTORS, MOST_UNCARRIED, PACKED, PIXEL_VECTORS, RAW
@@ -341,6 +341,6 @@ cdef void direct_task(const void* shared, Size index, Worker* worker) noexcept n
         product.skips_zeros = plan.skips_zeros
         multiply_panel(direct, panel_index, patch, &product, worker)
     if staged:
-        transfer(job, &box, &panel, &staging, False)
-    if job.has_epilogue:
+        store_outputs(job, &box, &panel, &staging)
+    elif job.has_epilogue:
         finish_outputs(job, &box, &panel, NULL)

@@ -1,11 +1,11 @@
-# What is not done in registers is done to the outputs that a task has just stored, while they are in the cache:
+# What is not done in registers is done to a task's outputs as it stores them, while they are in the cache:
 # activations other than clamps, and an addend after the activation.
 # Builds on base/activate.pxi and job.pxi.
 
 from fastconv._native.base.activation cimport CLAMP, Activation
 from fastconv._native.base.simd cimport LANES, divide_up, real
-from fastconv._native.base.tensor cimport AXES, Box, Size
-from fastconv._native.conv.plan cimport ConvJob, Panel
+from fastconv._native.base.tensor cimport AXES, X, Box, Size
+from fastconv._native.conv.plan cimport ConvJob, Panel, Staging
 
 cdef enum:
     PACKED_NUMBERS = 256
@@ -145,3 +145,19 @@ cdef void finish_outputs(const ConvJob* job, const Box* box, const Panel* panel,
             )
         activate_block(&job.epilogue, stored, axes)
         column += channels
+
+
+cdef void store_outputs(const ConvJob* job, const Box* box, const Panel* panel, const Staging* staging) noexcept nogil:
+    """Store staged results, and run the epilogue: beforehand, if they will land with gaps between them."""
+    cdef bint is_early = job.has_epilogue and job.plan.placements[X].output_step > 1
+    is_early &= job.slopes == NULL and job.addend.data == NULL
+    cdef StoredAxis axes[AXES + 1]
+    cdef int axis
+    if is_early:
+        axes[0] = StoredAxis(panel.count, staging.channel_step, 0, 0)
+        for axis in range(AXES):
+            axes[AXES - axis] = StoredAxis(box.count[axis], staging.step[axis], 0, 0)
+        activate_block(&job.epilogue, Stored(staging.data, NULL, NULL), axes)
+    transfer(job, box, panel, staging, False)
+    if job.has_epilogue and not is_early:
+        finish_outputs(job, box, panel, staging.spacing)

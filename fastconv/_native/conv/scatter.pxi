@@ -2,7 +2,7 @@
 # where it lands. Unlike stride phases, that multiplies no padding and reads the weights once.
 #
 # Here an `Axis` says that input `i` and tap `t` land on output `i * stride + t * dilation - before`.
-# Builds on job.pxi, reader.pxi, tile.pxi and weights.pxi.
+# Builds on epilogue.pxi, job.pxi, reader.pxi, tile.pxi and weights.pxi.
 
 from libc.string cimport memset
 
@@ -157,6 +157,4 @@ cdef void scatter_task(const void* shared, Size index, Worker* worker) noexcept 
         scatter_box(scatter, &source, &product, worker.scratch)
     worker.holds = index // job.panels
     finish_sums(job, &part.panel, staging.data, volume(box.count))
-    transfer(job, &box, &part.panel, &staging, False)
-    if job.has_epilogue:
-        finish_outputs(job, &box, &part.panel, NULL)
+    store_outputs(job, &box, &part.panel, &staging)

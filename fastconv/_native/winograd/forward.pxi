@@ -1,7 +1,7 @@
 # Winograd convolution, fused: one thread takes a block of tiles through the input transform, one product per point
 # and the output transform, in its own cache.
-# Builds on conv/job.pxi, conv/prefetch.pxi, conv/rounding.pxi, conv/tile.pxi, guard.pxi, job.pxi, tiling.pxi and
-# weights.pxi.
+# Builds on conv/epilogue.pxi, conv/job.pxi, conv/prefetch.pxi, conv/rounding.pxi, conv/tile.pxi, guard.pxi, job.pxi,
+# tiling.pxi and weights.pxi.
 
 from fastconv._core.parallel cimport Worker
 from fastconv._core.shared cimport MOST_INTERLEAVED, MOST_POINTS, PACKED, TRANSFORMED
@@ -142,9 +142,11 @@ cdef void transfer_run(
     cdef Box box = outputs_of(winograd, run)
     for _stretch in range(1 if interleaved else tiling.outputs[X]):
         box.count[X] = min(length, width - box.start[X])
-        if is_staged(&winograd.job):
-            transfer(&winograd.job, &box, panel, &staging, loading)
-        if winograd.job.has_epilogue and not loading:
+        if loading:
+            transfer(&winograd.job, &box, panel, &staging, True)
+        elif is_staged(&winograd.job):
+            store_outputs(&winograd.job, &box, panel, &staging)
+        else:
             finish_outputs(&winograd.job, &box, panel, staging.spacing)
         box.start[X] += spacing
         staging.data += tiling.run * staging.step[X]
