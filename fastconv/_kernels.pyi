@@ -17,6 +17,7 @@ class ConvKernel:
         activation: Activation,
         slopes: np.ndarray | None,
         exact: bool,
+        adapts: bool,
         fallback: ConvKernel | None,
     ) -> None: ...
     def bind(

@@ -37,6 +37,7 @@ include "_native/winograd/job.pxi"
 include "_native/winograd/weights.pxi"
 include "_native/winograd/guard.pxi"
 include "_native/winograd/forward.pxi"
+include "_native/winograd/sparse.pxi"
 include "_native/winograd/gradient.pxi"
 include "_native/conv/scatter.pxi"
 include "_native/conv/fold.pxi"
@@ -141,6 +142,8 @@ cdef bint run_gradient(const ConvJob* job, real* bias_gradient, int threads) exc
     cdef bint is_guarded = job.plan.method == WINOGRAD, is_cut = job.plan.partitions > 1
     if is_guarded and job.plan.exact and are_both_whole(&job.output, &job.input, FINEST_DIVISOR):
         return False
+    if is_guarded and job.plan.adapts and are_both_sparse(job):
+        return False
     work.job = job[0]
     work.job.stage, work.job.redo = RAW, &gave_up
     cdef Schedule plan = schedule(&work, True)
@@ -181,11 +184,14 @@ cdef class ConvKernel:
     cdef ConvKernel fallback
     cdef const real[::1] slopes
 
-    def __init__(self, layer, int border, choice, activation, const real[::1] slopes, bint exact, ConvKernel fallback):
+    def __init__(
+        self, layer, int border, choice, activation, const real[::1] slopes, bint exact, bint adapts,
+        ConvKernel fallback,
+    ):
         cdef Tiling tiling
         cdef KernelPlan plan = read_plan(layer, choice)
         cdef Activation epilogue = activation_from(activation)
-        plan.border, plan.clamp, plan.exact = <Border>border, no_clamp(), exact
+        plan.border, plan.clamp, plan.exact, plan.adapts = <Border>border, no_clamp(), exact, adapts
         if epilogue.kind == CLAMP:
             plan.clamp = clamp_of(&epilogue)
             epilogue.slope, epilogue.lower, epilogue.upper = 1, -INFINITY, INFINITY
@@ -215,7 +221,8 @@ cdef class ConvKernel:
             return run_forward(job, self.stage, threads)
         start_guard(job)
         try:
-            run_forward(job, self.stage, threads)
+            if not (job.plan.adapts and refuses_most_tiles(job)):
+                run_forward(job, self.stage, threads)
             self.redo(job, threads)
         finally:
             free(job.redo)

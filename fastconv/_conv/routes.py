@@ -63,8 +63,9 @@ class PlannedKernel:
 def _compile(layer: LayerShape, choice: Choice, options: Options) -> "ConvKernel":
     activation, slopes = options.activation, options.activation.channel_slopes(options.dtype)
     fallback = choice.fallback and _compile(layer, choice.fallback, options)
-    border, exact = PADDING_MODES[layer.border], options.algorithm == "auto" and not options.may_round
-    return conv_kernels(options.dtype).ConvKernel(layer, border, choice, activation, slopes, exact, fallback)
+    border, adapts = PADDING_MODES[layer.border], options.algorithm == "auto"
+    exact = adapts and not options.may_round
+    return conv_kernels(options.dtype).ConvKernel(layer, border, choice, activation, slopes, exact, adapts, fallback)
 
 
 Chosen = list[tuple[LayerShape, Choice]]

@@ -29,7 +29,8 @@ class Costs(NamedTuple):
     unpack: float = 4.0  # of a weight gradient
     fetch: float = 9.0  # of weights from memory
     unhidden_fetch: float = 2.25  # what remains of that if products hide it
-    reread: float = 0.5  # of transformed weights from the shared cache
+    stream: float = 3.0  # of transformed weights from the shared cache
+    reread: float = 0.5  # what remains of that if products hide it
     load: float = 5.5  # of a direct patch
     store: float = 1.0  # of direct outputs
     transpose: float = 8.0  # that changes its memory order

@@ -14,8 +14,8 @@ cdef double PARTITION_CYCLES = 100_000, PARTITION_CYCLES_PER_BYTE = 6  # of prod
 # These two are filled by name from the records in _core/machine.py.
 ctypedef struct Costs:
     double task, register_tile, position, row, group_tap, permuted_tap, winograd_tile, winograd_point
-    double pack, pack_phase, unpack, fetch, unhidden_fetch, reread, load, store, transpose, group_load, group_store
-    double spread, gather, evaluate, pixel_product, winograd_product, gradient_product
+    double pack, pack_phase, unpack, fetch, unhidden_fetch, reread, stream, load, store, transpose, group_load
+    double group_store, spread, gather, evaluate, pixel_product, winograd_product, gradient_product
     double round_row, round_column, balance, rescale, share
 
 ctypedef struct Machine:

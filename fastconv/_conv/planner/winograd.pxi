@@ -7,6 +7,7 @@ cdef Size RESIDENT_TILES = 24, CROWDED_TILES = 48, STREAMING_TILES = 128
 cdef Size FEWEST_SHARED_TILES = 12  # in a block that is cut only to give threads a task
 cdef Size LONGEST_CHUNK = 128, SHORTEST_CHUNK = 32
 cdef double HIDING_SHARE = 0.7  # of the products' time, in which weights arrive from memory
+cdef double SHARED_BYTES = 16 * FITTED_CACHE_BYTES  # of weights that stay in the shared cache from call to call
 cdef double PLAIN_POINTS = 6  # an axis of more costs more for each point
 # A weight gradient's sums in a task, as shares of the cache, and its blocks if they take under or over the first.
 cdef double SMALL_SUMS_SHARE = 0.6, MOST_SUMS_SHARE = 1.2
@@ -207,6 +208,9 @@ cdef Candidate plan_tiling(const Problem* problem, const Tiling* tiling, const C
     preparing = preparing * (2 if found.keeps else blocks) + reading
     if problem.uncached:
         reading += max(weight_vectors * costs.fetch - hidden, weight_vectors * costs.unhidden_fetch)
+    elif weight_bytes > KEPT_BYTES:
+        # The products of few tiles are too short to hide their weights' way from the shared cache, or from memory.
+        reading += max(weight_vectors * (costs.fetch if weight_bytes > SHARED_BYTES else costs.stream) - hidden, 0)
     if like.stage == TRANSFORMED if like else problem.reused and reading < preparing:
         found.stage, preparing, found.keeps = TRANSFORMED, reading, False
     elif rounds and not problem.reused and shared < preparing:

@@ -27,6 +27,7 @@ ctypedef struct KernelPlan:
     Clamp clamp
     Method method
     bint exact  # Winograd leaves whole numbers to direct sums
+    bint adapts  # and very sparse data, most of which its guard would refuse
     bint rounds  # the products' operands, to int16
     bint vnni
     bint unfold

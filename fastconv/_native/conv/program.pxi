@@ -37,7 +37,7 @@ cdef BoundConv bound_like(BoundConv other):
 cdef ConvKernel replanned(ConvKernel other, const ConvJob* job, layer, choice):
     cdef ConvKernel kernel = ConvKernel.__new__(ConvKernel)
     cdef KernelPlan plan = read_plan(layer, choice)
-    plan.border, plan.clamp, plan.exact = job.plan.border, job.plan.clamp, job.plan.exact
+    plan.border, plan.clamp, plan.exact, plan.adapts = job.plan.border, job.plan.clamp, job.plan.exact, job.plan.adapts
     kernel.job, kernel.stage, kernel.slopes = job[0], other.stage, other.slopes
     start_job(&kernel.job, &plan)
     if other.fallback is not None:
