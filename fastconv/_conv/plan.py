@@ -108,7 +108,7 @@ def checked_bias(bias: object, channels: int, dtype: np.dtype) -> np.ndarray:
         if channels == 1 and not bias.ndim:
             return checked_bias(bias[None], 1, dtype)
         raise ValueError(f"bias must have shape ({channels},), one value for each output channel; got {bias.shape}")
-    if bias.dtype == dtype and bias.flags.carray:
+    if is_native(bias, dtype) and bias.flags.c_contiguous:
         return bias
     check_real(bias.dtype, "bias")
     return bias.astype(dtype)

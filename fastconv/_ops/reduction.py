@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _LONGEST_ROW = 16384  # that stays in the cache between its passes
 _LONGEST_RUN = 128
 _SMALLEST_MATRIX = 256
+_MANY_NUMBERS = 1024
 
 
 def reduction_cycles(operation: Operation, array: np.ndarray) -> float:
@@ -50,14 +51,16 @@ def bind_reduction(
     if weight is not None or bias is not None:
         weight = np.ones((), input.dtype) if weight is None else weight
         bias = np.full((), -0.0, input.dtype) if bias is None else bias
-    grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), module.lanes)
+    # The exponentials of many short rows are quicker side by side, with a row in each lane.
+    shortest_row = module.lanes * (2 if operation == Operation.SOFTMAX and input.size >= _MANY_NUMBERS else 1)
+    grouped, run = _matrices(input.shape, input.strides, axes, tuple(order), shortest_row)
     threads = runtime.threads_for(reduction_cycles(operation, input))
     extras = (weight, bias, slopes, addend)
     return module.BoundReduction(operation, out, input, extras, grouped, run, epsilon, centers, activation, threads)
 
 
 @functools.lru_cache(maxsize=1024)
-def _matrices(shape: Shape, strides: Shape, axes: Shape, order: Shape, lanes: int) -> tuple[tuple, int | None]:
+def _matrices(shape: Shape, strides: Shape, axes: Shape, order: Shape, shortest_row: int) -> tuple[tuple, int | None]:
     """The `axes` and the `run` of `BoundReduction`."""
 
     def length(group: Sequence[int]) -> int:
@@ -80,4 +83,4 @@ def _matrices(shape: Shape, strides: Shape, axes: Shape, order: Shape, lanes: in
         stretches[-1].append(axis)
     longest = max(stretches, key=length)
     stack = [axis for axis in kept if axis not in longest]
-    return ((stack, longest, reduced), None) if is_along and terms >= lanes else ((stack, reduced, longest), 0)
+    return ((stack, longest, reduced), None) if is_along and terms >= shortest_row else ((stack, reduced, longest), 0)

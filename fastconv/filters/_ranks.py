@@ -26,6 +26,7 @@ _MOST_PLAIN_BOX_ROWS = 8  # above which folding them is quicker
 _MOST_BOX_PLANES = 5  # above which they get a pass of their own
 _LONGEST_SHORT_AXIS = 12
 _LARGEST_NETWORK = 512  # in elements of the footprint
+_FAILED_NETWORK_CYCLES = 300_000  # of Python: a call that meets a NaN in a network cannot be replayed
 _PLANNING_CYCLES = 3000  # of an exchange: a tenth of the real cost, since a plan is kept
 
 
@@ -157,7 +158,8 @@ class Rank(Filter):
             kernel.use_histograms(depths, np.array([self.rank], np.int64), runtime.threads_for(cycles))
             kernel()
             return note(kernel, cycles)
-        if by_network < by_ordinals:
+        expects_nan = self.omits and out.dtype.kind == "f" and out.size * by_ordinals < _FAILED_NETWORK_CYCLES
+        if by_network < by_ordinals and not expects_nan:
             try:
                 return self._run_program(kernel, out.size, depths, footprint, lanes)
             except _MetNanError:

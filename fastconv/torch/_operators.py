@@ -33,6 +33,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A smaller pool is left to PyTorch, and so is a convolution of as little work.
 FEWEST_ELEMENTS, FEWEST_ELEMENTS_WITH_GRADIENT = 4000, 40_000
 _PRODUCTS_PER_ELEMENT = 24
+_MOST_WITHOUT_ONEDNN = 20480  # elements of a sample
 _CHANNELS_PER_ELEMENT = 16  # PyTorch pools channels-last data in vectors
 
 
@@ -79,8 +80,17 @@ def _skips_onednn(input: Tensor, weight: Tensor) -> bool:
         input.dim() == 5
         and input.shape[0] == 1
         and is_simple
-        and input.shape[1] * input.shape[2] * input.shape[3] <= 20480
+        and input.shape[1] * input.shape[2] * input.shape[3] <= _MOST_WITHOUT_ONEDNN
     )
+
+
+def _starts_quickly(input: Tensor, weight_shape: Sequence[int], groups: object) -> bool:
+    """Whether PyTorch convolves in one plain matrix product. Setting oneDNN up takes longer than our whole call."""
+    if type(groups) is not int or groups != 1 or input.numel() > _MOST_WITHOUT_ONEDNN:
+        return False
+    is_one_sample = input.dim() < len(weight_shape) or input.size(0) == 1
+    is_narrow = len(weight_shape) == 3 or min(weight_shape[-2:]) <= 3
+    return input.dtype == torch.float64 or (is_one_sample and is_narrow)
 
 
 def _arrays(tensors: Tensors) -> list[Any]:
@@ -146,6 +156,8 @@ class TorchOperator:
             return False  # PyTorch 2.13 has been seen to crash on their gradients, and to get them wrong
         if convolves and last.dim() > 2:
             shape = last.shape
+            if not _starts_quickly(input, shape, options[3]):
+                return False
             outputs, inputs = shape[0], shape[1] or 1
             products = last.numel() // inputs
             # PyTorch starts sooner on a kernel of one tap, which is a plain matrix product.

@@ -459,6 +459,17 @@ def test_complex_taps_run_without_python(up, down, axis):
         assert outcome(function, new) == expected
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_read_only_arrays_run_without_python(name):
+    function, *shapes = CALLS[name]
+    arrays = [numbers(shape, seed, "float32") for seed, shape in enumerate(shapes)]
+    for array in arrays:
+        array.flags.writeable = False
+    expected = first_outcome(function, *arrays)
+    with replays_only():
+        assert outcome(function, *arrays) == expected
+
+
 def test_new_labels_are_read_and_checked():
     fc.one_hot(np.array([0, 1]), 3, dtype=bool)
     with replays_only():

@@ -81,6 +81,23 @@ def test_a_gradient_raises_the_threshold(requires_grad, is_grad_enabled, forward
         torch.testing.assert_close(actual, expected, check_stride=True)
 
 
+@pytest.mark.parametrize(
+    ("input", "weight", "groups", "is_ours"),
+    [
+        ((1, 4, 6, 6), (4, 4, 3, 3), 1, False),
+        ((4, 6, 6), (4, 4, 3, 3), 1, False),
+        ((2, 4, 6, 6), (4, 4, 3, 3), 1, True),
+        ((1, 4, 6, 6), (4, 2, 3, 3), 2, True),
+        ((1, 4, 6, 6), (4, 4, 5, 5), 1, True),
+        ((1, 1, 150, 150), (1, 1, 1, 1), 1, True),
+    ],
+)
+def test_small_convolutions_stay_ours_where_pytorch_starts_slowly(input, weight, groups, is_ours, forward):
+    tensors = torch.randn(input), torch.randn(weight)
+    torch.testing.assert_close(*(library.conv2d(*tensors, groups=groups) for library in (ours, functional)))
+    assert forward.call_count == is_ours
+
+
 @every_call
 def test_repeated_calls_read_the_new_values(kind, options, forward):
     tensors = draw(kind, (60, 50))
