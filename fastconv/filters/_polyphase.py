@@ -96,7 +96,7 @@ def _write(fir: Fir, signals: np.ndarray, out: np.ndarray) -> None:
     elif fir.up == fir.down == 1 and len(fir.taps) < _FEWEST_TRANSFORMED_TAPS:
         window = Window((1,), (len(fir.taps) - 1 - fir.shift,), is_flipped=True, skips_border=True, method=DIRECT)
         note_views(signals, out)
-        _engine.correlate(signals, fir.taps.astype(out.dtype, copy=False), out, window, Rules())
+        _engine.correlate(signals, np.ascontiguousarray(fir.taps, out.dtype), out, window, Rules())
     else:
         (outer, count, inner), whole = out.shape, out.shape[1] // fir.up * fir.up
         # The convolution would convert an element for each of many windows, and in a way that cannot be replayed.
