@@ -32,6 +32,7 @@ ctypedef struct Depthwise:
     Size groups_per_vector
     bint fetches_input  # ahead: that gains more than it costs only where the array outgrows the caches
     bint fetches_output
+    bint fetches_gaps  # the three in four pixels that a stride of 2 steps over
     Size slide  # by how many taps a strip's neighbouring windows differ, or 0 if they share no pixels
     lane_integer orders[LANES][LANES]  # for each input of a group, the lane that each output lane takes it from
     # Byte offsets into each thread's scratch memory.
@@ -88,7 +89,10 @@ cdef Size lay_out_depthwise(Depthwise* depthwise) noexcept nogil:
         depthwise.clashes and reader.size * sizeof(real) <= MOST_COPIED_BYTES
     )
     depthwise.fetches_input = depthwise.in_place and byte_count(&job.input) >= FEWEST_UNCACHED_BYTES
-    depthwise.fetches_output = byte_count(&job.output) > SHARED_CACHE_BYTES // 2
+    cdef Size streamed_bytes = byte_count(&job.input) * depthwise.in_place + byte_count(&job.output)
+    depthwise.fetches_output = streamed_bytes > SHARED_CACHE_BYTES // 2
+    depthwise.fetches_gaps = depthwise.fetches_input and depthwise.fetches_output and plan.box[2] > 1
+    depthwise.fetches_gaps &= depthwise.slide == 2 == plan.axes[2].stride
     depthwise.next_row = job.input.step[2] * plan.axes[2].stride if plan.box[2] > 1 else 4 * STRIP * job.input.step[X]
     for member in range(plan.inputs):
         for lane in range(LANES):

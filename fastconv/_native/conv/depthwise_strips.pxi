@@ -149,6 +149,16 @@ cdef inline void fetch_strips(const real* first, Size row_step, Size step, Form 
             pixel = <real*>opaque(pixel + step)
 
 
+cdef void fetch_gaps(const Depthwise* depthwise, const real* last_tap, int outputs) noexcept nogil:
+    cdef Size down = depthwise.job.input.step[2], along = depthwise.job.input.step[X]
+    cdef int _output
+    for _output in range(outputs):
+        prefetch_far(last_tap + down - along)
+        prefetch_far(last_tap + down)
+        prefetch_far(last_tap + 2 * down - along)
+        last_tap += 2 * along
+
+
 cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) noexcept nogil:
     cdef const ConvJob* job = &depthwise.job
     cdef vec outputs[LONG_STRIP]
@@ -162,6 +172,8 @@ cdef inline void run_strip(const Depthwise* depthwise, Strip strip, Form form) n
             strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel, depthwise.next_row,
             job.plan.axes[X].stride * spacing * job.input.step[X], form,
         )
+        if form.rows == 1 and depthwise.fetches_gaps:
+            fetch_gaps(depthwise, strip.pixels[strip.tap_offsets[job.taps - 1]] + strip.input_channel, strip.outputs)
     if depthwise.fetches_output or (form.gradient and depthwise.fetches_input):
         fetch_strips(strip.out, strip.next_out, strip.out_step, form)
     for output in range(form.rows * form.length):
