@@ -13,6 +13,8 @@ from fastconv.filters._numbers import DoesNotFitError
 from fastconv.filters._window import AxisFilter, Rules, Window
 
 _TAPS_PER_ELEMENT_MOVED = 12  # reading and writing an element costs as much as this many taps
+#: A job of some microseconds takes so many times its sums' cycles, with its borders and the start of each row.
+SHORT_JOB_FACTOR = 2
 
 
 def direct_cycles(module: Any, count: int, taps: float) -> float:
@@ -38,7 +40,7 @@ def run_dense(
     declines_products: bool = False,
 ) -> bool:
     """Returns False if the stencil cannot take these arrays or weights."""
-    cycles = direct_cycles(module, out.size, weights.size)
+    cycles = SHORT_JOB_FACTOR * direct_cycles(module, out.size, weights.size)
     step = module.bind(input, weights, out, window, rules, threads_for(cycles), division, declines_products)
     is_done = _is_done(step)
     if is_done:
@@ -58,7 +60,7 @@ def run_passes(
 ) -> bool:
     """Run one or two passes through the cache. Returns False if the stencil cannot."""
     taps = sum(len(step.weights) for step in passes)
-    cycles = direct_cycles(module, out.size, 1.5 * taps)
+    cycles = SHORT_JOB_FACTOR * direct_cycles(module, out.size, 1.5 * taps)
     step = module.bind_passes(input, tuple(passes), out, method, rules, rounds_each_pass, threads_for(cycles), division)
     is_done = _is_done(step)
     if is_done:

@@ -11,6 +11,7 @@ from fastconv._core import runtime
 from fastconv._core.arrays import FLOAT32, FLOAT64, empty, is_native
 from fastconv._core.borders import BORDERS, CONSTANT, read_padded
 from fastconv._core.replay import note, temporary
+from fastconv.filters._direct import SHORT_JOB_FACTOR
 from fastconv.filters._linear import Filter
 from fastconv.filters._numbers import rounding_for, store, value_range
 from fastconv.filters._programs import program
@@ -186,11 +187,11 @@ class Rank(Filter):
         folds: bool = False,
     ) -> None:
         if footprint.shape in ((1, 3, 3), (1, 5, 5)) and self.rank == footprint.size // 2 and footprint.all():
-            cycles = size * footprint.size / lanes
+            cycles = SHORT_JOB_FACTOR * size * footprint.size / lanes
             kernel.use_median(depths, runtime.threads_for(cycles))
         else:
             plan = program(footprint.reshape(-1, footprint.shape[2]), self.rank, lanes)._replace(folds_rows=folds)
-            cycles = size * (4 + 3 * len(plan.instructions)) / lanes
+            cycles = SHORT_JOB_FACTOR * size * (4 + 3 * len(plan.instructions)) / lanes
             kernel.use_program(depths, plan, runtime.threads_for(cycles))
         if kernel():
             raise _MetNanError
