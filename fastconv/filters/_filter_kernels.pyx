@@ -297,6 +297,7 @@ def bind_passes(input, tuple passes, out, int method, rules, bint rounds_each_pa
                 arrays[index].count,
                 job.source.channels.size if is_across else 1,
                 as_real((<double*>call.passes[index])[0]),
+                GROUP if is_across else 1,
             )
     call.threads, call.tasks = threads, cut_tasks(job, threads)
     for index in range(count):

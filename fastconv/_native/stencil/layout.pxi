@@ -60,7 +60,7 @@ cdef Size cut_tasks(StencilJob* job, int threads) noexcept:
     cdef Size rows = source.rows.out_size, columns = source.columns.out_size
     # Even where rows share no input, a load would wait for the stores that have only just filled its row.
     cdef bint is_short = columns * channels <= MOST_SHORT_ELEMENTS
-    job.group = GROUP if (height > 1 or is_short) and rows > 1 and not job.down_levels.count else 1
+    job.group = GROUP if (is_short or (height > 1 and not job.down_levels.count)) and rows > 1 else 1
     job.ring_rows = height + job.group - 1
     if job.down_levels.count:
         job.ring_rows = job.down_levels.first_row[job.down_levels.count + 1]

@@ -38,6 +38,7 @@ ctypedef struct Feed:
     bint is_in_place
     bint is_raw  # rows are the source's own, of its dtype, from `inside_start` on
     bint has_no_border  # and could be read in place but for its end
+    bint holds_its_border  # each border pixel is the constant or a copy of one inside
     Size* origins  # the pixel that each border pixel copies
     real* transposed  # TRANSPOSED_ROWS rows for each of the kernel's planes
     Size* transposed_first  # the first of those rows
@@ -79,54 +80,49 @@ cdef void read_pixels(const RowSource* source, char* elements, real* row, Size p
 cdef void open_columns(Feed* feed, Size first, Size stop, bint may_stay_in_place) noexcept nogil:
     """Prepare to read what the output's columns from `first` to `stop` see."""
     cdef const RowSource* source = feed.source
-    cdef Size pixel
+    cdef Size pixel, index, inside
     feed.start, feed.span = first - source.columns.before, stop - first + source.columns.length - 1
     feed.inside_start = min(max(-feed.start, 0), feed.span)
     feed.inside_stop = min(max(source.columns.size - feed.start, 0), feed.span)
     feed.has_no_border = may_stay_in_place and source.rows.stride < PAGE_BYTES and (
         feed.inside_stop - feed.inside_start == feed.span
     )
-    if source.columns.border != ZEROS:
-        for pixel in range(feed.inside_start):
-            feed.origins[pixel] = border_index(&source.columns, feed.start + pixel)
-        for pixel in range(feed.inside_stop, feed.span):
-            feed.origins[pixel] = border_index(&source.columns, feed.start + pixel)
+    feed.holds_its_border, inside = True, feed.inside_stop - feed.inside_start
+    for index in range(feed.span - inside if source.columns.border != ZEROS else 0):
+        pixel = index if index < feed.inside_start else index + inside
+        feed.origins[pixel] = border_index(&source.columns, feed.start + pixel)
+        feed.holds_its_border &= feed.inside_start <= feed.origins[pixel] - feed.start < feed.inside_stop
     for pixel in range(source.planes.length if source.is_transposed else 0):
         feed.transposed_first[pixel] = -1
 
 
+cdef inline void repeat_pixels(
+    real* row, const real* source, const Size* origins, Size first, Size start, Size stop, Size channels,
+) noexcept nogil:
+    """`source` begins with pixel number `first`."""
+    cdef Size pixel
+    for pixel in range(start, stop):
+        memcpy(row + pixel * channels, source + (origins[pixel] - first) * channels, channels * sizeof(real))
+
+
 cdef inline void read_border(const Feed* feed, char* elements, real* row, Size start, Size stop) noexcept nogil:
     cdef const RowSource* source = feed.source
-    cdef Size channels = source.channels.size, pixel, origin, place, channel
+    cdef Size channels = source.channels.size, pixel
     if source.columns.border == ZEROS:
         fill_elements(row + start * channels, (stop - start) * channels, source.columns.fill)
-        return
-    for pixel in range(start, stop):
-        origin = feed.origins[pixel]
-        place = origin - feed.start
-        if source.has_real_rows and channels == 1:
-            row[pixel] = (<const real*>elements)[origin]
-        elif not feed.inside_start <= place < feed.inside_stop:
-            read_pixels(source, elements + origin * source.columns.stride, row + pixel * channels, 1)
-        elif channels == 1:
-            row[pixel] = row[place]
-        elif channels == 3:
-            memcpy(row + pixel * 3, row + place * 3, 3 * sizeof(real))
-        elif channels == 4:
-            memcpy(row + pixel * 4, row + place * 4, 4 * sizeof(real))
-        else:
-            for channel in range(channels):
-                row[pixel * channels + channel] = row[place * channels + channel]
-
-
-cdef bint holds_its_border(const Feed* feed) noexcept nogil:
-    """Whether each border pixel is the constant or a copy of one inside."""
-    cdef Size pixel, inside = feed.inside_stop - feed.inside_start, place
-    for pixel in range(feed.span - inside if feed.source.columns.border != ZEROS else 0):
-        place = feed.origins[pixel if pixel < feed.inside_start else pixel + inside] - feed.start
-        if not feed.inside_start <= place < feed.inside_stop:
-            return False
-    return True
+    elif source.has_real_rows and channels == 1:
+        repeat_pixels(row, <const real*>elements, feed.origins, 0, start, stop, 1)
+    elif not feed.holds_its_border:
+        for pixel in range(start, stop):
+            read_pixels(source, elements + feed.origins[pixel] * source.columns.stride, row + pixel * channels, 1)
+    elif channels == 1:
+        repeat_pixels(row, row, feed.origins, feed.start, start, stop, 1)
+    elif channels == 3:
+        repeat_pixels(row, row, feed.origins, feed.start, start, stop, 3)
+    elif channels == 4:
+        repeat_pixels(row, row, feed.origins, feed.start, start, stop, 4)
+    else:
+        repeat_pixels(row, row, feed.origins, feed.start, start, stop, channels)
 
 
 cdef void transpose_rows(const Feed* feed, char* corner, Size rows, real* target) noexcept nogil:

@@ -55,7 +55,7 @@ cdef size_t lay_out(const StencilJob* job, Segment* segment, size_t address) noe
     segment.middles = take_rows(&address, job.group * (job.across.form != ABSENT), step)
     segment.results = take_rows(&address, job.group * (not job.writes_in_place), step)
     segment.spare = take_rows(&address, job.is_across_first or job.writing != REPLACE, step)
-    segment.levels = take_rows(&address, job.across_levels.count, step)
+    segment.levels = take_rows(&address, job.group * job.across_levels.count, step)
     segment.feed.transposed = take_rows(&address, TRANSPOSED_ROWS * planes * job.source.is_transposed, step)
     segment.table = <const real**>address
     segment.feed.transposed_first = <Size*>(segment.table + job.ring_rows * planes)
@@ -63,29 +63,39 @@ cdef size_t lay_out(const StencilJob* job, Segment* segment, size_t address) noe
     return <size_t>(segment.feed.origins + job.strip + job.source.columns.length)
 
 
+cdef inline Sum listed_sum(const Term* terms, Size count) noexcept nogil:
+    return Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0, REALS)
+
+
 cdef inline void add_up(
     const Term* terms, Size count, const real** rows, const RowStore* output, char* out, Size elements,
 ) noexcept nogil:
-    cdef Sum sum = Sum(LISTED, True, -0.0, terms, count, NULL, 0, 0, 0, 0, 0, REALS)
+    cdef Sum sum = listed_sum(terms, count)
     sum_rows(&sum, rows, output, &out, 1, elements)
 
 
-cdef void sum_across(const Segment* segment, const real* row, const RowStore* output, char* out) noexcept nogil:
+cdef void sum_across(
+    const Segment* segment, const real** sources, const RowStore* output, char** outs, int count,
+) noexcept nogil:
+    """The table has GROUP rows for each level."""
     cdef const StencilJob* job = segment.job
-    cdef const real* rows[MOST_LEVELS + 1]
+    cdef const real* rows[(MOST_LEVELS + 1) * GROUP]
     cdef Term terms[4]
+    cdef Sum sum = listed_sum(terms, 0)
     cdef RowStore scratch = scratch_output()
     cdef Size step = job.source.channels.size, elements = segment.feed.span * step, tap
-    cdef int level
-    rows[0] = row
+    cdef int level, row
+    for row in range(count):
+        rows[row] = sources[row]
     for level in range(job.across_levels.count):
-        for tap in range(job.across_levels.radix[level]):
-            terms[tap] = Term(level, tap * step, 1 if level else job.across_levels.weight)
-        elements -= (job.across_levels.radix[level] - 1) * step
-        step *= job.across_levels.radix[level]
-        rows[level + 1] = segment.levels + level * job.source.row_step
-        add_up(terms, job.across_levels.radix[level], rows, &scratch, <char*>rows[level + 1], elements)
-    sum_rows(&job.across, rows, output, &out, 1, segment.elements)
+        sum.count = job.across_levels.radix[level]
+        for tap in range(sum.count):
+            terms[tap] = Term(level * GROUP, tap * step, 1 if level else job.across_levels.weight)
+        elements, step = elements - (sum.count - 1) * step, step * sum.count
+        for row in range(count):
+            rows[(level + 1) * GROUP + row] = segment.levels + (level * job.group + row) * job.source.row_step
+        sum_rows(&sum, rows, &scratch, <char**>&rows[(level + 1) * GROUP], count, elements)
+    sum_rows(&job.across, rows, output, outs, count, segment.elements)
 
 
 cdef const real* fetch_row(const Segment* segment, Size depth, Size position, real* row) noexcept nogil:
@@ -96,7 +106,8 @@ cdef const real* fetch_row(const Segment* segment, Size depth, Size position, re
         return read_row(&segment.feed, depth, index, row)
     if is_stopped(segment.worker, segment.elements * job.across.count):
         return row
-    sum_across(segment, read_row(&segment.feed, depth, index, segment.spare), &job.middle, <char*>row)
+    cdef const real* source = read_row(&segment.feed, depth, index, segment.spare)
+    sum_across(segment, &source, &job.middle, <char**>&row, 1)
     if job.rounds_each_pass:
         round_row(row, segment.elements, job.rounding)
     return row
@@ -186,7 +197,8 @@ cdef void filter_group(Segment* segment, Size top, Size done, int count, char** 
     for row in range(count):
         middles[row] = segment.middles + row * job.source.row_step if ends_across else <real*>outs[row]
     if job.down_levels.count:
-        sum_levels_down(segment, top, done, output, <char*>middles[0])
+        for row in range(count):
+            sum_levels_down(segment, top, done + row, output, <char*>middles[row])
     else:
         slide_table(segment, top, done, count)
         if segment.feed.is_raw:
@@ -203,11 +215,7 @@ cdef void filter_group(Segment* segment, Size top, Size done, int count, char** 
             round_row(middles[row], segment.widest, job.rounding)
         if job.source.columns.border == ZEROS:
             fill_border(&segment.feed, middles[row])
-    if not job.across_levels.count:
-        sum_rows(&job.across, <const real**>middles, &segment.output, outs, count, segment.elements)
-    for row in range(count if job.across_levels.count else 0):
-        sum_across(segment, middles[row], &segment.output, outs[row])
-        segment.output.ahead += segment.output.ahead_stride if segment.output.ahead else 0
+    sum_across(segment, <const real**>middles, &segment.output, outs, count)
 
 
 cdef inline void fill_border(const Feed* feed, real* row) noexcept nogil:
@@ -250,7 +258,7 @@ cdef void filter_segment(Segment* segment, Size top, Size first, Size stop, bint
         return
     open_columns(&segment.feed, first, stop, job.reads_in_place)
     segment.feed.is_in_place = is_in_place
-    segment.feed.is_raw = job.raw_source != REALS and job.down.form == COLUMN and holds_its_border(&segment.feed) and (
+    segment.feed.is_raw = job.raw_source != REALS and job.down.form == COLUMN and segment.feed.holds_its_border and (
         (segment.feed.inside_stop - segment.feed.inside_start) * source.channels.size >= TILE_ELEMENTS
     )
     segment.widest = segment.elements = (stop - first) * source.channels.size

@@ -131,15 +131,17 @@ cdef void share_loads(Sum* sum, const StencilTaps* taps, real* weights, bint has
         weights[index] = as_real(taps.weights[index])
 
 
-cdef void order_as_levels(Sum* sum, Levels* levels, Term* terms, Size width, Size step, real weight) noexcept nogil:
-    """A term's row is its level. Nothing is subtracted, so no element leaves a trace outside its windows."""
+cdef void order_as_levels(
+    Sum* sum, Levels* levels, Term* terms, Size width, Size step, real weight, Size level_rows,
+) noexcept nogil:
+    """A term's row is its level's first. Nothing is subtracted, so no element leaves a trace outside its windows."""
     cdef Size offset = 0, radix, _index
     sum.form, sum.terms, sum.count, sum.start, levels.count = LISTED, terms, 0, -0.0, 0
     levels.weight, levels.first_row[0] = weight, 0
     while width:
         radix = width + 1 if width <= MOST_BOX_TERMS else 3 if width % 3 < width % 4 else 4
         for _index in range(width % radix):
-            terms[sum.count] = Term(levels.count, offset, 1 if levels.count else weight)
+            terms[sum.count] = Term(levels.count * level_rows, offset, 1 if levels.count else weight)
             sum.count, offset = sum.count + 1, offset + step
         width, step = width // radix, step * radix
         levels.radix[levels.count] = radix
