@@ -29,7 +29,8 @@ from fastconv.filters._transformed import Transformed, correlate_if_faster, may_
 from fastconv.filters._window import AxisFilter, Rules, Window, blocks
 
 _SMALL_KERNEL = 30  # on floats, nothing beats direct sums up to here
-_TINY_JOB_CYCLES, _SMALL_JOB_CYCLES = 8_000, 200_000
+_SMALL_JOB_CYCLES = 200_000  # looking for a better way would cost as much as it saves
+_TINY_JOB_CYCLES = 8_000  # and so would splitting a kernel that looks like an outer product
 _CYCLES_PER_LOOPED_CALL = 30_000
 _UINT16 = np.dtype(np.uint16)
 
@@ -43,13 +44,15 @@ def correlate(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: W
     module = _usual_stencil(input.dtype, weights.dtype, out.dtype, rules.rounding, window.method)
     if module:
         cycles, is_float = direct_cycles(module, out.size, weights.size), input.dtype.kind == "f"
-        is_small = (is_float and weights.size <= _SMALL_KERNEL) or _is_small_job(weights, window, cycles)
+        has_small_kernel = is_float and weights.size <= _SMALL_KERNEL
+        is_small = cycles < _SMALL_JOB_CYCLES or has_small_kernel
         if is_small and rules.rounding and not is_float:
             note_sole_data(input)  # the weights choose the precision
             whole = measure(weights)
             module = exact_stencil(module, integer_bound(input, whole and whole.total, rules.fill), rules)
         is_plain = is_small or (is_float and not _may_be_faster(input, weights, out, window, rules, cycles))
-        declines_products = not is_small and window.method == FASTEST
+        is_tiny = is_small and (cycles < _TINY_JOB_CYCLES or has_small_kernel)
+        declines_products = not is_tiny and window.method == FASTEST
         if module and is_plain and run_dense(module, input, weights, out, window, rules, None, declines_products):
             return
     note_sole_data(input)
@@ -57,13 +60,6 @@ def correlate(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: W
         weights, window = np.flip(weights), window._replace(is_flipped=False)
     with np.errstate(all="ignore"):
         _correlate_any(input, weights, out, window, rules)
-
-
-def _is_small_job(weights: np.ndarray, window: Window, cycles: float) -> bool:
-    """Whether looking for a better way than dense sums would cost as much as it saves."""
-    if cycles >= _SMALL_JOB_CYCLES:
-        return False
-    return cycles < _TINY_JOB_CYCLES or window.method != FASTEST or not may_have_lines(weights)
 
 
 def correlate_each(input: np.ndarray, weights: np.ndarray, out: np.ndarray, window: Window) -> None:

@@ -107,8 +107,9 @@ def _weighted_bounds(weights: np.ndarray, input: Bounds, fill: float) -> Bounds:
 
 
 def _is_all_float32(input: np.ndarray, out: np.ndarray, rules: Rules) -> bool:
-    has_float32_fill = abs(rules.fill) < EXACT_IN_FLOAT32 and float(np.float32(rules.fill)) == rules.fill
-    return input.dtype.char == out.dtype.char == "f" and has_float32_fill and rules.divisor == 1
+    if not input.dtype.char == out.dtype.char == "f" or rules.divisor != 1:
+        return False
+    return abs(rules.fill) < EXACT_IN_FLOAT32 and float(np.float32(rules.fill)) == rules.fill
 
 
 class Dense(Filter):

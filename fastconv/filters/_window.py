@@ -28,7 +28,7 @@ class Window(NamedTuple):
     skips_zeros: bool = False  # a zero weight leaves out its element, even a NaN
     skips_border: bool = False  # an element of the border leaves out its weight, even a NaN
     method: int = FASTEST
-    is_laplacian: bool = False  # for the float64 stencil: round the second difference along each axis, in any order
+    is_laplacian: bool = False  # round the second difference along each axis, in any order
 
 
 class AxisFilter(NamedTuple):

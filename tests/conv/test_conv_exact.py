@@ -208,3 +208,23 @@ def test_ordinary_training_keeps_the_fast_algorithm(data, instruction_set):
     results = layer.results(*arrays)
     assert_equal(results, layer.results(*arrays, algorithm="winograd"))
     assert not np.array_equal(results[2], layer.results(*arrays, algorithm="direct")[2])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_very_sparse_data_goes_to_direct_sums_whole(channels_last, instruction_set):
+    random = np.random.default_rng(0)
+    shape, weight = (4, 32, 60, 60), random.standard_normal((32, 32, 3, 3), np.float32)
+    stars, gradient = random.random((2, *shape), np.float32) * (random.random((2, *shape)) < 1e-3)
+    # By itself, the guard would accept the tiles of this corner.
+    stars[0, :, :12, :20] = random.standard_normal((32, 12, 20))
+    if channels_last:
+        stars = np.moveaxis(np.moveaxis(stars, 1, -1).copy(), -1, 1)
+    direct, tiled = (fc.conv2d(stars, weight, padding=1, algorithm=name) for name in ("direct", "winograd"))
+    assert not np.array_equal(tiled, direct)
+    expected = fc.conv2d_backward(gradient, stars, weight, padding=1, algorithm="direct")
+    for count in (1, 3):
+        with forcing("winograd"), fc.threads(count):
+            assert np.array_equal(fc.conv2d(stars, weight, padding=1), direct)
+            for found, exact in zip(fc.conv2d_backward(gradient, stars, weight, padding=1), expected, strict=True):
+                np.testing.assert_allclose(found, exact, 0, 1e-5 * np.abs(exact).max())

@@ -470,6 +470,15 @@ def test_read_only_arrays_run_without_python(name):
         assert outcome(function, *arrays) == expected
 
 
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("side", [20, 64, 110])
+def test_an_outer_product_gives_the_same_bits_after_another_kernel(dtype, side):
+    picture, line = numbers((side, side), 0, dtype), np.hanning(9)[1:-1]
+    kernels = np.outer(line, line), numbers((7, 7), 1, "float64")
+    expected = [first_outcome(fc.filter2d, picture, kernel) for kernel in kernels]
+    assert [outcome(fc.filter2d, picture, kernel) for kernel in kernels * 2] == expected * 2
+
+
 def test_new_labels_are_read_and_checked():
     fc.one_hot(np.array([0, 1]), 3, dtype=bool)
     with replays_only():

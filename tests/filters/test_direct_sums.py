@@ -77,6 +77,15 @@ def test_differences_of_float32_keep_scipys_bits_at_any_magnitude(name, shape, o
             assert_array_equal(np.signbit(result[result == 0]), np.signbit(expected[result == 0]))
 
 
+@pytest.mark.parametrize("name", ["sobel", "prewitt", "laplace"])
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize("cval", [1 + 2j, 0j])
+def test_differences_with_a_complex_border(name, dtype, cval):
+    image = (PHOTO[:9, :20] + 1j * PHOTO[9:18, :20]).astype(dtype)
+    ours, theirs = (getattr(module, name)(image, mode="constant", cval=cval) for module in (ndimage, scipy.ndimage))
+    assert_allclose(ours, theirs, 0, 1e-3, strict=True)
+
+
 @pytest.mark.parametrize("height", [8, 31, 33, 70, 300])
 @pytest.mark.parametrize("mode", ["reflect", "wrap", "nearest"])
 def test_fortran_order_gives_the_bits_of_c_order(height, mode):
