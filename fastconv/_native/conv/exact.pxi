@@ -1,5 +1,6 @@
 # Finds the data on which direct sums are exact and a transform would not be: whole numbers, and sums of zeros.
 
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.float cimport DBL_EPSILON, FLT_EPSILON
 
 from fastconv._core.shared cimport source_index
@@ -13,7 +14,10 @@ cdef enum:
     # Halves, quarters and so on, down to one part in so many, add up as exactly as whole numbers, and count as such.
     FINEST_DIVISOR = 256
     SAMPLED_WEIGHTS = 256
-    SCANNED_POSITIONS = 64  # of one array, before the other has its turn
+    # Of one array, before the other has its turn: in the first few turns, and then.
+    GLANCES = 8
+    GLANCED_POSITIONS = 64
+    SCANNED_POSITIONS = 4096
 
 
 cdef inline real epsilon() noexcept nogil:
@@ -37,14 +41,28 @@ cdef inline bint are_whole(const real* values, Size count, Size step, real divis
 cdef bint is_whole_piece(const Tensor* tensor, const Size* piece, Size index, real divisor) noexcept nogil:
     cdef Box box = box_at(tensor.size, piece, index)
     cdef const real* first = tensor.data + offset_of(box.start, tensor.step)
-    cdef Size line
-    if tensor.channel_step == 1 and tensor.step[X] != 1:
-        for line in range(box.count[X]):
-            if not are_whole(first + line * tensor.step[X], tensor.channels, 1, divisor):
+    cdef const real* row
+    cdef bint by_pixels = tensor.channel_step == 1 and tensor.step[X] != 1
+    cdef Size channel, y, x
+    for channel in range(1 if by_pixels else tensor.channels):
+        for y in range(box.count[2]):
+            row = first + channel * tensor.channel_step + y * tensor.step[2]
+            if not (by_pixels or are_whole(row, box.count[X], tensor.step[X], divisor)):
                 return False
-        return True
-    for line in range(tensor.channels):
-        if not are_whole(first + line * tensor.channel_step, box.count[X], tensor.step[X], divisor):
+            for x in range(box.count[X] if by_pixels else 0):
+                if not are_whole(row + x * tensor.step[X], tensor.channels, 1, divisor):
+                    return False
+    return True
+
+
+cdef bint are_pieces_whole(
+    const Tensor* left, const Tensor* right, const Size* piece, Size most, real divisor,
+) noexcept nogil:
+    cdef Size left_pieces = box_count(left.size, piece), right_pieces = box_count(right.size, piece), index
+    for index in range(min(max(left_pieces, right_pieces), most)):
+        if index < left_pieces and not is_whole_piece(left, piece, index, divisor):
+            return False
+        if index < right_pieces and not is_whole_piece(right, piece, index, divisor):
             return False
     return True
 
@@ -52,14 +70,12 @@ cdef bint is_whole_piece(const Tensor* tensor, const Size* piece, Size index, re
 cdef bint are_both_whole(const Tensor* left, const Tensor* right, real divisor) noexcept nogil:
     """They are read in turns, so that a fraction near the start of either ends the search."""
     cdef Size piece[AXES]
-    piece[:] = [1, 1, 1, SCANNED_POSITIONS]
-    cdef Size left_pieces = box_count(left.size, piece), right_pieces = box_count(right.size, piece), index
-    for index in range(max(left_pieces, right_pieces)):
-        if index < left_pieces and not is_whole_piece(left, piece, index, divisor):
-            return False
-        if index < right_pieces and not is_whole_piece(right, piece, index, divisor):
-            return False
-    return True
+    piece[:] = [1, 1, 1, GLANCED_POSITIONS]
+    if not are_pieces_whole(left, right, piece, GLANCES, divisor):
+        return False
+    # Longer runs of memory are read several times as fast.
+    piece[:] = [1, 1, max(SCANNED_POSITIONS // max(left.size[X], right.size[X], 1), 1), SCANNED_POSITIONS]
+    return are_pieces_whole(left, right, piece, PY_SSIZE_T_MAX, divisor)
 
 
 cdef bint may_be_exact(const Tensor* weight) noexcept nogil:
